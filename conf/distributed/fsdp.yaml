@@ -1,0 +1,5 @@
+defaults:
+  - ddp           # the other keys
+  - _self_
+
+strategy: fsdp    # parameters, gradients and optimizer state are sharded, block by block

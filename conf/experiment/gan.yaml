@@ -1,0 +1,11 @@
+# @package _global_
+# A GAN on the digits. Samples and scores come from an EMA of the generator.
+defaults:
+  - override /task: gan
+  - override /model: generator
+
+optimizer: {lr: 1.0e-3, betas: [0.5, 0.99], weight_decay: 0.0}
+ema: 0.99
+steps: 6000
+every: {log: 50, eval: 500, save: 1000}
+monitor: {metric: val/distance}

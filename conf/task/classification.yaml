@@ -1,0 +1,1 @@
+_target_: scaffold.tasks.classification.Classification

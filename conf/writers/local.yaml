@@ -1,0 +1,3 @@
+local:
+  _target_: scaffold.writers.LocalWriter
+  save_dir: .   # relative to the run folder

@@ -1,0 +1,3 @@
+tensorboard:
+  _target_: scaffold.writers.TensorboardWriter
+  save_dir: tensorboard   # relative to the run folder

@@ -1,0 +1,1 @@
+"""Yours: the data. Each file has its YAML in conf/data, and any can be deleted."""

@@ -1,0 +1,23 @@
+"""Errors whose message says it all, so they are shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Mistake(ValueError):
+    """Something wrong in what was asked for: a key, a value, a file."""
+
+
+class Failure(RuntimeError):
+    """A run cannot go on, for a known reason."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the known word closest to `word`, or "" if none is close."""
+    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

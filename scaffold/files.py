@@ -1,0 +1,96 @@
+"""File operations that a crash cannot leave half done."""
+
+import errno
+import json
+import math
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path` if the block succeeds."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def symlink(src: StrPath, dst: StrPath, overwrite: bool = True) -> None:
+    """Make `dst` a link to `src` atomically. With `overwrite=False`, anything at `dst` is an error."""
+    link = Path(dst)
+    if not overwrite:
+        link.symlink_to(src)
+        return
+    with replacing(link) as temporary:
+        temporary.symlink_to(src)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file atomically and durably."""
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="surrogateescape", newline="")
+        sync(temporary)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's entries, are on the disk."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON that every parser accepts: NaN and the infinities become null."""
+
+    def finite(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: finite(child) for key, child in node.items()}
+        if isinstance(node, list | tuple):
+            return [finite(child) for child in node]
+        return None if isinstance(node, float) and not math.isfinite(node) else node
+
+    return json.dumps(finite(value), indent=indent, default=str)
+
+
+@contextmanager
+def locked(path: Path, wait: bool = False) -> Iterator[None]:
+    """Hold a lock, or raise BlockingIOError. It ends with this process, and forks do not inherit it."""
+    with path.open("a") as file:
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+            else:
+                os.lockf(file.fileno(), os.F_LOCK if wait else os.F_TLOCK, 0)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):  # mounts without locks
+                raise BlockingIOError(f"{path} is locked") from error
+        yield
+
+
+def is_locked(path: Path) -> bool:
+    """Whether another process holds the lock. The holder must not ask: that would release it."""
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        try:
+            if sys.platform == "win32":
+                file.read(1)
+            else:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
+    return False

@@ -1,0 +1,109 @@
+"""What `python train.py` does with its command line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+import hydra
+from hydra._internal.utils import get_args_parser
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from scaffold.distributed.meeting import launched_size, meet
+from scaffold.env import project_folder
+from scaffold.errors import Mistake
+from scaffold.launch.compose import QUIET, Composer, lenient_argparse
+from scaffold.launch.crew import Crew, command, override, timeout_of
+from scaffold.launch.naming import checked_name, launch_name
+from scaffold.launch.sweep import run_sweep
+from scaffold.runs.folder import RunFolder
+from scaffold.runs.job import REFUSED
+from scaffold.runs.run import Run
+from scaffold.runs.stored import add_import_paths
+from scaffold.signals import catching, die_with_parent
+
+
+def launch(train: Callable[[Run], None]) -> NoReturn:
+    """Call `train` for the run, or each job of the sweep, that the command line describes. Then exit."""
+    if launched_size():
+        die_with_parent()
+    with lenient_argparse():
+        args = get_args_parser().parse_intermixed_args()
+        if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:
+            OmegaConf.register_new_resolver("name_or_time", lambda name: name or "<date>/<time>", replace=True)
+            sys.exit(hydra.main(str(project_folder() / "conf"), "config", "1.3")(lambda _: None)())
+    try:
+        sys.exit(_launch(train, args))
+    except Mistake as error:
+        print(error, file=sys.stderr)
+        sys.exit(REFUSED)
+
+
+def _launch(train: Callable[[Run], None], args: argparse.Namespace) -> int:
+    composer, overrides = Composer(args.config_path, args.config_name, args.config_dir), args.overrides
+    beside = [Path(args.config_dir).resolve(), Path(args.config_dir).resolve().parent] if args.config_dir else []
+    import_paths = [str(path) for path in (Path.cwd(), *beside)]
+    resumed = [each.value() for each in composer.parse(overrides) if each.key_or_group == "resume"]
+    if resumed and resumed[-1] is not None:
+        if args.multirun:
+            raise Mistake("resume= continues one run. To continue a sweep, repeat its command with the same name=.")
+        folder = RunFolder.existing(str(resumed[-1]).replace(r"\${", "${"))
+        overrides = composer.rebase(folder, overrides)
+        import_paths = list(dict.fromkeys(import_paths + folder.status().get("import_paths", [])))
+    add_import_paths(import_paths)
+
+    typed_sweep = args.multirun or any(each.is_sweep_override() for each in composer.parse(overrides))
+    config = composer.compose(overrides, RunMode.MULTIRUN if typed_sweep else RunMode.RUN)
+    sweeping = args.multirun or config.hydra.mode == RunMode.MULTIRUN
+    if typed_sweep and not sweeping:
+        raise Mistake(
+            "A value with commas is a sweep, which needs -m. For a list write key=[a,b]; for text, key=\\'a,b\\'."
+        )
+    if not resumed and config.resume is not None:
+        raise Mistake("resume= belongs on the command line, not in a config file.")
+    seat, _store = meet(timeout_of(config)) if launched_size() else (None, None)
+    unnamed = launch_name(seat)
+    checked_name(config.name if config.name is not None else unnamed)
+    OmegaConf.register_new_resolver("name_or_time", lambda name: unnamed if name is None else name, replace=True)
+    crew = Crew(train, composer.declared, import_paths, seat)
+    try:
+        destination = Path(config.hydra.sweep.dir if sweeping else config.hydra.run.dir).absolute()
+    except OmegaConfBaseException as error:
+        raise Mistake(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    with _leaving_nothing_empty(destination):
+        if sweeping:
+            return run_sweep(crew, composer, overrides, config, destination)
+        return _run_one(crew, composer, overrides)
+
+
+def _run_one(crew: Crew, composer: Composer, overrides: list[str]) -> int:
+    def job_function(config: DictConfig) -> int:
+        job = crew.job(config)
+        outcome = crew.run(job, signals)
+        if outcome.interrupted and crew.is_main:
+            print(f"To continue: {command(override('resume', job.folder))}", file=sys.stderr, flush=True)
+        return outcome.code
+
+    with catching() as signals:
+        return composer.hydra.run(composer.name, job_function, QUIET + overrides).return_value
+
+
+@contextmanager
+def _leaving_nothing_empty(folder: Path) -> Iterator[None]:
+    """Hydra makes a job's folder before the job can find a mistake in its config."""
+    absent = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Mistake(f"Cannot make the folder {folder}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        for each in absent:
+            with suppress(OSError):
+                each.rmdir()

@@ -1,0 +1,46 @@
+"""Finding the mistakes in every point of a sweep before its first job."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+
+from scaffold.errors import Mistake
+from scaffold.launch.compose import Composer, as_job
+from scaffold.launch.crew import Crew
+from scaffold.runs.build import build, rehearse
+from scaffold.runs.check import checked, choose_device
+from scaffold.runs.job import REFUSED, Outcome
+from scaffold.runs.stored import add_import_paths
+
+# Points that agree in these are built only once: building every point could take as long as training it.
+BUILT_BY = ("data", "monitor", "init_from", "init_skip", "freeze", "device", "task._target_", "model._target_")
+
+
+def preflight(crew: Crew, arguments: Any, points: list[list[str]], *_: object, build_too: bool) -> Outcome:
+    """Meant for a child process, since it imports the user's code and may touch the GPU."""
+    add_import_paths(crew.import_paths)
+    composer, seen = Composer(*arguments), set()
+    for point in points:
+        try:
+            config = as_job(composer.compose(point), Path.cwd())
+            config = checked(config, crew.declared, crew.processes(config))
+            identity = json.dumps([str(OmegaConf.select(config, key)) for key in BUILT_BY])
+            if build_too and identity not in seen:
+                seen.add(identity)
+                _build(config)
+        except Mistake as error:
+            return Outcome(REFUSED, message=f"{error}\n(in the job with {' '.join(point) or 'no overrides'})")
+        except Exception:  # An error in the user's code is that job's failure, with its traceback in its log.
+            continue
+    return Outcome()
+
+
+def _build(config: DictConfig) -> None:
+    config.seed = max(config.seed or 0, 0)
+    config.compile, config.distributed.strategy = False, "ddp"
+    device = choose_device(config.device, 0, 1)
+    task, data = build(config, torch.device("cpu") if config.distributed.nproc > 1 else device, fresh=True)
+    rehearse(task, data, config.monitor.metric)

@@ -1,0 +1,7 @@
+"""Functions over nested containers of tensors."""
+
+from scaffold.nested.convert import detach, to_device, to_float, to_numpy, to_tensor
+from scaffold.nested.merge import gather
+from scaffold.nested.tree import map_leaves, recursive, register
+
+__all__ = ["detach", "gather", "map_leaves", "recursive", "register", "to_device", "to_float", "to_numpy", "to_tensor"]

@@ -1,0 +1,1 @@
+"""Looking at runs. Nothing here imports torch, or executes anything from a run folder."""

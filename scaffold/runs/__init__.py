@@ -1,0 +1,1 @@
+"""Where a run goes: its config, folder, checkpoints and records."""

@@ -1,0 +1,58 @@
+"""Using a stored run without continuing it. This runs the code that its config names."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+from torch import nn
+
+from scaffold.nested import to_float
+from scaffold.runs import storage
+from scaffold.runs.build import build, build_model, build_source, is_number
+from scaffold.runs.check import checked
+from scaffold.runs.checkpoints import find
+from scaffold.runs.folder import RunFolder
+from scaffold.runs.job import set_up_torch
+from scaffold.runs.weights import scored_weights
+from scaffold.seeding import generators_kept
+from scaffold.training import evaluate
+
+
+def load_model(folder: str | Path, checkpoint: str | int | None = None, ema: bool = True) -> nn.Module:
+    """A run's model on the CPU, in eval mode, with the weights of `best`, `latest` or a step.
+
+    If the run keeps an EMA, these are the averaged weights, which are the ones it scored, unless `ema=False`.
+    """
+    run = RunFolder.existing(folder)
+    add_import_paths(run.status().get("import_paths", []))
+    config = OmegaConf.create(run.config())
+    needs_data = any(OmegaConf.is_missing(config.model, name) for name in config.model)
+    with generators_kept():
+        model = build_model(config, build_source(config) if needs_data else None)
+    model.load_state_dict(scored_weights(find(run.path, checkpoint), ema))
+    return model.eval()
+
+
+def score(run: RunFolder, config: DictConfig, checkpoint: str | None) -> dict[str, Any]:
+    """The step of a checkpoint, and its numbers on the validation and test splits."""
+    add_import_paths([str(Path.cwd()), *run.status().get("import_paths", [])])
+    path = find(run.path, checkpoint)
+    storage.verify(path)
+    config.distributed.strategy = "ddp"  # One process scores it, whatever wrote it.
+    config = checked(config, run.config(), processes=1)
+    task, data = build(config, set_up_torch(config, torch.get_num_threads()), fresh=False)
+    state = storage.read(path)
+    task.load_state_dict(state["task"])
+    scores = {"step": state["progress"]["step"]}
+    for split, batches in (("val", data.val), ("test", data.test)):
+        results = evaluate(task, batches) if batches else None
+        scores |= {f"{split}/{name}": to_float(each) for name, each in (results or {}).items() if is_number(each)}
+    data.close()
+    return scores
+
+
+def add_import_paths(paths: list[str]) -> None:
+    """Let `_target_`s name modules in these folders. They come last, so they shadow nothing."""
+    sys.path += [path for path in paths if path not in sys.path]

@@ -1,0 +1,66 @@
+"""Seeds for torch, NumPy and `random`, and the switches that make kernels deterministic."""
+
+import hashlib
+import os
+import random
+import secrets
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int:
+    """Seed every generator and return the seed. None or a negative seed draws one."""
+    if seed is None or seed < 0:
+        seed = draw_seed()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+    if deterministic:
+        set_determinism("repeatable")
+    return seed
+
+
+def draw_seed() -> int:
+    return secrets.randbits(31)
+
+
+def set_determinism(mode: str) -> None:
+    """`fast` allows any kernel. An op with no deterministic one warns if `repeatable`, fails if `exact`."""
+    if mode != "fast":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(mode != "fast", warn_only=mode == "repeatable")
+    torch.backends.cudnn.deterministic = mode != "fast"
+    torch.backends.cudnn.benchmark = mode == "fast"
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def derive(*key: int | str) -> tuple[int, ...]:
+    """Four independent 32-bit numbers that follow from a key such as (seed, purpose, step)."""
+    return struct.unpack("<4I", hashlib.blake2s(repr(key).encode(), digest_size=16).digest())
+
+
+def reseed(*key: int | str, device: torch.device | None = None) -> None:
+    """Seed the CPU's generators, and `device`'s, from a key. Cheap enough for every micro-batch."""
+    # All three CPU generators are Mersenne Twisters: one seed for all would correlate their draws.
+    for_torch, for_numpy, for_python, for_device = derive(*key)
+    torch.default_generator.manual_seed(for_torch)  # torch.manual_seed takes 100 times as long
+    np.random.seed(for_numpy)
+    random.seed(for_python)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(for_device)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Put the CPU's generators back afterwards, so that a caller's own draws are not disturbed."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])

@@ -1,0 +1,92 @@
+"""Signals that ask a run to save and stop, and how its helper processes live through them."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+# USR2 is what submitit has Slurm send before a time limit.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
+
+@dataclass
+class Signals:
+    """The stop signals received so far."""
+
+    received: list[int] = field(default_factory=list)
+
+    @property
+    def first(self) -> int:
+        return self.received[0] if self.received else 0
+
+
+@contextmanager
+def catching(impatient: bool = True, on_signal: Callable[[int], None] = lambda _: None) -> Iterator[Signals]:
+    """Note stop signals instead of dying of them. If `impatient`, a second Ctrl-C exits at once."""
+    signals = Signals()
+
+    def note(number: int, _: object) -> None:
+        if number not in signals.received:
+            signals.received.append(number)
+            on_signal(number)
+        elif impatient and number == signal.SIGINT:
+            for child in multiprocessing.active_children():
+                child.kill()
+            os._exit(128 + number)
+
+    before = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    try:
+        yield signals
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process when its parent dies, even of SIGKILL."""
+    if sys.platform == "linux":
+        pr_set_pdeathsig = 1
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+
+
+@contextmanager
+def blocked() -> Iterator[None]:
+    """Hold stop signals back. Processes forked in the block keep holding them."""
+    if sys.platform != "linux":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def unblock() -> None:
+    """In a process forked under `blocked`, let the signals through again."""
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def obey_only_parent(_worker: int) -> None:
+    """Keep a loader worker, forked under `blocked`, alive until the run has finished its step and saved.
+
+    Ignoring the signals instead would hang at exit, where the parent ends its workers with SIGTERM.
+    """
+    if sys.platform != "linux":
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return
+    die_with_parent()
+    parent = os.getppid()
+
+    def watch() -> None:
+        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != parent:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,30 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from scaffold.images import grid
+from scaffold.training import Task
+
+
+class Classification(Task):
+    """Any model that returns logits, on any (input, label) data."""
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        inputs, labels = batch
+        logits = self.model(inputs)
+        return {"loss": cross_entropy(logits, labels, reduction="none"), "accuracy": logits.argmax(1) == labels}
+
+    def illustrate(self, batch: Any) -> dict[str, Any]:
+        """If the inputs are images: a row for each predicted class, with the mistakes in red."""
+        inputs, labels = batch
+        if not (isinstance(inputs, Tensor) and inputs.ndim == 4 and inputs.shape[1] in (1, 3) and labels.ndim == 1):
+            return {}
+        guesses = self.model(inputs).argmax(1)
+        images = inputs.float().expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
+        images = (images - images.min()) / (images.max() - images.min())
+        images[guesses != labels, :, :, 1:] *= 0.25
+        blank = [torch.zeros_like(images[0])] * 10
+        rows = ([*images[guesses == label], *blank][:10] for label in guesses.unique()[:10])
+        return {"predictions": grid([image for row in rows for image in row], columns=10)}

@@ -1,0 +1,126 @@
+"""From indices to collated samples on the device, in this process or in workers."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+
+from scaffold import signals
+from scaffold.nested import map_leaves, to_device
+from scaffold.seeding import reseed
+
+Collate = Callable[[list[Any]], Any]
+Key = tuple[int | str, ...]
+
+
+class Micro(NamedTuple):
+    """The samples of one forward pass."""
+
+    start: int  # the place of its first sample in the step's batch, or in the split being evaluated
+    size: int
+    data: Any
+
+
+class Request(NamedTuple):
+    key: Key
+    start: int
+    indices: np.ndarray
+
+
+class Reader(Dataset):
+    """Reads one micro-batch. Its random draws follow from the request, whichever process serves it."""
+
+    def __init__(self, dataset: Any, collate_fn: Collate | None) -> None:
+        self.dataset, self.collate = dataset, collate_fn or default_collate
+        self.tensors, self.rows = None, None
+        while type(dataset) is Subset:
+            subset = np.asarray(dataset.indices)
+            dataset, self.rows = dataset.dataset, subset if self.rows is None else subset[self.rows]
+        if collate_fn is None and type(dataset).__getitem__ is TensorDataset.__getitem__:
+            self.tensors = dataset.tensors
+
+    def __getitem__(self, request: Request) -> Micro:
+        key, start, indices = request
+        if self.tensors is not None:
+            rows = torch.from_numpy(indices if self.rows is None else self.rows[indices])
+            return Micro(start, len(indices), [each.index_select(0, rows.to(each.device)) for each in self.tensors])
+        reseed(*key, start)
+        if read_many := getattr(self.dataset, "__getitems__", None):
+            samples = read_many(indices.tolist())
+        else:
+            samples = [self.dataset[index] for index in indices.tolist()]
+        return Micro(start, len(indices), self.collate(samples))
+
+
+class Loader:
+    """Serves requests in order. Its workers live until `close`, across epochs and evaluations."""
+
+    def __init__(self, dataset: Any, collate_fn: Collate | None, workers: int, pin: bool) -> None:
+        self.reader, self.sampler = Reader(dataset, collate_fn), _Requests()
+        self.workers = None
+        if workers:
+            self.workers = DataLoader(
+                self.reader,
+                batch_size=None,
+                sampler=self.sampler,
+                collate_fn=_unchanged,
+                num_workers=workers,
+                persistent_workers=True,
+                pin_memory=pin,
+                worker_init_fn=signals.obey_only_parent,
+                multiprocessing_context="fork" if sys.platform == "linux" else None,
+                generator=torch.Generator(),  # or else it would draw from the global one
+            )
+
+    def read(self, requests: Iterator[Request]) -> Iterator[Micro]:
+        if self.workers is None:
+            return map(self.reader.__getitem__, requests)
+        self.sampler.requests = requests
+        with signals.blocked():
+            return iter(self.workers)
+
+    def close(self) -> None:
+        self.workers = None
+
+
+class Mover:
+    """Copies micro-batches to the device. On CUDA, it does so while earlier steps still compute."""
+
+    def __init__(self, device: torch.device | str) -> None:
+        self.device = torch.device(device)
+        self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self.needed = self.device.type != "cpu"
+
+    def __call__(self, micro: Micro) -> Micro:
+        if not self.needed:
+            return micro
+        if self.stream is None:
+            return to_device(micro, self.device)
+        compute = torch.cuda.current_stream(self.device)
+
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor) and leaf.is_cpu:
+                with torch.cuda.stream(self.stream):
+                    leaf = leaf.contiguous().pin_memory().to(self.device, non_blocking=True)
+                leaf.record_stream(compute)  # or its memory could be reused while still being read
+            return leaf
+
+        moved = map_leaves(move, micro)
+        compute.wait_stream(self.stream)
+        return moved
+
+
+class _Requests:
+    """A sampler whose contents can be swapped while the workers live on."""
+
+    requests: Iterator[Request]
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.requests
+
+
+def _unchanged(micro: Micro) -> Micro:
+    return micro

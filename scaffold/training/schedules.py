@@ -1,0 +1,25 @@
+"""Factors for the learning rate at a step, counted from 1. Having no state, they can change on a resume."""
+
+import math
+
+
+def constant(step: int, steps: int, warmup: int = 0) -> float:
+    return min(step / warmup, 1.0) if warmup else 1.0
+
+
+def linear(step: int, steps: int, warmup: int = 0, floor: float = 0.0) -> float:
+    return constant(step, steps, warmup) * (1 - (1 - floor) * _progress(step, steps, warmup))
+
+
+def cosine(step: int, steps: int, warmup: int = 0, floor: float = 0.0) -> float:
+    height = (1 + math.cos(math.pi * _progress(step, steps, warmup))) / 2
+    return constant(step, steps, warmup) * (floor + (1 - floor) * height)
+
+
+def stepwise(step: int, steps: int, every: int, factor: float = 0.1, warmup: int = 0) -> float:
+    return constant(step, steps, warmup) * factor ** ((step - 1) // every)
+
+
+def _progress(step: int, steps: int, warmup: int) -> float:
+    """The share of the steps after the warm-up that are done, so the last step still moves the weights."""
+    return max(step - 1 - warmup, 0) / max(steps - warmup, 1)

@@ -1,0 +1,9 @@
+"""Places that scalars, images and text are written to. Each works alone in any script."""
+
+from scaffold.writers.base import RunInfo, Writer
+from scaffold.writers.console import ConsoleWriter
+from scaffold.writers.fanout import Writers
+from scaffold.writers.local import LocalWriter
+from scaffold.writers.tensorboard import TensorboardWriter
+
+__all__ = ["ConsoleWriter", "LocalWriter", "RunInfo", "TensorboardWriter", "Writer", "Writers"]

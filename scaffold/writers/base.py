@@ -1,0 +1,102 @@
+"""What every writer shares: tags, conversions, and silence off the main rank."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from scaffold.distributed import is_main
+from scaffold.images import Image, pixels
+from scaffold.nested import to_float
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What a writer is told when a run starts or continues."""
+
+    id: str  # the same on every launch of one run
+    folder: Path
+    config: dict[str, Any]  # by dotted key
+    sizes: dict[str, tuple[int, int]]  # each module's parameters: all, trainable
+    step: int  # steps already done
+    steps: int
+
+
+class Writer:
+    """Callers use the `write_` methods; a subclass fills in the `add_` methods that it has a use for."""
+
+    essential = True  # If False, an error drops this writer with a warning instead of ending the run.
+
+    def write_scalar(
+        self, name: str, scalar: Any, step: int, group: str | None = None, prefix: str | None = None
+    ) -> None:
+        if is_main():
+            self.add_scalars({tag(name, group, prefix): float(to_float(scalar))}, int(step))
+
+    def write_scalar_dict(
+        self, scalars: Mapping[str, Any], step: int, group: str | None = None, prefix: str | None = None
+    ) -> None:
+        if not is_main():
+            return
+        if type(self).write_scalar is not Writer.write_scalar:  # A subclass's own must see every scalar.
+            for name, scalar in scalars.items():
+                self.write_scalar(name, scalar, step, group, prefix)
+        elif scalars:
+            if any(type(value) is not float for value in scalars.values()):
+                scalars = to_float(dict(scalars))
+            self.add_scalars({tag(name, group, prefix): float(scalars[name]) for name in scalars}, int(step))
+
+    def write_image(
+        self, name: str, image: Image, step: int, group: str | None = None, prefix: str | None = None
+    ) -> None:
+        if is_main():
+            self.add_image(tag(name, group, prefix), pixels(image), int(step))
+
+    def write_text(self, name: str, text: str, step: int, group: str | None = None, prefix: str | None = None) -> None:
+        if is_main():
+            self.add_text(tag(name, group, prefix), text, int(step))
+
+    def add_scalars(self, scalars: dict[str, float], step: int) -> None: ...
+
+    def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
+        """`image` is H×W×C uint8."""
+
+    def add_text(self, tag: str, text: str, step: int) -> None: ...
+
+    def start(self, run: RunInfo) -> None: ...
+
+    def finish(self, results: dict[str, float]) -> None:
+        """The run has reached its end, with these final metrics."""
+
+    def mark(self) -> int:
+        """How much has been written. A checkpoint keeps this for `rewind`."""
+        return 0
+
+    def sync(self) -> None:
+        """Make what has been written durable. Called from the thread that writes a checkpoint."""
+
+    def rewind(self, mark: int, step: int) -> None:
+        """Forget what was written after `mark`, which was taken at `step`: it is about to be redone."""
+
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def tag(name: str, group: str | None = None, prefix: str | None = None) -> str:
+    return f"{group + '/' if group else ''}{prefix or ''}{name}"
+
+
+def folder_name(tag: str) -> str:
+    """A relative path for a tag that cannot lead out of a folder, and that no other tag has."""
+    parts = [re.sub(r"[^\w.-]|^\.|\.$|^$", "_", part)[:50] for part in tag.split("/")]
+    safe = "/".join(parts)
+    return safe if safe == tag else f"{safe}-{hashlib.sha256(tag.encode()).hexdigest()[:8]}"

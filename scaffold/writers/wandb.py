@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import wandb
+
+from scaffold.files import StrPath
+from scaffold.writers.base import RunInfo, Writer
+
+
+class WandbWriter(Writer):
+    """Weights & Biases. `options` go to `wandb.init`."""
+
+    essential = False
+
+    def __init__(self, save_dir: StrPath, **options: Any) -> None:
+        self.folder, self.options = Path(save_dir), options
+        self.client: Any = None
+
+    def start(self, run: RunInfo) -> None:
+        self._open(id=run.id, name=run.folder.name, resume="allow")
+        self.client.config.update(run.config, allow_val_change=True)
+
+    def add_scalars(self, scalars: dict[str, float], step: int) -> None:
+        self._log(scalars, step)
+
+    def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
+        self._log({tag: wandb.Image(image)}, step)
+
+    def add_text(self, tag: str, text: str, step: int) -> None:
+        self._log({tag: wandb.Table(columns=["text"], data=[[text]])}, step)
+
+    def close(self) -> None:
+        if self.client is not None:
+            self.client.finish()
+            self.client = None
+
+    def _open(self, **defaults: Any) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.client = wandb.init(dir=self.folder, **(defaults | self.options))
+        self.client.define_metric("*", step_metric="step")  # wandb's own step cannot go back on a resume
+
+    def _log(self, values: dict[str, Any], step: int) -> None:
+        if self.client is None:
+            self._open()
+        self.client.log({"step": step, **values})
