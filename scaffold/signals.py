@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -73,20 +72,8 @@ def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def obey_only_parent(_worker: int) -> None:
-    """Keep a loader worker, forked under `blocked`, alive until the run has finished its step and saved.
-
-    Ignoring the signals instead would hang at exit, where the parent ends its workers with SIGTERM.
-    """
-    if sys.platform != "linux":
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        return
+def outlast_signals(_worker: int) -> None:
+    """Keep a loader worker alive through a signal to the whole group: the run still needs it, to save."""
     die_with_parent()
-    parent = os.getppid()
-
-    def watch() -> None:
-        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != parent:
-            pass
-        os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

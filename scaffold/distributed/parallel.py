@@ -39,7 +39,9 @@ class Parallel:
         lists = [each for each in inside if isinstance(each, nn.ModuleList)]
         return [item for each in lists for item in each if not isinstance(item, nn.ModuleList | nn.ModuleDict)]
 
-    def check(self, model: nn.Module) -> None:
+    def check(self, model: nn.Module, device: torch.device) -> None:
+        if self.sync_batchnorm and world_size() > 1 and device.type != "cuda":
+            raise Mistake("distributed.sync_batchnorm works only on CUDA.")
         classes = sorted({type(each).__name__ for each in model.modules()})
         if absent := set(self.blocks) - set(classes):
             raise Mistake(f"distributed.blocks names {listed(absent)}, but the model has {listed(classes, 20)}.")
@@ -77,3 +79,8 @@ def shard_like(value: Any, reference: Any) -> Any:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A tensor put together from its parts. Every rank must call it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

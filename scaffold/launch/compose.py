@@ -17,7 +17,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -100,8 +100,10 @@ class Composer:
             group, _, option = error.missing_cfg_file.rpartition("/")
             if option in PLUGINS and group.startswith("hydra/"):
                 return f'{option} needs an extra; install it with: pip install ".[{PLUGINS[option]}]"'
-            if error.options:
-                return f"{group} has no option {option}.{nearest(option, error.options)} It has {listed(error.options, 20)}."
+            if group and (options := self.hydra.config_loader.get_group_options(group)):
+                return f"{group} has no option {option}.{nearest(option, options)} It has {listed(options, 20)}."
+        if isinstance(error, OverrideParseException):
+            return f"Cannot read the override {error.override}: {text.splitlines()[0]}"
         if unknown := re.match(r"Could not override '([^']+)'\.\s+To append to your config", text):
             key = unknown[1]
             groups = [str(each.input_line) for each in self.parse(overrides) if self._is_group(each)]

@@ -50,7 +50,7 @@ def to_tensor(x: Any, device: Device | None = None) -> Any:
 
 def to_float(x: Any) -> Any:
     """Turn numbers, and tensors and arrays of one element, into floats, with one sync for each device."""
-    numbers = {}
+    numbers: dict[Any, Any] = {}
     for path, leaf in leaves(x).items():
         if isinstance(leaf, torch.Tensor | np.ndarray):
             if any(size != 1 for size in leaf.shape):

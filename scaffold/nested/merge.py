@@ -47,7 +47,6 @@ class _Gather:
     pad_value: float | None
 
     def merge(self, items: list[Any], path: Path) -> Any:
-        check_depth("outputs[0]", path)
         first = items[0]
         _require_same([_kind(item) for item in items], path, "is")
         if rule := gather_rule(first):
@@ -67,6 +66,7 @@ class _Gather:
         nodes = [node for item in items if (node := _fields(item))]
         if not nodes:
             return items
+        check_depth("outputs[0]", path)
         if isinstance(first, list | tuple):
             _require_same([len(item) for item in items], path, "has length")
         _require_same([sorted(map(repr, node.children)) for node in nodes], path, "has keys")

@@ -38,7 +38,7 @@ def spell(root: str, path: Path) -> str:
 
 
 def check_depth(root: str, path: Path) -> None:
-    if len(path) > MAX_DEPTH:
+    if len(path) >= MAX_DEPTH:
         raise ValueError(f"{spell(root, path[:4])}… holds a cycle, or nests more than {MAX_DEPTH} deep.")
 
 
@@ -83,7 +83,7 @@ def _mapping(value: Any) -> Node:
 
 
 @split.register(PackedSequence)
-def _packed(value: PackedSequence) -> Node:
+def _packed(value: Any) -> Node:
     def rebuild(children: dict[Any, Any]) -> PackedSequence:
         data = children["data"]  # batch_sizes stays on the CPU; the indices follow the data
         device = data.device if isinstance(data, torch.Tensor) else "cpu"

@@ -19,10 +19,10 @@ def diff(a: RunFolder, b: RunFolder) -> str:
     old, new = (
         load_code(each.path / (each.status().get("launches") or [{"code": "code"}])[-1]["code"]) for each in (a, b)
     )
-    code = []
+    code: list[str] = []
     for name in changed_files(old, new):
-        sides = (each.get(name, b"").decode(errors="replace").expandtabs().splitlines() for each in (old, new))
-        code += map(cell, difflib.unified_diff(*sides, f"A/{name}", f"B/{name}", lineterm=""))
+        then, now = (each.get(name, b"").decode(errors="replace").expandtabs().splitlines() for each in (old, new))
+        code += map(cell, difflib.unified_diff(then, now, f"A/{name}", f"B/{name}", lineterm=""))
     results = ({"status": each.status, "step": each.step, **each.results()} for each in (first, second))
     sections = {
         "Config": _compare(first.config, second.config),

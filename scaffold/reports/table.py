@@ -11,7 +11,7 @@ from scaffold.reports.records import Record, columns, differing_keys
 def run_rows(records: list[Record], sort: str | None = None, descending: bool = False) -> list[dict[str, Any]]:
     """A row for each run: its status, the config keys that differ among them, and its metrics."""
     keys = differing_keys(records)
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"run": str(each.folder.path), "status": each.status, "step": each.step}
         | {key: each.config.get(key) for key in keys}
         | each.results()

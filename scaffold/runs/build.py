@@ -59,7 +59,7 @@ def build(config: DictConfig, device: torch.device, fresh: bool) -> tuple[Task, 
         if any(matches(name, pattern) for pattern in config.freeze):
             parameter.requires_grad_(False)
     recipe = _recipe(config, device, data.train.steps)
-    recipe.parallel.check(model)
+    recipe.parallel.check(model, device)
     reseed(config.seed, "task", device=device)
     task = _factory(config.task)(model=model, recipe=recipe, **_from_data(config, "task", source))
     trained = {learner.module for learner in task.parts(Learner).values()}
@@ -137,9 +137,12 @@ def _batches(source: Any, config: DictConfig, device: torch.device) -> Data:
     shared: dict[str, Any] = {"workers": batch.workers, "seed": config.seed, "device": device}
     shared["collate_fn"] = getattr(source, "collate_fn", None)
     size = min(batch.micro or batch.size, batch.size // world_size())
-    scored = functools.partial(EvalBatches, size=size, limit=config.diagnose.eval_batches, **shared)
-    test = None if splits["test"] is None else scored(splits["test"])
-    return Data(TrainBatches(train, batch.size, steps, micro=batch.micro, **shared), scored(splits["val"]), test)
+    scoring = shared | {"limit": config.diagnose.eval_batches}
+    return Data(
+        TrainBatches(train, batch.size, steps, micro=batch.micro, **shared),
+        EvalBatches(splits["val"], size, **scoring),
+        None if splits["test"] is None else EvalBatches(splits["test"], size, **scoring),
+    )
 
 
 def _recipe(config: DictConfig, device: torch.device, steps: int) -> Recipe:

@@ -142,7 +142,8 @@ def _targets(node: Any, key: str = "") -> Iterator[tuple[str, DictConfig]]:
     if isinstance(node, DictConfig) and "_target_" in node:
         yield key, node
     if isinstance(node, DictConfig | ListConfig):
-        for name in node if isinstance(node, DictConfig) else range(len(node)):
+        names: Any = node if isinstance(node, DictConfig) else range(len(node))
+        for name in names:
             if not OmegaConf.is_missing(node, name):
                 yield from _targets(node[name], f"{key}.{name!s}".lstrip("."))
 

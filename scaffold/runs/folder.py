@@ -17,7 +17,7 @@ FORMAT = 1
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A config by dotted key. Lists stay whole."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat

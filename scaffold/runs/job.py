@@ -1,5 +1,6 @@
 """One launch of one config, as a rank carries it out: from the check to the result."""
 
+import errno
 import logging
 import platform
 import secrets
@@ -61,7 +62,9 @@ def execute(job: Job, seat: Seat | None, signals: Signals) -> Outcome:
         return Outcome(REFUSED, message=str(error))
     except Failure as error:
         return Outcome(FAILED, message=str(error))
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return Outcome(FAILED, message=f"Could not write in {job.folder}: {error}")
         return Outcome(FAILED, message=traceback.format_exc().rstrip())
 
 
@@ -75,11 +78,12 @@ def _execute(job: Job, seat: Seat | None, signals: Signals, stack: ExitStack) ->
     for other, theirs in enumerate(configs := from_all(written(config))):
         if differing := differences(configs[0], theirs):
             raise Mistake(f"Ranks 0 and {other} have different configs: {described(differing)}.")
-    records = None
+    records, finished, status = None, False, {}
     if is_main():
         stack.enter_context(claimed(job.folder))
         records = _inspect(RunFolder(job.folder), config, job.origin)
-    config.seed, finished, status = from_main((config.seed, records and records.finished, records and records.status))
+        finished, status = records.finished, records.status
+    config.seed, finished, status = from_main((config.seed, finished, status))
     if finished:
         log.info("%s is already finished, at step %d.", job.folder, status["step"])
     else:

@@ -229,12 +229,11 @@ class Run:
         self._saver.wait()
         progress = self._progress
         if self._records:
-            for step in {progress.step, progress.best.get("step")} & set(self._checkpoints.steps()):
+            for step in {progress.step, progress.best.get("step", 0)} & set(self._checkpoints.steps()):
                 storage.add_plain_weights(self._checkpoints.path(step))
             self.writers.finish(progress.metrics)
             self.writers.sync()
             self._records.update(status="finished", **self._summary())
-            log.debug("Finished.")
         self._closing.close()
         barrier()
         return self._summary()

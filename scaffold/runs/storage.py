@@ -120,7 +120,7 @@ def _write_shards(state: dict[str, Any], folder: Path, group: "dist.ProcessGroup
 def _read_shards(state: dict[str, Any], folder: Path, mesh: DeviceMesh | None) -> dict[str, Any]:
     import torch.distributed.checkpoint as dcp
 
-    shards = {}
+    shards: dict[str, torch.Tensor] = {}
 
     def allocate(path: Any, leaf: Any) -> Any:
         if not (isinstance(leaf, torch.Tensor) and leaf.is_meta):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from scaffold.distributed import reduce_scalars, world_size
 from scaffold.distributed.gradients import GradientSum, tree_sum
-from scaffold.distributed.parallel import local, shard_like
+from scaffold.distributed.parallel import local, shard_like, whole
 from scaffold.errors import Mistake
 from scaffold.seeding import reseed
 from scaffold.training.batches import Batch
@@ -46,7 +46,7 @@ class Learner:
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
         if self.recipe.clip_norm is not None:
-            norm = local(nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm))
+            norm = whole(nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm))
             means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())  # not the fp16 overflows
         self._step(forward, batch)
         return {self.prefix + name: mean for name, mean in means.items()} if self.prefix else means

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,30 +61,36 @@ class Loader:
 
     def __init__(self, dataset: Any, collate_fn: Collate | None, workers: int, pin: bool) -> None:
         self.reader, self.sampler = Reader(dataset, collate_fn), _Requests()
-        self.workers = None
-        if workers:
-            self.workers = DataLoader(
-                self.reader,
-                batch_size=None,
-                sampler=self.sampler,
-                collate_fn=_unchanged,
-                num_workers=workers,
-                persistent_workers=True,
-                pin_memory=pin,
-                worker_init_fn=signals.obey_only_parent,
-                multiprocessing_context="fork" if sys.platform == "linux" else None,
-                generator=torch.Generator(),  # or else it would draw from the global one
-            )
+        self.workers, self.pin = workers, pin
+        self.loader: DataLoader | None = None
+        self.end_workers: Callable[[], object] = lambda: None
 
     def read(self, requests: Iterator[Request]) -> Iterator[Micro]:
-        if self.workers is None:
+        if not self.workers:
             return map(self.reader.__getitem__, requests)
         self.sampler.requests = requests
-        with signals.blocked():
-            return iter(self.workers)
+        if self.loader is not None:
+            return iter(self.loader)
+        self.loader = DataLoader(
+            self.reader,
+            batch_size=None,
+            sampler=self.sampler,
+            collate_fn=_unchanged,
+            num_workers=self.workers,
+            persistent_workers=True,
+            pin_memory=self.pin,
+            worker_init_fn=signals.outlast_signals,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+            generator=torch.Generator(),  # or else it would draw from the global one
+        )
+        with signals.blocked():  # until the workers have come to ignore them
+            micros = iter(self.loader)
+        self.end_workers = Finalize(self, _end_workers, (micros,), exitpriority=0)
+        return micros
 
     def close(self) -> None:
-        self.workers = None
+        self.end_workers()
+        self.loader = None
 
 
 class Mover:
@@ -122,5 +129,12 @@ class _Requests:
         return self.requests
 
 
-def _unchanged(micro: Micro) -> Micro:
+def _unchanged(micro: Any) -> Any:
     return micro
+
+
+def _end_workers(micros: Any) -> None:
+    """Left to Python's exit, the workers would be sent a SIGTERM that they ignore, and be waited for forever."""
+    micros._shutdown_workers()
+    for worker in micros._workers:
+        worker.kill()

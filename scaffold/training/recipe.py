@@ -80,7 +80,9 @@ class Recipe:
         """Ask for the fused kernel where torch has one and the config has not chosen."""
         chosen = getattr(self.optimizer, "keywords", {}).keys() & {"fused", "foreach", "differentiable"}
         kind = self.optimizer.func if isinstance(self.optimizer, functools.partial) else self.optimizer
-        has_kernel = kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+        has_kernel = kind in (torch.optim.Adam, torch.optim.AdamW) or (
+            kind is torch.optim.SGD and not self.parallel.sharded
+        )
         dense = not any(getattr(each, "sparse", False) for each in module.modules())
         real = all(each.is_floating_point() for each in module.parameters())
         return {"fused": True} if has_kernel and dense and real and not chosen else {}

@@ -13,7 +13,7 @@ def shuffled(positions: np.ndarray, length: int, seed: int) -> np.ndarray:
     """The dataset index at each position. Positions 0 to length − 1 are the first epoch, and so on."""
     epochs, indices = np.divmod(positions.astype(np.uint64), np.uint64(length))
     keys = _mix(epochs + np.uint64(derive(seed, "shuffle")[0] << 32))
-    side = np.uint64(math.isqrt(length - 1) + 1)
+    side = np.uint64(math.isqrt(length) // 2 * 2 + 2)  # even, or only half of all orders could come out
     # A Feistel network permutes a square that covers the dataset. What lands past its end goes round again.
     outside = np.arange(len(indices))
     while len(outside):

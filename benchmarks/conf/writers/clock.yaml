@@ -1,0 +1,2 @@
+clock:
+  _target_: benchmarks.ours.Clock

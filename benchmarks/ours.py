@@ -1,0 +1,67 @@
+"""Measuring real launches of train.py from the inside."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch.utils.data import TensorDataset
+
+from scaffold.writers import Writer
+from tests.harness import ROOT, TRAIN, Process
+from tests.lab.parts import Tripwire
+
+QUIET = "every={log:50,eval:null,save:null}", "diagnose.eval_batches=1"
+
+
+class Clock(Writer):
+    """Notes the time and the memory at each training log."""
+
+    def __init__(self):
+        self.ticks = []
+
+    def add_scalars(self, scalars, step):
+        if "train/loss" in scalars:
+            self.ticks.append((step, time.time(), scalars["perf/peak_memory_mb"]))
+
+    def close(self):
+        with Path("clock.jsonl").open("a") as file:
+            print(json.dumps(self.ticks), file=file)
+
+
+class Telltale(Tripwire):
+    """Leaves a file while it evaluates, so that the crash test can tell what a kill has cut."""
+
+    def forward(self, batch):
+        if not self.model.training:
+            Path("evaluating").touch()
+        return super().forward(batch)
+
+    def train_step(self, batch):
+        Path("evaluating").unlink(missing_ok=True)
+        return super().train_step(batch)
+
+
+class Virtual:
+    """Any number of samples, in no memory."""
+
+    def __init__(self, samples: int):
+        self.train = TensorDataset(torch.zeros(1, 64).expand(samples, 64), torch.zeros(1).long().expand(samples))
+        self.val = TensorDataset(*self.train[:64])
+
+
+def ticks(*overrides, cold=False):
+    """For each job of a launch with the default writers: (step, seconds since the launch, peak MB) at each log."""
+    writers = "--config-dir", ROOT / "benchmarks/conf", "writers=[console,tensorboard,local,clock]"
+    with tempfile.TemporaryDirectory() as scratch:
+        began, clock = time.time(), Path(scratch, "clock.jsonl")
+        Process(TRAIN, *writers, *QUIET, *overrides, cwd=scratch, cold=cold).wait(timeout=3000)
+        jobs = map(json.loads, clock.read_text().splitlines())
+        return [[(step, at - began, memory) for step, at, memory in job] for job in jobs]
+
+
+def step_time(*overrides):
+    """Seconds a step, from the first log to the last."""
+    [[(first, began, _), *_, (last, ended, _)]] = ticks(*overrides)
+    return (ended - began) / (last - first)

@@ -1,0 +1,51 @@
+"""What a 600 MB save costs the loop."""
+
+import tempfile
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from benchmarks import loops
+from scaffold.runs.checkpoints import Checkpoints
+from scaffold.runs.saver import Saver
+from scaffold.training import Recipe, Task
+
+
+def measure(way):
+    """Seconds that the loop waits for a run's first save and for a later one, and seconds lost while that writes."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    model = torch.nn.ParameterList(torch.randn(3_000_000) for _ in range(50))
+    task, room = Task(model, Recipe(partial(torch.optim.SGD, lr=0))), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        saver = Saver(Checkpoints(Path(scratch)), task, 60)
+
+        def save(step):
+            if way == "ours":
+                saver.save({"task": task.state_dict()}, step, lambda: None, lambda: None)
+                return saver.pending
+            if way == "dcp.async_save":
+                return dcp.async_save(model.state_dict(), checkpoint_id=f"{scratch}/{step}")
+            if way == "torch.save":
+                return torch.save(model.state_dict(), f"{scratch}/{step}.pt")
+            for key, value in model.state_dict().items():
+                room[key] = room[key].copy_(value) if key in room else value.clone()
+
+        waits, usual = [], loops.tuned(2000)
+        small, optimizer, loader = loops.parts(tuned=True)
+        batches = loops.indexed(loader.dataset, 64)
+        for step in (1, 2):
+            began = time.perf_counter()
+            writing = save(step)
+            waits.append((resumed := time.perf_counter()) - began)
+            steps = 0
+            while writing and not writing.done():
+                loops.plain(small, optimizer, batches, 100)
+                steps += 100
+            lost = time.perf_counter() - resumed - steps * usual
+        saver.close()
+    return *waits, lost

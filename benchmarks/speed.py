@@ -1,0 +1,191 @@
+"""Run the contenders in turn, several times, and print medians and ratios.
+
+python -m benchmarks.speed [--rounds N] [SECTION…]
+"""
+
+import argparse
+import random
+import shutil
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from tabulate import tabulate
+
+from benchmarks import loops, ours, saving
+from tests.harness import TRAIN, Process, on_ranks
+
+TINY = "model=mlp", "batch.size=64", "threads=1", "device=cpu"
+STEPS = 3000
+
+
+def elsewhere(function, *arguments, ranks=1):
+    """A contender that runs in fresh processes, as ours does."""
+    return lambda: on_ranks(ranks, function, *arguments)[0]
+
+
+def timed(*argv):
+    began = time.perf_counter()
+    subprocess.run([sys.executable, *argv], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - began
+
+
+def medians(rounds, contenders):
+    found = [[measure() for measure in contenders.values()] for _ in range(rounds)]
+    return dict(zip(contenders, np.median(found, axis=0), strict=True))
+
+
+def show(title, seconds, *bases):
+    rows = [(name, value * 1e3, *(value / seconds[base] for base in bases)) for name, value in seconds.items()]
+    print(tabulate(rows, [title, "ms", *(f"× {base}" for base in bases)], "github", floatfmt=".3f"), "\n", flush=True)
+
+
+def text_file(scratch):
+    (path := scratch / "text.txt").write_text("".join(random.Random(0).choices(string.printable[:65], k=10**6)))
+    return path
+
+
+def tiny(rounds, _):
+    contenders = {"scaffold": partial(ours.step_time, *TINY, f"steps={STEPS}")}
+    contenders |= {each.__name__: elsewhere(each, STEPS) for each in (loops.textbook, loops.tuned)}
+    show("step, tiny MLP", medians(rounds * 3, contenders), "textbook", "tuned")
+
+
+def peers(rounds, _):
+    contenders = {"scaffold": partial(ours.step_time, *TINY, f"steps={STEPS}")}
+    for peer in (loops.lightning, loops.accelerate, loops.ignite):
+        contenders[peer.__name__] = elsewhere(peer, STEPS, False)
+        contenders[f"{peer.__name__}, tuned"] = elsewhere(peer, STEPS, True)
+    show("step, tiny MLP", medians(rounds, contenders), "scaffold")
+
+
+def language(scratch, steps):
+    return (
+        "experiment=char_lm",
+        f"data.path={text_file(scratch)}",
+        f"steps={steps}",
+        "every.log=10",
+        "task.sample_length=1",
+    )
+
+
+def char_lm(rounds, scratch):
+    contenders = {
+        "scaffold": partial(ours.step_time, *language(scratch, 100), "threads=2", "device=cpu"),
+        "tuned": elsewhere(loops.tuned_lm, text_file(scratch), 100, 2, 12, 10),
+    }
+    show("step, char_lm", medians(rounds * 2, contenders), "tuned")
+
+
+def ranks(rounds, scratch):
+    for title, overrides, micro, plain in (
+        ("tiny MLP", (*TINY, "steps=1500"), 32, (loops.tuned, 1500)),
+        ("char_lm", (*language(scratch, 100), "device=cpu"), 6, (loops.tuned_lm, text_file(scratch), 100, 1, 12, 10)),
+    ):
+        launch = partial(ours.step_time, *overrides, "distributed.nproc=2", "threads=1")
+        contenders = {"scaffold": launch, "exact": partial(launch, "determinism=exact", f"batch.micro={micro}")}
+        show(f"step, {title}, 2 ranks", medians(rounds, contenders | {"DDP": elsewhere(*plain, ranks=2)}), "DDP")
+
+
+def save(rounds, _):
+    ways = "ours", "torch.save", "dcp.async_save", "a plain copy"
+    found = medians(rounds, {way: elsewhere(saving.measure, way) for way in ways})
+    for index, title in enumerate(["wait, first 600 MB save", "wait, later saves"]):
+        show(title, {way: values[index] for way, values in found.items()}, "torch.save")
+    show("steps' time lost while it writes", {way: found[way][2] for way in ("ours", "dcp.async_save")})
+
+
+def start(rounds, _):
+    def bare():
+        script = "import time, torch; torch.optim.AdamW(torch.nn.Linear(2, 2).parameters()); print(time.time())"
+        began = time.time()
+        return float(subprocess.check_output([sys.executable, "-c", script])) - began
+
+    contenders = {"scaffold": lambda: ours.ticks("steps=1", cold=True)[0][0][1], "torch and an optimizer": bare}
+    show("launch to first step", medians(rounds, contenders), "torch and an optimizer")
+
+
+def sweep_ticks(jobs):
+    return [job[0] for job in ours.ticks("-m", *TINY, "steps=1", f"seed=range({jobs})")]
+
+
+def sweep(rounds, _):
+    contenders = {
+        "each further job": lambda: (sweep_ticks(12)[-1][1] - sweep_ticks(2)[-1][1]) / 10,
+        "import torch": partial(timed, "-c", "import os, torch; os._exit(0)"),
+    }
+    show("a sweep of one-step jobs", medians(rounds, contenders), "import torch")
+
+
+def scaling(_, scratch):
+    def last(*overrides):
+        return ours.ticks(*TINY, *overrides)[0][-1]
+
+    virtual = "data._target_=benchmarks.ours.Virtual", "steps=3000"
+    measures = {
+        "steps: 10⁴, 10⁵": [last(f"steps={n}") for n in (10**4, 10**5)],
+        "samples: 10⁸, 10⁹": [last(*virtual, f"+data.samples={n}") for n in (10**8, 10**9)],
+        "kept checkpoints: 100, 1,000": [last(f"steps={n}", "checkpoint.keep_every=1") for n in (100, 1000)],
+        "sweep jobs: 20, 200": [sweep_ticks(n)[-1] for n in (20, 200)],
+    }
+    rows = [(name, a[1], b[1], b[1] / a[1], a[2], b[2]) for name, (a, b) in measures.items()]
+    print(tabulate(rows, ["ten times the", "s", "s", "ratio", "peak MB", "peak MB"], "github", floatfmt=".1f"), "\n")
+
+
+def listing(rounds, scratch):
+    Process(TRAIN, "steps=1", "name=one", cwd=scratch).wait()
+    for number in range(1000):
+        (scratch / f"many/{number}").mkdir(parents=True)
+        for name in ("config.yaml", "status.json"):
+            shutil.copy(scratch / "outputs/one" / name, scratch / f"many/{number}")
+    contenders = {
+        "scaffold runs": partial(timed, "-m", "scaffold", "runs", scratch / "many"),
+        "import torch": partial(timed, "-c", "import torch"),
+    }
+    show("listing 1,000 runs", medians(rounds, contenders), "import torch")
+
+
+def memory(_, scratch):
+    rows = []
+    for strategy, count in (("ddp", 2), ("fsdp", 1), ("fsdp", 2), ("fsdp", 4)):
+        large = "model.width=1024", "model.heads=8", "model.layers=8", "data.context=8", "device=cpu"
+        placed = f"distributed={strategy}", f"distributed.nproc={count}"
+        [[*_, (_, _, peak)]] = ours.ticks(*language(scratch, 3), *large, *placed, "every.log=1")
+        rows.append((strategy, count, peak))
+    print(tabulate(rows, ["a 100M-parameter GPT", "ranks", "peak MB of rank 0"], "github", floatfmt=".0f"), "\n")
+
+
+def gpu(rounds, scratch):
+    if not torch.cuda.is_available():
+        print("The GPU benchmark was not run: there is no CUDA device.")
+        return
+    gpt2 = "model={layers:12,heads:12,width:768,vocabulary:50304}", "data.context=1024", "batch.size=16"
+    launch = partial(ours.step_time, *language(scratch, 100), *gpt2, "device=cuda", "precision=bf16", "compile=true")
+    contenders = {mode: partial(launch, f"determinism={mode}") for mode in ("fast", "repeatable", "exact")}
+    contenders["tuned"] = elsewhere(
+        loops.tuned_lm, text_file(scratch), 100, 1, 16, 10, "cuda", 1024, (12, 12, 768), 50304
+    )
+    show("step of 16,384 tokens, GPT-2 size", medians(rounds, contenders), "tuned")
+
+
+def main():
+    sections = {
+        each.__name__: each for each in (tiny, peers, char_lm, ranks, save, start, sweep, scaling, listing, memory, gpu)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(sections)}; default: all")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    for name in args.sections or sections:
+        with tempfile.TemporaryDirectory() as scratch:
+            sections[name](args.rounds, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side. torch reads this when it is imported.
+
+import signal
+from contextlib import suppress
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.harness import LAB, ROOT, TRAIN, Process, processes_in
+
+os.environ["PYTHONPATH"] = str(ROOT)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+class Lab:
+    """A working directory in which the experiment of tests/lab is launched."""
+
+    def __init__(self, path):
+        self.path, self.outputs = path, path / "outputs"
+
+    def __getitem__(self, name):
+        return self.outputs / name
+
+    def start(self, *args, preset=LAB, cold=False, **env):
+        return Process(TRAIN, *preset, *args, cwd=self.path, env=env, cold=cold)
+
+    def train(self, *args, expect=0, **options):
+        return self.start(*args, **options).wait(expect)
+
+    def resume(self, name, *args, **options):
+        return self.train(f"resume=outputs/{name}", *args, preset=(), **options)
+
+    def torchrun(self, flags, *args, **env):
+        launcher = "-m", "torch.distributed.run", *flags.split()
+        return Process(*launcher, TRAIN, *LAB, *args, cwd=self.path, env=env, cold=True)
+
+    def scaffold(self, *args, expect=0):
+        return Process("-m", "scaffold", *args, cwd=self.path).wait(expect)
+
+    def runs(self):
+        return sorted(path.parent for path in self.outputs.rglob("status.json"))
+
+
+@pytest.fixture
+def lab(tmp_path):
+    yield Lab(tmp_path)
+    for pid in set(processes_in(tmp_path)) - {os.getpid()}:  # what a failed test has left
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """The folder of an uninterrupted run with these overrides. Tests only read it."""
+    done = {}
+
+    def run(*args):
+        if args not in done:
+            lab = Lab(tmp_path_factory.mktemp("reference"))
+            lab.train("name=reference", *args)
+            done[args] = lab["reference"]
+        return done[args]
+
+    return run

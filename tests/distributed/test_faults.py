@@ -1,0 +1,62 @@
+"""Whatever happens to one rank happens to all, promptly."""
+
+import signal
+
+import pytest
+
+from tests.harness import assert_same_run, processes_in, status, until
+
+RANKS = "distributed.nproc=2"
+
+
+@pytest.mark.parametrize("trip", ["SIGTERM@2#1", "SIGUSR1@10:eval#1", "group-SIGINT@2#0"])
+def test_a_signal_to_one_rank_makes_all_save_the_same_step(lab, reference, trip):
+    number = getattr(signal, trip.removeprefix("group-").split("@")[0])
+    output = lab.train("name=a", RANKS, "batch.workers=1", TRIP=trip, expect=128 + number).output
+    assert (output.count("To continue"), status(lab["a"])["status"]) == (1, "interrupted")
+    assert processes_in(lab.path) == []
+    lab.train("name=a", RANKS)
+    assert_same_run(lab["a"], reference(RANKS))
+
+
+@pytest.mark.parametrize(
+    ("trip", "cause"),
+    [
+        ("raise@7#1", "KeyError: 'tripped'"),
+        ("raise@10:eval#0", "KeyError: 'tripped'"),
+        ("nan@7#1", "train/loss is not finite at step 7."),
+        ("SIGKILL@7#1", "The training process died of SIGKILL."),
+    ],
+)
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_fault_on_one_rank_ends_all_with_its_cause(lab, trip, cause, strategy):
+    output = lab.start("name=a", RANKS, f"distributed={strategy}", TRIP=trip).wait(1, timeout=40).output
+    assert output.rstrip().endswith(cause)
+    assert (status(lab["a"])["status"], status(lab["a"])["error"]) == ("failed", cause)
+    assert cause in (lab["a"] / "train.log").read_text()
+    assert processes_in(lab.path) == []
+    if trip == "raise@7#1":
+        assert "Rank 1 failed first" in output
+        assert cause in (lab["a"] / "train.rank1.log").read_text()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_write_error_ends_all_ranks(lab, strategy):
+    lab.train("name=a", RANKS, f"distributed={strategy}", "stop_at=6", expect=75)
+    (lab["a"] / "checkpoints/.writing_00000008").touch()
+    assert "Could not save step 8" in lab.resume("a", expect=1).output
+
+
+@pytest.mark.slow
+def test_a_stuck_rank_ends_the_job_after_the_timeout(lab):
+    output = lab.start("name=a", RANKS, "distributed.timeout=3", TRIP="hang@7#1").wait(1, timeout=40).output
+    assert "Rank 1 did not end by itself" in output
+    assert processes_in(lab.path) == []
+
+
+def test_no_rank_or_worker_outlives_a_killed_launcher(lab):
+    launcher = lab.start(RANKS, "batch.workers=1", TRIP="hang@7#1")
+    until((lab.path / "hanging1").exists)
+    assert len(processes_in(lab.path)) > 3
+    launcher.send(signal.SIGKILL)
+    until(lambda: not processes_in(lab.path), timeout=10)

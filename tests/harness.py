@@ -1,0 +1,186 @@
+"""Real training processes for tests and benchmarks, and ways to read what they leave."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils._pytree import tree_flatten_with_path
+
+ROOT = Path(__file__).resolve().parents[1]
+TRAIN = str(ROOT / "train.py")
+LAB = ("--config-dir", str(ROOT / "tests/lab/conf"), "experiment=lab")
+
+# Forked from a server that has imported torch, a process starts in milliseconds instead of seconds.
+WARM = multiprocessing.get_context("forkserver")
+WARM.set_forkserver_preload(["torch._dynamo", "scaffold.launch", "tests.harness"])
+
+
+class Process:
+    """`python ARGV…` in a session of its own. A `cold` one is a new interpreter, and may be any command."""
+
+    def __init__(self, *argv, cwd, env=None, cold=False):
+        argv = [str(each) for each in argv]
+        env = os.environ | {"PYTHONUNBUFFERED": "1"} | {key: str(value) for key, value in (env or {}).items()}
+        self.log = tempfile.NamedTemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self.cold = cold
+        if cold:
+            command = [sys.executable, *argv] if argv[0].startswith("-") or argv[0].endswith(".py") else argv
+            streams = {"stdin": subprocess.DEVNULL, "stdout": self.log, "stderr": self.log}
+            self.process = subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True, **streams)
+        else:
+            self.process = WARM.Process(target=_become, args=(argv, str(cwd), env, self.log.name))
+            self.process.start()
+        self.pid = self.process.pid
+
+    @property
+    def code(self):
+        return self.process.poll() if self.cold else self.process.exitcode
+
+    @property
+    def output(self):
+        return Path(self.log.name).read_text(errors="replace")
+
+    def wait(self, expect=0, timeout=120):
+        """`expect` is an exit status, "failure" for any but 0, or None for any."""
+        try:
+            until(lambda: self.code is not None, timeout, lambda: self.output)
+        finally:
+            if self.code is None:
+                self.send(signal.SIGKILL, group=True)
+        assert self.code != 0 if expect == "failure" else expect in (None, self.code), f"{self.code}\n{self.output}"
+        return self
+
+    def send(self, number, group=False):
+        with suppress(ProcessLookupError):
+            (os.killpg if group and os.getpgid(self.pid) == self.pid else os.kill)(self.pid, number)
+
+
+def _become(argv, cwd, env, log):
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(descriptor, stream.fileno())
+    sys.orig_argv = ["python", *argv]
+    if argv[0] == "-m":
+        sys.argv = argv[1:]
+        runpy.run_module(argv[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = argv
+        runpy.run_path(argv[0], run_name="__main__")
+
+
+def until(condition, timeout=60, explain=lambda: ""):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Still waiting after {timeout} s.\n{explain()}"
+        time.sleep(0.01)
+    return result
+
+
+def processes_in(folder):
+    """The live processes that work in `folder`, which only those that a test started do."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if (entry / "cwd").readlink() == Path(folder).resolve():
+                found.append(int(entry.name))
+    return found
+
+
+def status(folder):
+    return json.loads((folder / "status.json").read_text())
+
+
+def logged(folder):
+    """`metrics.jsonl` as (step, name, value), timings aside."""
+
+    def refuse(word):
+        raise AssertionError(f"{word} is not strict JSON")
+
+    rows = [json.loads(line, parse_constant=refuse) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [(row["step"], name, row[name]) for row in rows for name in row if name[:5] not in ("step", "perf/")]
+
+
+def events(folder):
+    reader = EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 0}, purge_orphaned_data=False)
+    return reader.Reload()
+
+
+def charted(folder):
+    """What TensorBoard's own reader finds, as (step, name, value), timings aside."""
+    reader = events(folder / "tensorboard")
+    tags = [tag for tag in reader.Tags()["scalars"] if not tag.startswith("perf/")]
+    return sorted((event.step, tag, event.value) for tag in tags for event in reader.Scalars(tag))
+
+
+def weights(folder, which="latest", file="model.pt"):
+    return torch.load(folder / "checkpoints" / which / file, weights_only=True)
+
+
+def bits(tree):
+    """Something that compares equal only for the very same values."""
+
+    def exactly(leaf):
+        if isinstance(leaf, torch.Tensor):
+            return (
+                leaf.dtype,
+                leaf.shape,
+                leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes(),
+            )
+        return leaf
+
+    return {str(path): exactly(leaf) for path, leaf in tree_flatten_with_path(tree)[0]}
+
+
+def assert_same_run(folder, reference):
+    """Weights, optimizer state, best score and logged values agree bit for bit, with each point logged once."""
+    assert status(folder)["status"] == "finished"
+    assert bits(weights(folder)) == bits(weights(reference))
+    assert bits(weights(folder, "best")) == bits(weights(reference, "best"))
+    ours, theirs = (weights(each, file="training.pt")["task"] for each in (folder, reference))
+    if not (folder / "checkpoints/latest/shards").exists():
+        assert bits(ours) == bits(theirs)
+    for key in ("step", "best", "metrics"):
+        assert status(folder)[key] == status(reference)[key]
+    assert logged(folder) == logged(reference)
+    assert charted(folder) == charted(reference)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def on_ranks(size, function, *arguments):
+    """What `function` returns on each of `size` real gloo processes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        ranks = [WARM.Process(target=_rank, args=(rank, size, scratch, function, arguments)) for rank in range(size)]
+        for each in ranks:
+            each.start()
+        try:
+            until(lambda: all(each.exitcode is not None for each in ranks), timeout=600)
+        finally:
+            for each in ranks:
+                each.kill()
+        return [torch.load(f"{scratch}/{rank}.pt", weights_only=False) for rank in range(size)]
+
+
+def _rank(rank, size, scratch, function, arguments):
+    if size > 1:
+        torch.distributed.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=size)
+    torch.save(function(*arguments), f"{scratch}/{rank}.pt")
+    if size > 1:
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,3 @@
+_target_: parts.Streams
+stateful: true
+self_sharding: false

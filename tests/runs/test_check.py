@@ -1,0 +1,110 @@
+import pytest
+import torch
+
+from tests.harness import LAB, TRAIN, Process, bits, status, weights
+
+MISTAKES = {
+    "optimizer.rl=1": "Unknown key optimizer.rl. Did you mean optimizer.lr?",
+    "Steps=1": "Did you mean steps?",
+    "+batch.sise=1": "Unknown key batch.sise. Did you mean batch.size?",
+    "+mine=1": "Declare your own keys in conf/config.yaml",
+    "optimizer.eps=1e-6": "write +optimizer.eps=",
+    "model=covnet": "Did you mean convnet?",
+    "writers=[console,tensorbord]": "Did you mean tensorboard?",
+    "optimizer.lr=abc": "optimizer.lr=abc must be a number",
+    "optimizer.lr=-1": "optimizer.lr=-1 must be a number, at least 0",
+    "optimizer.betas=[2,0.9]": "optimizer: Invalid beta",
+    "+optimizer.eps=abc": "optimizer.eps=abc must be a number",
+    "model.width=wide": "model.width=wide must be a whole number",
+    "batch.size=0": "batch.size=0 must be a whole number, at least 1",
+    "batch=3": "batch",
+    "steps=2.5": "steps=2.5 must be",
+    "steps=true": "steps=True must be",
+    "steps=null epochs=null": "set one",
+    "steps=1,2": "needs -m",
+    "steps=[": "steps=[",
+    "steps": "steps",
+    "steps=${nothing}": "nothing",
+    "~seed": "has no seed",
+    "precision=fp8": "one of fp32, bf16, fp16",
+    "distributed.nproc=two": "distributed.nproc=two must be",
+    "+model.widht=3": "model.widht: parts.Net takes no such argument. Did you mean width?",
+    "~model.width": "needs the argument width",
+    "model._target_=parts.Nett": "cannot import parts.Nett",
+    "model._target_=nowhere.Net": "No module named 'nowhere'",
+    "monitor.metric=val/acuracy": "which gives val/loss, val/accuracy, train/loss, train/accuracy, val/samples",
+    "data.train=0": "data.train is empty",
+    "data.val=0": "data.val is empty",
+    "data=streams steps=null": "set steps=",
+    "freeze=[haed]": "haed matches no parameter",
+    "init_from=nowhere": "no such file",
+    "resume=nowhere": "nowhere is not a run folder",
+    "name=../up": "not a folder inside outputs",
+    "batch.size=50 distributed.nproc=4": "batch.size=50 does not divide among 4 processes; use 48 or 52.",
+    "determinism=exact distributed.nproc=3 batch.micro=2": "power of two",
+    "determinism=exact distributed.nproc=2": "needs a batch.micro that divides 12",
+    "determinism=exact distributed=fsdp": "cannot hold with distributed=fsdp",
+    "determinism=exact distributed.sync_batchnorm=true": "cannot hold with distributed.sync_batchnorm",
+    "distributed.sync_batchnorm=true distributed.nproc=2": "only on CUDA",
+    "distributed=fsdp distributed.blocks=[Blok]": "names Blok",
+    "-m optimizer.lr=0.1,abc": "optimizer.lr=abc",
+    "-m data.train=50,0": "data.train is empty",
+    "-m monitor.metric=val/loss,val/lost": "val/lost is not produced",
+    "-m model=net,nett": "Did you mean net?",
+}
+if not torch.cuda.is_available():
+    MISTAKES["device=cuda"] = "finds no such GPU"
+
+
+def assert_refused(lab, process, message):
+    assert message in process.output
+    assert len(process.output.splitlines()) <= 2
+    assert not lab.outputs.exists()
+
+
+@pytest.mark.parametrize("args", MISTAKES)
+def test_a_mistake_gets_a_short_message_and_leaves_no_folder(lab, args):
+    assert_refused(lab, lab.train(*args.split(), expect=2), MISTAKES[args])
+
+
+def own_debug_file(lab, content):
+    """The lab's experiment, with a file of the user's on top."""
+    (lab.path / "conf/debug").mkdir(parents=True)
+    (lab.path / "conf/debug/mine.yaml").write_bytes(content)
+    searched = f"hydra.searchpath=[file://{lab.path}/conf]"
+    return *LAB, searched, "debug=mine"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"# @package _global_\nevery: {evl: 1}", "Unknown key every.evl. Did you mean every.eval?"),
+        (b"# @package _global_\nstep: 1", "Did you mean steps?"),
+        (b"steps: 1", "needs `# @package _global_`"),
+        (b"# @package _global_\nsteps: [1", "mine.yaml"),
+        (b"# @package _global_\nsteps: 1\nsteps: 2", "duplicate key steps"),
+        ("steps: 1".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_mistake_in_a_yaml_file(lab, content, message):
+    assert_refused(lab, lab.train(preset=own_debug_file(lab, content), expect=2), message)
+
+
+def test_a_file_saved_on_windows_means_the_same(lab, reference):
+    lab.train("name=a", preset=own_debug_file(lab, b"\xef\xbb\xbf# @package _global_\r\nsteps: 1e1\r\n"))
+    assert status(lab["a"])["step"] == 10
+    assert bits(weights(lab["a"])) == bits(weights(reference("steps=10")))
+
+
+def test_a_missing_extra_names_its_install_command(lab):
+    (lab.path / "hide.py").write_text(
+        "import runpy, sys\nsys.modules['wandb'] = None\ndel sys.argv[0]\nrunpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    process = Process("hide.py", TRAIN, *LAB, "writers=[wandb]", cwd=lab.path).wait(2)
+    assert_refused(lab, process, 'pip install ".[wandb]"')
+
+
+def test_hydras_own_flags_work(lab):
+    assert "lr: 0.02" in lab.train("--cfg", "job").output
+    assert "experiment:" in lab.train("--help").output
+    assert not lab.outputs.exists()

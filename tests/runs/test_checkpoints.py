@@ -1,0 +1,159 @@
+import json
+import os
+import shutil
+import subprocess
+import threading
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from scaffold.errors import Failure
+from scaffold.runs import storage
+from scaffold.runs.checkpoints import Checkpoints, find
+from scaffold.runs.saver import Saver
+from scaffold.training import Recipe, Task
+from tests.harness import ROOT, Process, assert_same_run, contents, status, weights
+
+
+def steps(run):
+    return sorted(int(path.name[5:]) for path in run.glob("checkpoints/step_*"))
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_the_newest_the_best_and_milestones_are_kept(lab):
+    lab.train("name=a", "checkpoint.keep=2", "checkpoint.keep_every=7", "monitor.mode=max")
+    assert steps(lab["a"]) == [5, 7, 14, 16, 20]
+    links = [str((lab["a"] / "checkpoints" / name).readlink()) for name in ("latest", "best")]
+    assert links == ["step_00000020", "step_00000005"]
+
+
+def test_saves_also_come_by_the_clock(lab):
+    lab.train("name=a", "steps=3", "checkpoint.minutes=1e-9")
+    assert steps(lab["a"]) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("file", ["model.pt", "training.pt", "checkpoint.json"])
+@pytest.mark.parametrize("damage", [flip, Path.unlink, lambda path: os.truncate(path, 40)], ids=["flip", "gone", "cut"])
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(lab, reference, file, damage):
+    lab.train("name=a", "stop_at=13", expect=75)
+    damage(lab["a"] / "checkpoints/latest" / file)
+    output = lab.resume("a").output
+    assert "damaged" in output
+    assert "goes on from step 12" in output
+    assert len(list(lab["a"].glob("checkpoints/damaged_00000013*"))) == 1
+    assert_same_run(lab["a"], reference())
+
+
+def test_with_no_sound_checkpoint_it_never_starts_over(lab):
+    lab.train("name=a", "stop_at=5", expect=75)
+    for path in lab["a"].glob("checkpoints/step_*/model.pt"):
+        flip(path)
+    before = contents(lab["a"])
+    for _ in range(2):
+        assert "No checkpoint is sound" in lab.train("name=a", expect=2).output
+    assert contents(lab["a"]) == before
+    shutil.rmtree(lab["a"] / "checkpoints")
+    assert "saved at step 5, but has no checkpoint" in lab.train("name=a", expect=2).output
+
+
+@pytest.mark.parametrize("file", ["status.json", "checkpoints/latest/checkpoint.json"])
+def test_a_newer_format_is_refused(lab, file):
+    lab.train("name=a", "stop_at=5", expect=75)
+    (lab["a"] / file).write_text(json.dumps({"format": 2}))
+    assert "has format 2, newer than" in lab.resume("a", expect=2).output
+    assert steps(lab["a"]) == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("trip", "message"),
+    [("nan@7", "train/loss is not finite at step 7"), ("poison@8", "head.bias is not finite at step 8")],
+)
+def test_what_is_not_finite_stops_the_run_and_is_never_saved(lab, trip, message):
+    output = lab.train("name=a", TRIP=trip, expect=1).output
+    assert message in output
+    assert "Traceback" not in output
+    assert (status(lab["a"])["status"], steps(lab["a"])) == ("failed", [4, 5])
+    assert weights(lab["a"])["head.bias"].isfinite().all()
+
+
+def test_a_full_disk_ends_the_run_with_the_cause_and_keeps_earlier_checkpoints(lab, reference):
+    lab.outputs.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", lab.outputs], capture_output=True).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    try:
+        lab.train("name=a", "model.width=128", "stop_at=6", expect=75)
+        (lab.outputs / "filler").write_bytes(bytes(shutil.disk_usage(lab.outputs).free - 200_000))
+        output = lab.resume("a", expect=1).output
+        assert output.splitlines()[-1].startswith("Could not ")  # save, or log: the two race for the last bytes
+        assert "No space left on device" in output
+        assert (steps(lab["a"]), status(lab["a"])["status"]) == ([4, 5, 6], "failed")
+        (lab.outputs / "filler").unlink()
+        lab.resume("a")
+        assert_same_run(lab["a"], reference("model.width=128"))
+    finally:
+        subprocess.run(["umount", "--lazy", lab.outputs], check=True)
+
+
+def test_a_pointer_file_stands_in_where_links_are_refused(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    checkpoints = Checkpoints(tmp_path / "checkpoints")
+    checkpoints.path(3).mkdir(parents=True)
+    checkpoints.point(3, 3)
+    assert (tmp_path / "checkpoints/latest").read_text() == "step_00000003\n"
+    assert find(tmp_path, "latest") == checkpoints.path(3)
+
+
+@pytest.fixture
+def saver(tmp_path):
+    task = Task(torch.nn.Linear(2, 1), Recipe(partial(torch.optim.SGD, lr=1)))
+    saver = Saver(Checkpoints(tmp_path), task, 10)
+    yield task, saver
+    saver.close()
+
+
+def test_the_loop_goes_on_while_its_copy_is_written(saver, tmp_path):
+    task, saver = saver
+    release, expected = threading.Event(), task.model.weight.tolist()
+    saver.thread.submit(release.wait)
+    saver.save({"task": task.state_dict()}, 1, lambda: None, lambda: None)
+    task.model.weight.data += 1
+    first = [each.data_ptr() for each in saver.buffers.values()]
+    assert list(tmp_path.iterdir()) == []
+    release.set()
+    saver.save({"task": task.state_dict()}, 2, lambda: None, lambda: None)
+    assert torch.load(tmp_path / "step_00000001/model.pt")["weight"].tolist() == expected
+    assert [each.data_ptr() for each in saver.buffers.values()] == first
+
+
+def test_state_that_could_not_be_loaded_fails_when_it_is_saved(saver):
+    task, saver = saver
+    saver.save({"task": task.state_dict() | {"mine": np.ones(1)}}, 1, lambda: None, lambda: None)
+    with pytest.raises(Failure, match="numpy"):
+        saver.wait()
+
+
+def test_a_run_stored_in_format_1_resumes(lab):
+    shutil.unpack_archive(ROOT / "tests/runs/format_1.tar.gz", lab["a"], filter="data")
+    storage.verify(find(lab["a"]))
+    stored = (lab["a"] / "metrics.jsonl").read_text()
+    lab.resume("a", PYTHONPATH=ROOT, READS="reads")
+    assert (status(lab["a"])["step"], status(lab["a"])["launches"][-1]["step"]) == (20, 7)
+    assert (lab["a"] / "metrics.jsonl").read_text().startswith(stored)
+
+
+@pytest.mark.slow
+def test_a_short_crash_test(lab):
+    assert (
+        "all bit-identical" in Process("-m", "benchmarks.crash", "--kills=25", cwd=ROOT, cold=True).wait(0, 600).output
+    )

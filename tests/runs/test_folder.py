@@ -1,0 +1,143 @@
+import os
+import pty
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
+
+from tests.harness import LAB, TRAIN, bits, charted, contents, events, logged, status, weights
+
+
+def test_a_run_leaves_the_folder_of_the_contract(reference):
+    run = reference()
+    names = {"config.yaml", "env.txt", "code", "train.log", "status.json", "metrics.jsonl", "tensorboard", "images"}
+    assert names <= {path.name for path in run.iterdir()}
+    losses = {step: value for step, name, value in logged(run) if name == "val/loss"}
+    assert list(losses) == [5, 10, 15, 20]
+    assert [step for step, name, _ in logged(run) if name == "train/loss"] == [3, 6, 9, 12, 15, 18, 20]
+    found = status(run)
+    assert (found["format"], found["status"], found["step"]) == (1, "finished", 20)
+    assert (found["metrics"]["val/loss"], found["best"]["step"]) == (losses[20], min(losses, key=losses.get))
+    assert charted(run) == sorted((step, name, float(np.float32(value))) for step, name, value in logged(run))
+    reader = events(run / "tensorboard")
+    assert {"perf/samples_per_second", "perf/data_wait", "perf/peak_memory_mb"} <= set(reader.Tags()["scalars"])
+    assert b"optimizer.lr: 0.02" in reader.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
+    hparams = parse_session_start_info_plugin_data(reader.PluginTagToContent("hparams")["_hparams_/session_start_info"])
+    assert hparams.hparams["optimizer.lr"].number_value == 0.02
+
+
+def test_a_logged_value_is_the_mean_since_the_last(lab, reference):
+    lab.train("name=a", "every.log=1")
+    each, windows = ([v for _, name, v in logged(run) if name == "train/loss"] for run in (lab["a"], reference()))
+    assert windows == pytest.approx([np.mean(each[start : start + 3]) for start in range(0, 20, 3)])
+
+
+def test_the_test_split_is_scored_once_with_the_best_weights(lab):
+    lab.train("name=a", "monitor.mode=max")
+    lab.train("name=b", "monitor.mode=max", "stop_at=5", expect=75)
+    lab.resume("b", "steps=5")
+    [best], [early] = ([value for _, name, value in logged(lab[run]) if name == "test/loss"] for run in "ab")
+    assert best == early
+
+
+def test_launches_at_once_get_a_folder_each(lab):
+    for process in [lab.start("steps=1") for _ in range(2)]:
+        process.wait()
+    lab.train("steps=1e0", "hydra.run.dir=elsewhere", "epochs=1_000", "model.width=1e1")
+    names = [str(run.relative_to(lab.outputs)) for run in lab.runs()]
+    assert len(names) == 2
+    assert all(re.fullmatch(r"\d{4}-\d\d-\d\d/\d\d-\d\d-\d\d-\w+", name) for name in names)
+    assert "steps: 1\n" in (lab.path / "elsewhere/config.yaml").read_text()
+
+
+def test_epochs_give_the_length(lab):
+    lab.train("name=a", "steps=null", "epochs=2.5", READS="reads")
+    assert status(lab["a"])["step"] == 15
+    assert sorted(map(int, (lab.path / "reads").read_text().split()[:288])) == sorted([*range(144)] * 2)
+
+
+def test_a_secret_from_the_environment_is_never_written(lab):
+    secret = {"TOKEN": secrets.token_hex()}
+    outputs = [lab.train("-m", "name=a", "+data.note=${oc.env:TOKEN}", **secret).output]
+    outputs.append(lab.train("precision=${oc.env:TOKEN}", expect=2, **secret).output)
+    assert not any(secret["TOKEN"].encode() in data for data in contents(lab.outputs).values())
+    assert not any(secret["TOKEN"] in output for output in outputs)
+    assert yaml.safe_load((lab.runs()[0] / "config.yaml").read_text())["data"]["note"] == "${oc.env:TOKEN}"
+
+
+@pytest.mark.parametrize(
+    ("args", "env", "error"), [(["model.width=13"], {}, "ZeroDivisionError"), ([], {"TRIP": "raise@7"}, "KeyError")]
+)
+def test_an_error_in_the_users_code_keeps_its_traceback(lab, args, env, error):
+    output = lab.train("name=a", *args, expect=1, **env).output
+    for text in (output, (lab["a"] / "train.log").read_text()):
+        assert all(words in text for words in ("Traceback", "parts.py", error))
+    assert status(lab["a"])["status"] == "failed"
+    lab.train("name=a")
+    assert "error" not in status(lab["a"])
+
+
+def test_a_folder_with_someone_elses_config_is_left_alone(lab):
+    (lab.path / "config.yaml").write_text("mine: 1\n")
+    assert "not a run's" in lab.train("hydra.run.dir=.", expect=2).output
+    assert (lab.path / "config.yaml").read_text() == "mine: 1\n"
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_lines(lab):
+    plain = lab.train("name=a").output
+    assert re.search(r"step 20/20  train/loss .* samples/s .* left", plain)
+    assert all(words in plain for words in ("optimizer.lr", "parameters", "val/accuracy", "tensorboard --logdir"))
+    assert "\r" not in plain
+    ours, theirs = pty.openpty()
+    subprocess.run(["stty", "cols", "120", "rows", "30"], stdin=theirs, check=True)
+    with subprocess.Popen([sys.executable, TRAIN, *LAB], cwd=lab.path, stdout=theirs, stderr=theirs):
+        os.close(theirs)
+        shown = b""
+        while b"--logdir" not in shown:
+            shown += os.read(ours, 4096)
+    os.close(ours)
+    assert re.search(rb"\r100%\|.*20/20, 00:00 left, train/loss [\d.]+, [\d,]+ samples/s", shown)
+
+
+def test_fine_tuning_loads_what_fits_and_skips_only_what_is_named(lab, reference):
+    shutil.copy(reference() / "checkpoints/best/model.pt", lab.path / "weights.pt")
+    refusal = lab.train("init_from=weights.pt", "model.classes=4", "model.spare=true", expect=2).output
+    assert "missing: spare.weight" in refusal
+    assert "mismatched: head.weight (3, 16) for (4, 16)" in refusal
+    args = f"init_from={reference()}", "model.classes=4", "init_skip=[head,tied]", "freeze=[stem]"
+    lab.train("name=a", *args, "+lr_factors={blocks.0:0}")
+    before, after = weights(reference(), "best"), weights(lab["a"])
+    kept = {key for key in after if key != "mask" and torch.equal(before[key], after[key])}
+    assert kept == {"stem.0.weight", "stem.0.bias", "blocks.0.0.weight", "blocks.0.0.bias"}
+
+
+def test_debug_presets(lab, reference):
+    lab.train("name=quick", "debug=quick")
+    assert (status(lab["quick"])["step"], status(lab["quick"])["metrics"]["val/counted"]) == (4, 48)
+    lab.train("name=overfit", "debug=overfit", "every={eval:null,save:null}", READS="reads")
+    assert status(lab["overfit"])["metrics"]["val/accuracy"] == 1
+    assert len(set((lab.path / "reads").read_text().split())) == 24
+    assert "returned nan values" in lab.train("debug=anomaly", TRIP="nan@2", expect=1).output
+    assert "aten::addmm" in lab.train("name=profile", "debug=profile").output
+    assert "traceEvents" in (lab["profile"] / "profile/trace.json").read_text()
+    assert bits(weights(lab["profile"])) == bits(weights(reference()))
+
+
+@pytest.mark.parametrize(("mode", "code", "warned"), [("fast", 0, False), ("repeatable", 0, True), ("exact", 1, True)])
+def test_an_op_with_no_deterministic_kernel(lab, mode, code, warned):
+    (lab.path / "loose.py").write_text(
+        "import torch, parts\n"
+        "class Loose(parts.Tripwire):\n"
+        "    def forward(self, batch):\n"
+        "        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))\n"
+        "        return super().forward(batch)\n"
+    )
+    output = lab.train("task._target_=loose.Loose", f"determinism={mode}", expect=code).output
+    assert ("does not have a deterministic implementation" in output) == warned

@@ -1,0 +1,65 @@
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import Subset, TensorDataset
+
+from scaffold.training import TrainBatches
+from scaffold.training.shuffle import shuffled
+
+
+def samples(batches, after=0):
+    return [torch.cat([micro.data for micro in batch.micros]).tolist() for _, batch in batches.after(after)]
+
+
+@given(st.integers(1, 300), st.integers(0, 2**40), st.integers(0, 10**6))
+def test_every_epoch_is_a_permutation(length, seed, epoch):
+    assert sorted(shuffled(np.arange(length) + epoch * length, length, seed)) == list(range(length))
+
+
+def test_all_orders_are_about_equally_likely():
+    orders = Counter(map(tuple, shuffled(np.arange(5 * 24000), 5, seed=0).reshape(-1, 5)))
+    assert len(orders) == 120
+    assert sum((count - 200) ** 2 / 200 for count in orders.values()) < 173  # chi-squared, 119 degrees, p = 0.001
+
+
+def test_batches_span_epochs_and_drop_nothing():
+    flat = [index for batch in samples(TrainBatches(range(10), 4, steps=5, micro=3)) for index in batch]
+    assert sorted(flat[:10]) == sorted(flat[10:]) == list(range(10))
+    assert flat[:10] != flat[10:]
+    assert flat != [index for batch in samples(TrainBatches(range(10), 4, steps=5, seed=1)) for index in batch]
+
+
+def test_any_step_can_be_reached_directly():
+    batches = TrainBatches(range(1000), 5000, steps=9)
+    assert samples(batches, after=4) == samples(batches)[4:]
+
+
+def test_a_billion_samples_and_a_late_step_need_no_more_memory():
+    def peak(length, after):
+        tracemalloc.start()
+        next(TrainBatches(range(length), 8, steps=10**7).after(after))
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return used
+
+    assert peak(10**9, 10**6) < 1.1 * peak(10**3, 10)
+
+
+@pytest.mark.parametrize("wrap", [lambda d: d, lambda d: Subset(Subset(d, [9, 7, 5, 3, 1]), [4, 0, 2])])
+def test_tensors_read_at_once_match_those_read_one_by_one(wrap):
+    dataset = wrap(TensorDataset(torch.arange(20).view(10, 2), torch.arange(10)))
+    fast, slow = (next(TrainBatches(each, 4, 1).after())[1].micros[0].data for each in (dataset, list(dataset)))
+    torch.testing.assert_close(fast, slow)
+
+
+def test_getitems_and_the_users_collate_fn_are_used():
+    class Bulk(list):
+        def __getitems__(self, indices):
+            return [len(indices)] * len(indices)
+
+    assert next(TrainBatches(Bulk(range(9)), 3, 1, collate_fn=tuple).after())[1].micros[0].data == (3, 3, 3)
