@@ -23,6 +23,8 @@ class Characters:
             ) from error
         except OSError as error:
             raise Mistake(f"data.path={path}: {error.strerror}.") from error
+        if "\0" in text:
+            raise Mistake(f"{path} holds NUL characters, so it is not {encoding} text; set data.encoding.")
         points, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
         self.alphabet = "".join(map(chr, points))
         self.vocabulary, self.context = len(self.alphabet), context

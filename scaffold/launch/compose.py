@@ -13,28 +13,23 @@ from hydra import version
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from scaffold.env import project_folder
 from scaffold.errors import Mistake, listed, nearest
+from scaffold.launch.loader import Loader
 from scaffold.runs.check import BUILT, written
 from scaffold.runs.folder import RunFolder, flatten
 
 # A run writes its own config and log, and only once it is known to be free of mistakes.
 QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
 PLUGINS = {"joblib": "joblib", "submitit_slurm": "submitit", "submitit_local": "submitit", "optuna": "optuna"}
-
-# Hydra overlooks a `# @package` line that follows a byte order mark. Mended on import, so in sweep workers too.
-_read_header = ConfigSource._get_header_dict
-ConfigSource._get_header_dict = staticmethod(lambda text: _read_header(text.removeprefix("\ufeff")))  # type: ignore[assignment]
 
 
 def lenient_argparse() -> Any:
@@ -46,7 +41,7 @@ class Composer:
     """Composes one primary config with any overrides."""
 
     def __init__(self, path: str | None = None, name: str | None = None, extra_dir: str | None = None) -> None:
-        self.arguments, self.name = (path, name, extra_dir), name or "config"
+        self.name = name or "config"
         version.setbase("1.3")
         search = create_config_search_path(str(project_folder() / (path or "conf")))
         if extra_dir is not None:
@@ -54,16 +49,20 @@ class Composer:
                 raise Mistake(f"--config-dir {extra_dir}: there is no such folder.")
             search.append("command-line", f"file://{Path(extra_dir).resolve()}")
             search.get_path().sort(key=lambda element: element.provider == "schema")  # type: ignore[attr-defined]
-        GlobalHydra.instance().clear()
-        self.hydra = Hydra.create_main_hydra2("train", search)
+        self.loader = Loader(search)
+        self.hydra = Hydra("train", self.loader)
         with self.explaining([]):
-            primary = self.hydra.config_loader.repository.load_config(self.name)  # type: ignore[attr-defined]
+            primary = self.loader.repository.load_config(self.name)
             self.declared = written(OmegaConf.load(project_folder() / "conf/config.yaml"))  # type: ignore[arg-type]
         self.declared |= written(primary.config) if primary else {}
 
     def compose(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.explaining(overrides):
             return self.hydra.compose_config(self.name, QUIET + overrides, mode)
+
+    def compose_job(self, sweep: DictConfig, overrides: list[str]) -> DictConfig:
+        with self.explaining(overrides):
+            return self.loader.load_sweep_config(sweep, overrides)
 
     def parse(self, overrides: list[str]) -> list[Override]:
         with self.explaining([]):
@@ -90,7 +89,7 @@ class Composer:
             raise Mistake(self._explain(error, overrides)) from error
 
     def _is_group(self, override: Override) -> bool:
-        return override.key_or_group in set(self.hydra.config_loader.list_groups("")) - {"hydra"}
+        return override.key_or_group in set(self.loader.list_groups("")) - {"hydra"}
 
     def _explain(self, error: Exception, overrides: list[str]) -> str:
         text = str(error) or str(error.__cause__)
@@ -100,7 +99,7 @@ class Composer:
             group, _, option = error.missing_cfg_file.rpartition("/")
             if option in PLUGINS and group.startswith("hydra/"):
                 return f'{option} needs an extra; install it with: pip install ".[{PLUGINS[option]}]"'
-            if group and (options := self.hydra.config_loader.get_group_options(group)):
+            if group and (options := self.loader.get_group_options(group)):
                 return f"{group} has no option {option}.{nearest(option, options)} It has {listed(options, 20)}."
         if isinstance(error, OverrideParseException):
             return f"Cannot read the override {error.override}: {text.splitlines()[0]}"
@@ -109,7 +108,7 @@ class Composer:
             groups = [str(each.input_line) for each in self.parse(overrides) if self._is_group(each)]
             known = {
                 *flatten(written(without_hydra(self.compose(groups, RunMode.MULTIRUN)))),
-                *self.hydra.config_loader.list_groups(""),
+                *self.loader.list_groups(""),
             }
             own = f" To pass it to the _target_, write +{key}=…" if key.split(".")[0] in BUILT else ""
             return f"Unknown key {key}.{nearest(key, known)}{own}"

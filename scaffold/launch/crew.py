@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import imageio.v3 as imageio
+import numpy as np
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
@@ -77,6 +79,7 @@ class Crew:
 def prepare_to_fork() -> None:
     """Do once here what every child would otherwise spend seconds on."""
     importlib.import_module("torch._dynamo")  # which the first optimizer imports
+    imageio.imwrite("<bytes>", np.zeros((1, 1), np.uint8), extension=".png")  # which loads all of Pillow's formats
     packages()
     sys.stdout.flush()
 

@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
+from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.errors import Mistake
@@ -19,13 +19,14 @@ from scaffold.runs.stored import add_import_paths
 BUILT_BY = ("data", "monitor", "init_from", "init_skip", "freeze", "device", "task._target_", "model._target_")
 
 
-def preflight(crew: Crew, arguments: Any, points: list[list[str]], *_: object, build_too: bool) -> Outcome:
+def preflight(crew: Crew, composer: Composer, sweep: DictConfig, points: list[list[str]], *_: object) -> Outcome:
     """Meant for a child process, since it imports the user's code and may touch the GPU."""
     add_import_paths(crew.import_paths)
-    composer, seen = Composer(*arguments), set()
+    setup_globals()
+    seen, build_too = set(), crew.seat is None and "submitit" not in sweep.hydra.launcher._target_  # on this machine
     for point in points:
         try:
-            config = as_job(composer.compose(point), Path.cwd())
+            config = as_job(composer.compose_job(sweep, point), Path.cwd())
             config = checked(config, crew.declared, crew.processes(config))
             identity = json.dumps([str(OmegaConf.select(config, key)) for key in BUILT_BY])
             if build_too and identity not in seen:

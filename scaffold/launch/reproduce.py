@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 
 from scaffold.env import git, source_folder
 from scaffold.errors import Failure, Mistake
@@ -19,7 +20,6 @@ from scaffold.runs import storage
 from scaffold.runs.checkpoints import Checkpoints, find
 from scaffold.runs.drift import load_code, package_changes
 from scaffold.runs.folder import RunFolder, read_record
-from scaffold.runs.launches import write_config
 from scaffold.runs.run import PAUSED
 
 MACHINE = ("Platform", "Python", "CPU", "GPU", "CUDA", "cuDNN", "Threads", "ATEN")  # rows of env.txt
@@ -66,7 +66,7 @@ def _rerun(run: RunFolder, number: int, launch: dict[str, Any], until: int, agai
     config = read_record(run.launch(number) / "config.yaml")
     config["distributed"]["nproc"], config["threads"] = launch["processes"], launch["threads"]
     config["writers"] = {"local": {"_target_": "scaffold.writers.LocalWriter"}}  # No tracker hears of this.
-    write_config(again.path, config)
+    OmegaConf.save(config, again.path / "config.yaml")
     script = moved(source["project"]) / "train.py"
     paths = [*run.status().get("import_paths", []), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     installed = script.parent.name == "scaffold" and not (script.parent / "pyproject.toml").exists()
@@ -100,7 +100,7 @@ def _rebuild(code: Path, source: dict[str, Any], tree: Path) -> None:
         ]
         if not holders:
             raise Mistake(
-                f"Commit {commit} is not in this repository; fetch it from {source['remote'] or 'where the run was made'}."
+                f"Commit {commit} is not in this repository; fetch it from {source['remote'] or 'its author'}."
             )
         steps = [("clone", "--shared", "--no-checkout", holders[0], "."), ("checkout", "--detach", commit)]
         if (code / "diff.patch").stat().st_size:

@@ -50,8 +50,7 @@ def run_sweep(crew: Crew, composer: Composer, overrides: list[str], config: Dict
         fixed = [each for each in parsed if not each.is_sweep_override()]
         points = BasicSweeper.split_arguments(parsed if grid else fixed, None)[0]
     prepare_to_fork()
-    remote = crew.seat is not None or "submitit" in config.hydra.launcher._target_
-    checks = functools.partial(preflight, crew, composer.arguments, points, build_too=not remote)
+    checks = functools.partial(preflight, crew, composer, config, points)
     if (outcome := supervise(checks, [None], lambda: 0)).code:
         raise Mistake(outcome.message)
 

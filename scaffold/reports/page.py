@@ -37,7 +37,8 @@ def page(folder: Path, records: list[Record]) -> str:
         }
     body = "".join(f"<h2>{escape(title)}</h2><section>{html}</section>" for title, html in sections.items() if html)
     title = escape(folder.resolve().name)
-    return f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{STYLE}</style><h1>{title}</h1>{body}</html>\n'
+    head = f'<meta charset="utf-8"><title>{title}</title><style>{STYLE}</style>'
+    return f'<!doctype html><html lang="en">{head}<h1>{title}</h1>{body}</html>\n'
 
 
 def _table(points: list[Point], metric: str) -> str:
@@ -95,7 +96,8 @@ def _images(point: Point) -> str:
     latest = {path.parent.relative_to(root).as_posix(): path for path in inside}
     return "".join(
         f"<figure>{_img(path.read_bytes(), 'png', tag)}"
-        f"<figcaption>{escape(tag)}, step {escape(path.stem.lstrip('0'))}<br>{escape(_label(point))}</figcaption></figure>"
+        f"<figcaption>{escape(tag)}, step {escape(path.stem.lstrip('0'))}<br>"
+        f"{escape(_label(point))}</figcaption></figure>"
         for tag, path in latest.items()
     )
 

@@ -23,7 +23,7 @@ from scaffold.errors import Mistake, listed, nearest
 from scaffold.runs.weights import initialize
 from scaffold.seeding import reseed
 from scaffold.training import EvalBatches, Learner, Recipe, Task, TrainBatches, evaluate
-from scaffold.training.evaluation import forward
+from scaffold.training.evaluation import forward, numbers_in
 from scaffold.training.metrics import as_means
 from scaffold.training.recipe import matches
 from scaffold.writers import Writer, Writers
@@ -86,14 +86,24 @@ def build_model(config: DictConfig, source: Any) -> nn.Module:
     return model
 
 
-def build_writers(config: DictConfig, folder: Path) -> Writers:
-    """A writer's `save_dir` is relative to the run folder."""
+def build_writers(config: DictConfig, folder: Path, marks: dict[str, int], step: int) -> Writers:
+    """The writers, taken back to where they were at `step`. A `save_dir` is relative to the run folder."""
     writers: dict[str, Writer] = {}
     for name, node in config.writers.items():
-        make = _factory(node)
-        takes_folder = "save_dir" in inspect.signature(make.func).parameters
-        writers[name] = make(save_dir=folder / node.get("save_dir", ".")) if takes_folder else make()
+        make, save_dir = _factory(node), folder / node.get("save_dir", ".")
+        writers[name] = make(save_dir=save_dir) if "save_dir" in inspect.signature(make).parameters else make()
+        if save_dir.resolve().is_relative_to(folder.resolve()):  # Files elsewhere may be other runs' too.
+            writers[name].rewind(marks.get(name, 0), step)
     return Writers(writers)
+
+
+def module_sizes(task: Task) -> dict[str, tuple[int, int]]:
+    """Each module's parameters: all, and trainable."""
+    held = {name: list(module.parameters()) for name, module in task.parts(nn.Module).items()}
+    return {
+        name: (sum(each.numel() for each in found), sum(each.numel() for each in found if each.requires_grad))
+        for name, found in held.items()
+    }
 
 
 def rehearse(task: Task, data: Data, metric: str | None) -> None:
@@ -106,15 +116,9 @@ def rehearse(task: Task, data: Data, metric: str | None) -> None:
         means = as_means(forward(task, data.val, data.val.move(data.val.first)), 1)
     produced = [f"{split}/{name}" for split in ("val", "train") for name in means]
     if metric not in produced:  # It may be one that takes the whole split.
-        results = evaluate(task, data.val) or {}
-        produced += [f"val/{name}" for name, value in results.items() if name not in means and is_number(value)]
+        produced += [name for name in numbers_in(evaluate(task, data.val) or {}, "val/") if name not in produced]
     if metric not in produced:
         raise Mistake(f"monitor.metric={metric} is not produced by the task, which gives {listed(produced, 20)}.")
-
-
-def is_number(result: Any) -> bool:
-    """As opposed to text or an image."""
-    return not isinstance(result, str) and getattr(result, "ndim", 0) < 2
 
 
 def _batches(source: Any, config: DictConfig, device: torch.device) -> Data:

@@ -32,8 +32,8 @@ class Checkpoints:
         names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.folder.glob("step_*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def newest_sound(self) -> int | None:
-        """The step to continue from. The folder names decide, so links that a copy lost do not matter."""
+    def newest_sound(self) -> int:
+        """The step to continue after, or 0. The folder names decide, so links that a copy lost do not matter."""
         damaged = {}
         for step in reversed(self.steps()):
             try:
@@ -47,7 +47,7 @@ class Checkpoints:
             return step
         if damaged:  # They stay where they are, so that the next launch refuses too.
             raise Mistake(f"No checkpoint is sound: {damaged[max(damaged)]} To start over, choose another name.")
-        return None
+        return 0
 
     def commit(self, step: int) -> None:
         self.aside(step).rename(self.path(step))

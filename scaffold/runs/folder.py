@@ -13,6 +13,7 @@ from scaffold.errors import Mistake
 from scaffold.files import is_locked, locked, strict_json, write_text
 
 FORMAT = 1
+CONTENTS = "config.yaml status.json env.txt code metrics.jsonl tensorboard images text checkpoints".split()  # noqa: SIM905
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

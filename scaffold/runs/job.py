@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import platform
 import secrets
 import traceback
 from collections.abc import Callable
@@ -12,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from scaffold.distributed import is_main
 from scaffold.distributed.collectives import from_all, from_main
 from scaffold.distributed.meeting import Seat, process_group
 from scaffold.env import collect_env
-from scaffold.errors import Failure, Mistake
+from scaffold.errors import Failure, Mistake, listed
+from scaffold.files import write_text
 from scaffold.runs.changes import accepted_changes, described, differences, lengthens_or_alters, recorded
 from scaffold.runs.check import checked, choose_device, written
-from scaffold.runs.folder import RunFolder, claimed
-from scaffold.runs.launches import write_config
+from scaffold.runs.folder import CONTENTS, RunFolder, claimed
 from scaffold.runs.logs import log_path, logging_to
 from scaffold.runs.records import Records
 from scaffold.runs.run import Interrupted, Run
@@ -82,6 +81,7 @@ def _execute(job: Job, seat: Seat | None, signals: Signals, stack: ExitStack) ->
     if is_main():
         stack.enter_context(claimed(job.folder))
         records = _inspect(RunFolder(job.folder), config, job.origin)
+        stack.callback(records.thread.shutdown)
         finished, status = records.finished, records.status
     config.seed, finished, status = from_main((config.seed, finished, status))
     if finished:
@@ -89,9 +89,10 @@ def _execute(job: Job, seat: Seat | None, signals: Signals, stack: ExitStack) ->
     else:
         if config.distributed.strategy == "fsdp":
             _require_shared_disk(job.folder)
-        nodes = from_all((platform.node(), collect_env() if local_rank == 0 else None))
-        env = "\n\n".join(table for _, table in nodes if table) + "\n"
-        run = stack.enter_context(Run(config, job.folder, device, signals, records, env, open_log))
+        nodes = from_all(collect_env() if local_rank == 0 else None)
+        if records:
+            records.env = "\n\n".join(filter(None, nodes)) + "\n"
+        run = stack.enter_context(Run(config, job.folder, device, signals, records, open_log))
         job.train(run)
         status = run.finish()
     return status["best"].get(config.monitor.metric)
@@ -113,8 +114,10 @@ def _inspect(folder: RunFolder, config: DictConfig, origin: dict[str, Any]) -> R
     if folder.holds_sweep():
         raise Mistake(f"{folder.path} holds a sweep; add -m, or choose another name.")
     status = folder.status()
-    if not status and folder.holds_run() and not folder.launch(1).exists() and config.resume is None:
-        raise Mistake(f"{folder.path} has a config.yaml that is not a run's; choose another folder.")
+    if "format" not in status and not folder.launch(1).exists():
+        taken = [name for name in CONTENTS if (folder.path / name).exists()]
+        if taken and not (taken == ["config.yaml"] and config.resume is not None):
+            raise Mistake(f"{folder.path} is no run folder, and a run would overwrite its {listed(taken)}.")
     began = bool(status.get("launches")) or (folder.path / "checkpoints").exists()
     if config.seed is None or config.seed < 0:
         config.seed = folder.config().get("seed") if began else draw_seed()
@@ -147,4 +150,4 @@ def record_failure(job: Job, message: str) -> None:
         if status.get("status") != "finished":
             folder.write_status(status | {"status": "failed", "error": message.splitlines()[-1]})
         if not status.get("launches"):
-            write_config(job.folder, recorded(job.config))
+            write_text(job.folder / "config.yaml", OmegaConf.to_yaml(recorded(job.config)))

@@ -29,6 +29,7 @@ def logging_to(folder: Path, rank: int) -> Iterator[Callable[[], None]]:
     handlers, level = [held, _Console()] if rank == 0 else [held], root.level
 
     def open_file() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         held.setTarget(file)
         held.flush()
 

@@ -2,6 +2,9 @@
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
@@ -9,18 +12,38 @@ from scaffold.distributed import world_size
 from scaffold.distributed.collectives import highest
 from scaffold.signals import Signals
 
+T = TypeVar("T")
+
 
 class Speedometer:
     """The `perf/` metrics: the only logged values that differ between two runs with the same bits."""
 
     def __init__(self, batch_size: int, device: torch.device) -> None:
         self.batch_size, self.device = batch_size, device
-        self.steps, self.waiting, self.working = 0, 0.0, 0.0
+        self.steps, self.waited, self.worked, self.fetched_at = 0, 0.0, 0.0, 0.0
+
+    def fetch(self, batches: Iterator[T]) -> T:
+        before = time.perf_counter()
+        batch = next(batches)
+        self.fetched_at = time.perf_counter()
+        self.waited += self.fetched_at - before
+        return batch
+
+    def lap(self) -> None:
+        """The step on the latest batch is done."""
+        self.steps += 1
+        self.worked += time.perf_counter() - self.fetched_at
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        before = time.perf_counter()
+        yield
+        self.worked += time.perf_counter() - before
 
     def flush(self) -> dict[str, float]:
-        seconds = max(self.waiting + self.working, 1e-9)
-        values = {"samples_per_second": self.steps * self.batch_size / seconds, "data_wait": self.waiting / seconds}
-        self.steps, self.waiting, self.working = 0, 0.0, 0.0
+        seconds = max(self.waited + self.worked, 1e-9)
+        values = {"samples_per_second": self.steps * self.batch_size / seconds, "data_wait": self.waited / seconds}
+        self.steps, self.waited, self.worked = 0, 0.0, 0.0
         if self.device.type == "cuda":
             values["peak_memory_mb"] = torch.cuda.max_memory_allocated(self.device) / 1e6
         elif sys.platform != "win32":
@@ -28,7 +51,7 @@ class Speedometer:
 
             unit = 1 if sys.platform == "darwin" else 1024
             values["peak_memory_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
-        return values
+        return {f"perf/{name}": value for name, value in values.items()}
 
 
 class Alarms:

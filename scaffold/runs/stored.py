@@ -8,9 +8,8 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
-from scaffold.nested import to_float
 from scaffold.runs import storage
-from scaffold.runs.build import build, build_model, build_source, is_number
+from scaffold.runs.build import build, build_model, build_source
 from scaffold.runs.check import checked
 from scaffold.runs.checkpoints import find
 from scaffold.runs.folder import RunFolder
@@ -18,6 +17,7 @@ from scaffold.runs.job import set_up_torch
 from scaffold.runs.weights import scored_weights
 from scaffold.seeding import generators_kept
 from scaffold.training import evaluate
+from scaffold.training.evaluation import numbers_in
 
 
 def load_model(folder: str | Path, checkpoint: str | int | None = None, ema: bool = True) -> nn.Module:
@@ -47,8 +47,7 @@ def score(run: RunFolder, config: DictConfig, checkpoint: str | None) -> dict[st
     task.load_state_dict(state["task"])
     scores = {"step": state["progress"]["step"]}
     for split, batches in (("val", data.val), ("test", data.test)):
-        results = evaluate(task, batches) if batches else None
-        scores |= {f"{split}/{name}": to_float(each) for name, each in (results or {}).items() if is_number(each)}
+        scores |= numbers_in(evaluate(task, batches) or {}, f"{split}/") if batches else {}
     data.close()
     return scores
 

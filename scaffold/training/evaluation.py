@@ -1,6 +1,6 @@
 """Scoring a split: each sample exactly once, on any number of processes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import count, islice
@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, default_collate
 
 from scaffold.distributed import rank, world_size
 from scaffold.distributed.collectives import from_all, highest
-from scaffold.nested import gather, to_device
+from scaffold.nested import gather, to_device, to_numpy
 from scaffold.seeding import reseed
 from scaffold.training.loading import Collate, Loader, Micro, Mover, Request
 from scaffold.training.metrics import OUTPUTS, Window, as_means
@@ -104,3 +104,21 @@ def forward(task: Task, batches: EvalBatches, micro: Micro) -> Any:
     """The draws do not depend on the step, so two evaluations differ only by the weights."""
     reseed(batches.seed, "eval", micro.start, device=task.recipe.device)
     return task.forward(micro.data)
+
+
+def numbers_in(results: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    """An evaluation's numbers, as opposed to its text and images. A vector or table gives one for each cell."""
+    numbers = {}
+    for name, value in results.items():
+        if is_media(value):
+            continue
+        cells = np.ndenumerate(to_numpy(value))
+        numbers |= {"/".join([prefix + name, *map(str, index)]): float(each) for index, each in cells}
+    return numbers
+
+
+def is_media(result: Any) -> bool:
+    """Whether a result is text or an image. A confusion matrix, being of wider integers, is not."""
+    if isinstance(result, torch.Tensor | np.ndarray) and result.ndim >= 2:
+        return "uint8" in str(result.dtype) or "int" not in str(result.dtype)
+    return isinstance(result, str)

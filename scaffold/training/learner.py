@@ -70,13 +70,13 @@ class Learner:
                 values = as_means(forward(micro.data), micro.size)
             if "loss" not in values:
                 raise Mistake(f"The task must return a 'loss', but returned {list(values)}.")
-            # The count to divide by is known only after the last micro-batch. Until then, the size stands in.
-            loss = values["loss"].total / batch.size
             for name, mean in values.items():
                 means[name] = means[name] + mean if name in means else mean
             if self.sum and not self.recipe.exact and micro is batch.micros[-1]:
                 self.sum.start(means["loss"].count)
-            (self.scaler.scale(loss) if self.scaler else loss).backward()
+            total = self.scaler.scale(values["loss"].total) if self.scaler else values["loss"].total
+            # The count to divide by is known only after the last micro-batch. Until then, the size stands in.
+            total.backward(torch.full_like(total, 1 / batch.size))
 
         def gradients_of(micro: Micro) -> Gradients:
             backward(micro)

@@ -35,6 +35,8 @@ def as_means(values: Mapping[str, Any], samples: int) -> dict[str, Mean]:
             continue
         if isinstance(value, Mean):
             means[name] = value
+        elif isinstance(value, Tensor) and value.ndim and value.dtype == torch.bool:
+            means[name] = Mean(value.count_nonzero(), value.numel())
         elif isinstance(value, Tensor):
             total = value.sum(dtype=None if value.dtype == torch.float64 else torch.float32)
             means[name] = Mean(total, value.numel()) if value.ndim else Mean(total * samples, samples)

@@ -98,7 +98,8 @@ def test_a_file_saved_on_windows_means_the_same(lab, reference):
 
 def test_a_missing_extra_names_its_install_command(lab):
     (lab.path / "hide.py").write_text(
-        "import runpy, sys\nsys.modules['wandb'] = None\ndel sys.argv[0]\nrunpy.run_path(sys.argv[0], run_name='__main__')"
+        "import runpy, sys\nsys.modules['wandb'] = None\n"
+        "del sys.argv[0]\nrunpy.run_path(sys.argv[0], run_name='__main__')"
     )
     process = Process("hide.py", TRAIN, *LAB, "writers=[wandb]", cwd=lab.path).wait(2)
     assert_refused(lab, process, 'pip install ".[wandb]"')

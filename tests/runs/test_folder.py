@@ -84,10 +84,24 @@ def test_an_error_in_the_users_code_keeps_its_traceback(lab, args, env, error):
     assert "error" not in status(lab["a"])
 
 
-def test_a_folder_with_someone_elses_config_is_left_alone(lab):
-    (lab.path / "config.yaml").write_text("mine: 1\n")
-    assert "not a run's" in lab.train("hydra.run.dir=.", expect=2).output
-    assert (lab.path / "config.yaml").read_text() == "mine: 1\n"
+@pytest.mark.parametrize("name", ["config.yaml", "status.json", "metrics.jsonl", "code/mine.py", "images/1.png"])
+def test_someone_elses_files_are_never_overwritten(lab, name):
+    (lab.path / name).parent.mkdir(exist_ok=True)
+    (lab.path / name).write_text("{}")
+    assert "would overwrite" in lab.train("hydra.run.dir=.", expect=2).output
+    assert (lab.path / name).read_text() == "{}"
+
+
+def test_logs_that_runs_share_are_not_rewound(lab):
+    for name in "ab":
+        lab.train(f"name={name}", "steps=1", f"writers.local.save_dir={lab.path}")
+    assert [name for _, name, _ in logged(lab.path)].count("train/loss") == 2
+
+
+def test_a_step_that_becomes_the_last_is_logged_and_evaluated(lab, reference):
+    lab.train("name=a", "schedule=constant", "stop_at=7", expect=75)
+    lab.resume("a", "steps=7")
+    assert sorted(logged(lab["a"])) == sorted(logged(reference("schedule=constant", "steps=7")))
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_lines(lab):

@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 from scaffold.distributed import gradients
 from scaffold.distributed.parallel import Parallel
 from scaffold.training import EvalBatches, Mean, Recipe, Task, TrainBatches, evaluate, schedules
+from scaffold.training.evaluation import numbers_in
 from tests.harness import bits, on_ranks
 
 SGD = partial(torch.optim.SGD, lr=0.1)
@@ -179,3 +180,14 @@ def test_torchmetrics_objects_score_each_evaluation_afresh():
         results = evaluate(task, EvalBatches(data, 5))
         assert results["matrix"].flatten().tolist() == (labels * 3 + logits.argmax(1)).bincount(minlength=9).tolist()
         assert results["auroc"] == torchmetrics.functional.auroc(logits, labels, "multiclass", num_classes=3)
+
+
+def test_vectors_and_integer_tables_are_numbers_and_the_rest_is_media():
+    results = {
+        "a": torch.ones(()),
+        "b": torch.tensor([2, 3]),
+        "c": torch.tensor([[4], [5]]),
+        "d": torch.ones(2, 2),
+        "e": "",
+    }
+    assert numbers_in(results, "val/") == {"val/a": 1, "val/b/0": 2, "val/b/1": 3, "val/c/0/0": 4, "val/c/1/0": 5}

@@ -1,0 +1,51 @@
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+import scaffold
+from scaffold.datasets.characters import Characters
+from scaffold.errors import Mistake
+from tests.harness import status
+
+TEXT = "Où est la reine?\nDans le château.\n" * 40
+
+
+def test_val_loss_is_over_every_character_of_the_last_tenth(lab):
+    (lab.path / "a.txt").write_text(TEXT, "utf-8")
+    small = "model={layers:1,width:16}", "data.context=16", "batch.size=4", "steps=3", "task.sample_length=20"
+    lab.train("name=a", f"data.path={lab.path}/a.txt", *small, preset=["experiment=char_lm"])
+    model, alphabet = scaffold.load_model(lab["a"]), sorted(set(TEXT))
+    tokens = torch.tensor([alphabet.index(each) for each in TEXT[len(TEXT) * 9 // 10 :]])
+    logits = torch.cat([model(window[None])[0] for window in tokens[:-1].split(16)])
+    assert status(lab["a"])["metrics"]["val/loss"] == pytest.approx(cross_entropy(logits, tokens[1:]).item())
+    assert model.head.weight is model.tokens.weight
+    assert len((lab["a"] / "text/val/sample/00000003.txt").read_text("utf-8")) == 21
+
+
+@pytest.mark.parametrize(("encoding", "declared"), [("utf-8-sig", "utf-8"), ("utf-16", "utf-16"), ("cp1252", "cp1252")])
+def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path, encoding, declared):
+    (tmp_path / "a.txt").write_text(TEXT, encoding, newline="\r\n")
+    data = Characters(tmp_path / "a.txt", 20, declared)
+    assert data.alphabet == "".join(sorted(set(TEXT)))
+    assert "".join(data.alphabet[token] for token in data.train[0][0]) == TEXT[:20]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TEXT.encode("cp1252"), "data.encoding"),
+        (TEXT.encode("utf-16"), "data.encoding"),
+        (("plain text\n" * 40).encode("utf-16-le"), "data.encoding"),
+        (b"", "too few"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(tmp_path, content, message):
+    (tmp_path / "a.txt").write_bytes(content)
+    with pytest.raises(Mistake, match=message):
+        Characters(tmp_path / "a.txt", 20)
+
+
+@pytest.mark.parametrize(("args", "message"), [([], "data.path has no value"), (["data.path=gone"], "No such file")])
+def test_missing_text_leaves_no_folder(lab, args, message):
+    assert message in lab.train(*args, preset=["experiment=char_lm"], expect=2).output
+    assert not lab.outputs.exists()

@@ -1,0 +1,38 @@
+import imageio.v3 as imageio
+import pytest
+import torch
+
+from scaffold.datasets.digits import Digits
+from tests.harness import assert_same_run, bits, status, weights
+
+
+def test_the_default_experiment_learns_the_digits(lab):
+    lab.train("name=a", "epochs=10", preset=())
+    assert status(lab["a"])["metrics"]["val/accuracy"] >= 0.97
+    assert imageio.imread(lab["a"] / "images/val/predictions/00000200.png").shape == (91, 91, 3)
+
+
+def test_the_splits_share_no_image():
+    data = Digits()
+    images = torch.cat([split.tensors[0] for split in (data.train, data.val, data.test)])
+    assert len(images.unique(dim=0)) == len(images) == 1797
+
+
+GAN = "experiment=gan", "steps=9", "every={log:2,eval:4,save:4}", "clip_norm=0.1", "batch.micro=15", "device=cpu"
+
+
+@pytest.mark.parametrize("setting", ["precision=bf16", "distributed=fsdp"])
+def test_the_gan_resumes_exactly_on_two_ranks(lab, setting):
+    args = *GAN, "distributed.nproc=2", setting
+    lab.train("name=whole", *args, preset=())
+    lab.train("name=a", *args, "stop_at=5", preset=(), expect=75)
+    lab.resume("a")
+    assert_same_run(lab["a"], lab["whole"])
+    assert bits(weights(lab["a"], file="ema.pt")) == bits(weights(lab["whole"], file="ema.pt"))
+    assert {"train/critic_loss", "train/critic_grad_norm", "val/distance"} <= status(lab["a"])["metrics"].keys()
+
+
+def test_the_gan_has_the_same_bits_on_one_and_two_ranks(lab):
+    for ranks in (1, 2):
+        lab.train(f"name=on{ranks}", *GAN, "determinism=exact", f"distributed.nproc={ranks}", preset=())
+    assert bits(weights(lab["on1"])) == bits(weights(lab["on2"]))
