@@ -22,7 +22,7 @@ LAB = ("--config-dir", str(ROOT / "tests/lab/conf"), "experiment=lab")
 
 # Forked from a server that has imported torch, a process starts in milliseconds instead of seconds.
 WARM = multiprocessing.get_context("forkserver")
-WARM.set_forkserver_preload(["torch._dynamo", "scaffold.launch", "tests.harness"])
+WARM.set_forkserver_preload(["tests.preload"])
 
 
 class Process:

@@ -31,6 +31,7 @@ def test_the_utilities_page(tmp_path):
     assert "val/ema_loss 0.6" in Process("page.py", cwd=tmp_path).wait().output
 
 
+@pytest.mark.slow
 def test_adding_a_model_a_dataset_a_task_and_a_writer(lab):
     for name in ("scaffold", "conf"):
         shutil.copytree(ROOT / name, lab.path / name)

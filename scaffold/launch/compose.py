@@ -54,7 +54,7 @@ class Composer:
         with self.explaining([]):
             primary = self.loader.repository.load_config(self.name)
             self.declared = written(OmegaConf.load(project_folder() / "conf/config.yaml"))  # type: ignore[arg-type]
-        self.declared |= written(primary.config) if primary else {}
+        self.declared |= written(primary.config) if primary and isinstance(primary.config, DictConfig) else {}
 
     def compose(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.explaining(overrides):

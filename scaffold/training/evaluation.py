@@ -108,7 +108,7 @@ def forward(task: Task, batches: EvalBatches, micro: Micro) -> Any:
 
 def numbers_in(results: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     """An evaluation's numbers, as opposed to its text and images. A vector or table gives one for each cell."""
-    numbers = {}
+    numbers: dict[str, float] = {}
     for name, value in results.items():
         if is_media(value):
             continue

@@ -23,6 +23,7 @@ def node(rank, port, *args, cwd, **env):
     return Process(TRAIN, *LAB, *args, cwd=cwd, env=env)
 
 
+@pytest.mark.slow
 def test_an_elastic_restart_continues_in_the_same_unnamed_folder(lab, reference):
     output = lab.torchrun(f"{LOCAL} --max-restarts=1", TRIP="SIGKILL@11#1", ONCE="once").wait().output
     [run] = lab.runs()

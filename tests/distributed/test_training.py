@@ -65,7 +65,7 @@ def test_a_shared_stream_is_dealt_out_as_on_one_process(lab, reference):
     assert status(lab["a"])["best"] == status(reference(*args))["best"]
 
 
-@pytest.mark.parametrize("setting", ["distributed=fsdp", "data.stateful=false"])
+@pytest.mark.parametrize("setting", [pytest.param("distributed=fsdp", marks=pytest.mark.slow), "data.stateful=false"])
 def test_streams_of_unequal_length_resume_and_never_hang(lab, reference, setting):
     args = "data=streams", "data.self_sharding=true", "distributed.nproc=2", setting
     lab.train("name=a", *args, "stop_at=7", expect=75)
@@ -76,7 +76,11 @@ def test_streams_of_unequal_length_resume_and_never_hang(lab, reference, setting
 
 
 @pytest.mark.parametrize(
-    "setting", ["ema=0.9 clip_norm=0.5 model.batchnorm=true", "precision=fp16 optimizer.lr=1.0 clip_norm=1"]
+    "setting",
+    [
+        "ema=0.9 clip_norm=0.5 model.batchnorm=true",
+        pytest.param("precision=fp16 optimizer.lr=1.0 clip_norm=1", marks=pytest.mark.slow),
+    ],
 )
 def test_fsdp_resumes_exactly_and_past_a_damaged_shard(lab, reference, setting):
     args = *FSDP, *setting.split(), "batch.micro=6", "distributed.activation_checkpointing=true"
@@ -88,6 +92,7 @@ def test_fsdp_resumes_exactly_and_past_a_damaged_shard(lab, reference, setting):
     assert_same_run(lab["a"], reference(*args))
 
 
+@pytest.mark.slow
 def test_checkpoints_move_between_fsdp_ddp_and_rank_counts(lab, reference):
     args = *CALM, "ema=0.9", "clip_norm=0.5"
     lab.train("name=a", *args, *FSDP, "stop_at=4", expect=75)

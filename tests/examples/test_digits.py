@@ -21,7 +21,7 @@ def test_the_splits_share_no_image():
 GAN = "experiment=gan", "steps=9", "every={log:2,eval:4,save:4}", "clip_norm=0.1", "batch.micro=15", "device=cpu"
 
 
-@pytest.mark.parametrize("setting", ["precision=bf16", "distributed=fsdp"])
+@pytest.mark.parametrize("setting", ["precision=bf16", pytest.param("distributed=fsdp", marks=pytest.mark.slow)])
 def test_the_gan_resumes_exactly_on_two_ranks(lab, setting):
     args = *GAN, "distributed.nproc=2", setting
     lab.train("name=whole", *args, preset=())

@@ -8,6 +8,7 @@ import pytest
 
 from tests.harness import ROOT, Process, contents, status
 
+pytestmark = pytest.mark.slow
 OWN = "--config-dir", "lab/conf", "experiment=lab"
 
 
@@ -69,7 +70,6 @@ def test_a_run_from_a_dirty_tree_reproduces_after_the_tree_has_changed(clone):
     assert (git(clone, "status", "--porcelain"), git(clone, "rev-parse", "HEAD"), contents(run)) == before
 
 
-@pytest.mark.slow
 def test_a_difference_is_reported_with_its_step_and_the_drift(clone):
     python(clone, "train.py", *OWN, "name=a", TRIP="")
     edit(clone / "outputs/a/code/packages.txt", "numpy==", "numpy==0.")
@@ -78,7 +78,6 @@ def test_a_difference_is_reported_with_its_step_and_the_drift(clone):
     assert "numpy 0." in output
 
 
-@pytest.mark.slow
 def test_outside_git_it_says_so_and_examples_can_be_deleted(clone):
     for name in (".git", "scaffold/tasks", "scaffold/models", "scaffold/datasets"):
         shutil.rmtree(clone / name)
