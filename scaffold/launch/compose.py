@@ -29,6 +29,7 @@ from scaffold.runs.folder import RunFolder, flatten
 
 # A run writes its own config and log, and only once it is known to be free of mistakes.
 QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
+UNDECLARED = ("hydra", "distributed", "experiment", "debug")  # Any other group, a user's own too, may hold any keys.
 PLUGINS = {"joblib": "joblib", "submitit_slurm": "submitit", "submitit_local": "submitit", "optuna": "optuna"}
 
 
@@ -55,6 +56,7 @@ class Composer:
             primary = self.loader.repository.load_config(self.name)
             self.declared = written(OmegaConf.load(project_folder() / "conf/config.yaml"))  # type: ignore[arg-type]
         self.declared |= written(primary.config) if primary and isinstance(primary.config, DictConfig) else {}
+        self.declared |= {group: {} for group in self.loader.list_groups("") if group not in UNDECLARED}
 
     def compose(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.explaining(overrides):

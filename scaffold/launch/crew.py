@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from scaffold.distributed.meeting import Seat, host
 from scaffold.env import packages
@@ -75,6 +75,12 @@ class Crew:
             raise SystemExit(FAILED)
         return outcome
 
+    def say_how_to_continue(self, *arguments: str) -> None:
+        typed = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]  # up to the first argument
+        where = f" (under the same launcher, as {self.seat.size} processes)" if self.seat else ""
+        if self.is_main:
+            print(f"To continue{where}: {shlex.join([*typed, *arguments])}", file=sys.stderr, flush=True)
+
 
 def prepare_to_fork() -> None:
     """Do once here what every child would otherwise spend seconds on."""
@@ -85,15 +91,10 @@ def prepare_to_fork() -> None:
 
 
 def timeout_of(config: DictConfig) -> float:
-    timeout = config.distributed.timeout
+    timeout = OmegaConf.select(config, "distributed.timeout", default=1800)  # absent while `distributed` is swept
     if not isinstance(timeout, int | float) or timeout <= 0:
         raise Mistake(f"distributed.timeout={timeout} must be a number above 0.")
     return timeout
-
-
-def command(*arguments: str) -> str:
-    """The command that was typed, with other arguments."""
-    return shlex.join([*sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1], *arguments])
 
 
 def override(key: str, path: Path) -> str:

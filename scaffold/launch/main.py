@@ -18,7 +18,7 @@ from scaffold.distributed.meeting import launched_size, meet
 from scaffold.env import project_folder
 from scaffold.errors import Mistake
 from scaffold.launch.compose import QUIET, Composer, lenient_argparse
-from scaffold.launch.crew import Crew, command, override, timeout_of
+from scaffold.launch.crew import Crew, override, timeout_of
 from scaffold.launch.naming import checked_name, launch_name
 from scaffold.launch.sweep import run_sweep
 from scaffold.runs.folder import RunFolder
@@ -85,8 +85,8 @@ def _run_one(crew: Crew, composer: Composer, overrides: list[str]) -> int:
     def job_function(config: DictConfig) -> int:
         job = crew.job(config)
         outcome = crew.run(job, signals)
-        if outcome.interrupted and crew.is_main:
-            print(f"To continue: {command(override('resume', job.folder))}", file=sys.stderr, flush=True)
+        if outcome.interrupted:
+            crew.say_how_to_continue(override("resume", job.folder))
         return outcome.code
 
     with catching() as signals:

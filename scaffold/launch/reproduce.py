@@ -67,6 +67,8 @@ def _rerun(run: RunFolder, number: int, launch: dict[str, Any], until: int, agai
     config["distributed"]["nproc"], config["threads"] = launch["processes"], launch["threads"]
     config["writers"] = {"local": {"_target_": "scaffold.writers.LocalWriter"}}  # No tracker hears of this.
     OmegaConf.save(config, again.path / "config.yaml")
+    if again.status():  # The last stretch may have finished it, and this one be a lengthening.
+        again.write_status(again.status() | {"status": "interrupted"})
     script = moved(source["project"]) / "train.py"
     paths = [*run.status().get("import_paths", []), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     installed = script.parent.name == "scaffold" and not (script.parent / "pyproject.toml").exists()

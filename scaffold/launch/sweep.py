@@ -25,7 +25,7 @@ from scaffold.distributed.meeting import launched_size, meet
 from scaffold.errors import Failure, Mistake
 from scaffold.files import locked, write_text
 from scaffold.launch.compose import QUIET, Composer, without_hydra
-from scaffold.launch.crew import Crew, command, override, prepare_to_fork, timeout_of
+from scaffold.launch.crew import Crew, override, prepare_to_fork, timeout_of
 from scaffold.launch.naming import job_name
 from scaffold.launch.preflight import preflight
 from scaffold.launch.supervise import supervise
@@ -76,10 +76,9 @@ def run_sweep(crew: Crew, composer: Composer, overrides: list[str], config: Dict
         if crew.is_main:
             sweep.summary.write()
             print(f"\n{sweep.summary.ranking()}", flush=True)
-    if signals.first > 0 and crew.is_main:
-        named = [] if config.name is not None else [override("hydra.sweep.dir", folder)]
-        print(f"To continue: {command(*sys.argv[1:], *named)}", file=sys.stderr)
     if signals.first > 0:
+        named = [] if config.name is not None else [override("hydra.sweep.dir", folder)]
+        crew.say_how_to_continue(*sys.argv[1:], *named)
         return 128 + signals.first
     return FAILED if failed or halted or (not grid and sweep.summary.has_failures()) else 0
 

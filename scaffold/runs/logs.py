@@ -26,7 +26,7 @@ def logging_to(folder: Path, rank: int) -> Iterator[Callable[[], None]]:
     held, root = MemoryHandler(capacity=1), logging.getLogger()
     file = logging.FileHandler(log_path(folder, rank), encoding="utf-8", errors="replace", delay=True)
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    handlers, level = [held, _Console()] if rank == 0 else [held], root.level
+    handlers, level = [held, _Console(logging.INFO)] if rank == 0 else [held], root.level
 
     def open_file() -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -34,6 +34,7 @@ def logging_to(folder: Path, rank: int) -> Iterator[Callable[[], None]]:
         held.flush()
 
     root.setLevel(logging.WARNING if rank else min(level, logging.INFO))
+    logging.getLogger("scaffold").setLevel(logging.WARNING if rank else logging.DEBUG)  # DEBUG is for the file alone
     root.handlers += handlers
     logging.captureWarnings(True)
     logging.getLogger("hydra.utils").disabled = True  # It logs each import error that it also raises.

@@ -148,6 +148,7 @@ class Run:
             self._alarms.poll()
             self._interrupt()
         numbers = numbers_in(results, f"{split}/")
+        log.debug("Step %d: %s", self.step, numbers)
         self._progress.metrics |= numbers
         self.writers.write_scalar_dict(numbers, self.step)
         for name, value in results.items():
@@ -231,6 +232,7 @@ class Run:
         raise Interrupted(128 + self._alarms.signal if self._alarms.signal else PAUSED, self.step)
 
     def _end(self, status: str) -> None:
+        log.debug("The run is %s at step %d.", status, self.step)
         if self._records:
             self._records.update(status=status, **self._progress.summary())
         self._closing.close()

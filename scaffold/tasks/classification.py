@@ -22,7 +22,8 @@ class Classification(Task):
         if not (isinstance(inputs, Tensor) and inputs.ndim == 4 and inputs.shape[1] in (1, 3) and labels.ndim == 1):
             return {}
         guesses = self.model(inputs).argmax(1)
-        images = inputs.float().expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
+        stride = inputs.shape[3] // 64 + 1  # to thumbnails
+        images = inputs[..., ::stride, ::stride].float().expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
         images = (images - images.min()) / (images.max() - images.min())
         images[guesses != labels, :, :, 1:] *= 0.25
         blank = [torch.zeros_like(images[0])] * 10

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from scaffold.distributed import reduce_scalars, world_size
+from scaffold.distributed import is_main, reduce_scalars, world_size
 from scaffold.distributed.gradients import GradientSum, tree_sum
 from scaffold.distributed.parallel import local, shard_like, whole
 from scaffold.errors import Mistake
@@ -47,7 +47,8 @@ class Learner:
             self.scaler.unscale_(self.optimizer)
         if self.recipe.clip_norm is not None:
             norm = whole(nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm))
-            means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())  # not the fp16 overflows
+            if is_main():  # It counts once a step, however many ranks have it, and not if fp16 overflowed.
+                means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())
         self._step(forward, batch)
         return {self.prefix + name: mean for name, mean in means.items()} if self.prefix else means
 
@@ -105,7 +106,7 @@ class Learner:
         if self.sum:
             count = self.sum.finish()
         elif world_size() > 1:  # FSDP has already averaged the gradients, so the count is averaged too.
-            count = torch.as_tensor(count, dtype=torch.float32, device=self.recipe.device) / world_size()
+            count = torch.ones((), device=self.recipe.device) * count / world_size()
             dist.all_reduce(count)
         elif not isinstance(count, Tensor) and count == size:
             return

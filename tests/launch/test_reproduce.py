@@ -51,14 +51,14 @@ def test_a_run_from_a_dirty_tree_reproduces_after_the_tree_has_changed(clone):
     (clone / ".env").write_text("hunter2")
     (clone / "data").mkdir()
     (clone / "data/ignored.py").write_text("hunter2")
-    python(clone, "train.py", *OWN, "name=a", "stop_at=7", expect=75)
+    python(clone, "train.py", *OWN, "name=a", "steps=7")
     assert (run / "code/commit.txt").read_bytes() == git(clone, "rev-parse", "HEAD")
     assert [path.name for path in contents(run / "code/untracked")] == ["squash.py"]
     assert not any(b"hunter2" in data for data in contents(run).values())
 
     edit(clone / "lab/squash.py", "GELU", "SiLU")
     assert "Changed since the last launch, code: untracked/lab/squash.py" in python(
-        clone, "train.py", "resume=outputs/a", "optimizer.lr=0.005", "distributed.nproc=2"
+        clone, "train.py", "resume=outputs/a", "steps=20", "optimizer.lr=0.005", "distributed.nproc=2"
     )
     assert status(run)["launches"][1]["drift"] == ["code: untracked/lab/squash.py", "processes: 1 -> 2"]
 

@@ -109,3 +109,11 @@ def test_hydras_own_flags_work(lab):
     assert "lr: 0.02" in lab.train("--cfg", "job").output
     assert "experiment:" in lab.train("--help").output
     assert not lab.outputs.exists()
+
+
+def test_a_config_group_of_the_users_own_needs_no_declaring(lab):
+    (lab.path / "conf/loss").mkdir(parents=True)
+    (lab.path / "conf/loss/focal.yaml").write_text("gamma: 2\n")
+    lab.train("name=a", "--config-dir=conf", "+loss=focal", "steps=1", preset=())
+    lab.resume("a", "steps=2")
+    assert "gamma: 2" in (lab["a"] / "config.yaml").read_text()

@@ -63,3 +63,19 @@ def test_getitems_and_the_users_collate_fn_are_used():
             return [len(indices)] * len(indices)
 
     assert next(TrainBatches(Bulk(range(9)), 3, 1, collate_fn=tuple).after())[1].micros[0].data == (3, 3, 3)
+
+
+@pytest.mark.slow
+def test_a_hugging_face_stream_continues_from_its_state():
+    datasets = pytest.importorskip("datasets")
+
+    def stream():
+        rows = datasets.Dataset.from_dict({"n": range(10)}).to_iterable_dataset(2)
+        return TrainBatches(rows, 4, steps=9, collate_fn=lambda rows: torch.tensor([row["n"] for row in rows]))
+
+    stopped, resumed = stream(), stream()
+    for step, _ in stopped.after():
+        if step == 3:
+            break
+    resumed.load_state_dict(stopped.state_dict())
+    assert samples(resumed, after=3) == [[(4 * step + n) % 10 for n in range(4)] for step in range(3, 9)]
