@@ -20,6 +20,7 @@ def main() -> None:
 
         del sys.argv[1]
         runpy.run_path(str(project_folder() / "train.py"), run_name="__main__")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Not every console has every letter.
     args, more = _parser().parse_known_args()
     if more and (args.handler is not _eval or any(each.startswith("-") for each in more)):
         _parser().error(f"unrecognized arguments: {' '.join(more)}")

@@ -30,6 +30,7 @@ from scaffold.signals import catching, die_with_parent
 
 def launch(train: Callable[[Run], None]) -> NoReturn:
     """Call `train` for the run, or each job of the sweep, that the command line describes. Then exit."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Not every console has every letter.
     if launched_size():
         die_with_parent()
     with lenient_argparse():

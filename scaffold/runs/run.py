@@ -208,6 +208,7 @@ class Run:
             self._window.settle()
         self._keeper.saver.check()
         if self._window.diverged:
+            self._keeper.saver.wait()  # An earlier step's weights may prove to be the first cause.
             step, name = self._window.diverged
             raise Failure(f"train/{name} is not finite at step {step}.")
 

@@ -49,3 +49,9 @@ def test_a_file_that_cannot_be_used_says_why(tmp_path, content, message):
 def test_missing_text_leaves_no_folder(lab, args, message):
     assert message in lab.train(*args, preset=["experiment=char_lm"], expect=2).output
     assert not lab.outputs.exists()
+
+
+def test_samples_do_not_crash_a_console_that_lacks_their_letters(lab):
+    (lab.path / "a.txt").write_text("éè" * 200, "utf-8")
+    args = "-m", "seed=0,1", "data.path=a.txt", "model={layers:1,width:16}", "steps=1", "task.sample_length=2"
+    assert "\\xe" in lab.train(*args, preset=["experiment=char_lm"], cold=True, PYTHONIOENCODING="ascii").output

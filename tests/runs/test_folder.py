@@ -139,8 +139,8 @@ def test_debug_presets(lab, reference):
     assert status(lab["overfit"])["metrics"]["val/accuracy"] == 1
     assert len(set((lab.path / "reads").read_text().split())) == 24
     assert "returned nan values" in lab.train("debug=anomaly", TRIP="nan@2", expect=1).output
-    assert "aten::addmm" in lab.train("name=profile", "debug=profile").output
-    assert "traceEvents" in (lab["profile"] / "profile/trace.json").read_text()
+    assert re.search(r"Self CPU %.*\n.*\n(.*\d%.*\n){15}", lab.train("name=profile", "debug=profile").output)
+    assert "aten::addmm" in (lab["profile"] / "profile/trace.json").read_text()
     assert bits(weights(lab["profile"])) == bits(weights(reference()))
 
 
