@@ -1,5 +1,6 @@
 """What a 600 MB save costs the loop."""
 
+import os
 import tempfile
 import time
 import warnings
@@ -18,7 +19,6 @@ from scaffold.training import Recipe, Task
 def measure(way):
     """Seconds that the loop waits for a run's first save and for a later one, and seconds lost while that writes."""
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
     model = torch.nn.ParameterList(torch.randn(3_000_000) for _ in range(50))
     task, room = Task(model, Recipe(partial(torch.optim.SGD, lr=0))), {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -39,10 +39,12 @@ def measure(way):
         small, optimizer, loader = loops.parts(tuned=True)
         batches = loops.indexed(loader.dataset, 64)
         for step in (1, 2):
+            torch.set_num_threads(os.cpu_count())  # as a run has by default
             began = time.perf_counter()
             writing = save(step)
             waits.append((resumed := time.perf_counter()) - began)
             steps = 0
+            torch.set_num_threads(1)
             while writing and not writing.done():
                 loops.plain(small, optimizer, batches, 100)
                 steps += 100

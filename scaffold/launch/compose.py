@@ -12,6 +12,7 @@ import yaml
 from hydra import version
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -48,8 +49,7 @@ class Composer:
         if extra_dir is not None:
             if not Path(extra_dir).is_dir():
                 raise Mistake(f"--config-dir {extra_dir}: there is no such folder.")
-            search.append("command-line", f"file://{Path(extra_dir).resolve()}")
-            search.get_path().sort(key=lambda element: element.provider == "schema")  # type: ignore[attr-defined]
+            search.prepend("command-line", f"file://{Path(extra_dir).resolve()}", SearchPathQuery("main"))
         self.loader = Loader(search)
         self.hydra = Hydra("train", self.loader)
         with self.explaining([]):

@@ -26,6 +26,7 @@ from scaffold.runs.logs import log_path
 from scaffold.runs.run import Run
 from scaffold.runs.stored import add_import_paths
 from scaffold.signals import Signals
+from scaffold.writers.console import say
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Crew:
         if self.is_main and outcome.code == FAILED:
             record_failure(job, outcome.message)
         if outcome.message and (self.is_main or lost):
-            print(outcome.message, file=sys.stderr, flush=True)
+            say(outcome.message, error=True)
         if lost:
             raise SystemExit(FAILED)
         return outcome
@@ -79,7 +80,7 @@ class Crew:
         typed = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]  # up to the first argument
         where = f" (under the same launcher, as {self.seat.size} processes)" if self.seat else ""
         if self.is_main:
-            print(f"To continue{where}: {shlex.join([*typed, *arguments])}", file=sys.stderr, flush=True)
+            say(f"To continue{where}: {shlex.join([*typed, *arguments])}", error=True)
 
 
 def prepare_to_fork() -> None:

@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from scaffold.distributed.meeting import launched_size, meet
 from scaffold.env import project_folder
-from scaffold.errors import Mistake
+from scaffold.errors import Mistake, listed
 from scaffold.launch.compose import QUIET, Composer, lenient_argparse
 from scaffold.launch.crew import Crew, override, timeout_of
 from scaffold.launch.naming import checked_name, launch_name
@@ -35,8 +35,7 @@ def launch(train: Callable[[Run], None]) -> NoReturn:
         die_with_parent()
     with lenient_argparse():
         args = get_args_parser().parse_intermixed_args()
-        if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:
-            OmegaConf.register_new_resolver("name_or_time", lambda name: name or "<date>/<time>", replace=True)
+        if args.help or args.hydra_help or args.info or args.shell_completion:
             sys.exit(hydra.main(str(project_folder() / "conf"), "config", "1.3")(lambda _: None)())
     try:
         sys.exit(_launch(train, args))
@@ -49,13 +48,14 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace) -> int:
     composer, overrides = Composer(args.config_path, args.config_name, args.config_dir), args.overrides
     beside = [Path(args.config_dir).resolve(), Path(args.config_dir).resolve().parent] if args.config_dir else []
     import_paths = [str(path) for path in (Path.cwd(), *beside)]
-    resumed = [each.value() for each in composer.parse(overrides) if each.key_or_group == "resume"]
-    if resumed and resumed[-1] is not None:
+    typed = {each.key_or_group: each.value() for each in composer.parse(overrides)}
+    resumed = None
+    if typed.get("resume") is not None:
         if args.multirun:
             raise Mistake("resume= continues one run. To continue a sweep, repeat its command with the same name=.")
-        folder = RunFolder.existing(str(resumed[-1]).replace(r"\${", "${"))
-        overrides = composer.rebase(folder, overrides)
-        import_paths = list(dict.fromkeys(import_paths + folder.status().get("import_paths", [])))
+        resumed = RunFolder.existing(str(typed["resume"]).replace(r"\${", "${"))
+        overrides = composer.rebase(resumed, overrides)
+        import_paths = list(dict.fromkeys(import_paths + resumed.status().get("import_paths", [])))
     add_import_paths(import_paths)
 
     typed_sweep = args.multirun or any(each.is_sweep_override() for each in composer.parse(overrides))
@@ -65,6 +65,11 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace) -> int:
         raise Mistake(
             "A value with commas is a sweep, which needs -m. For a list write key=[a,b]; for text, key=\\'a,b\\'."
         )
+    if args.cfg:
+        composer.hydra.show_cfg(composer.name, overrides, args.cfg, args.package, args.resolve)
+        return 0
+    if absent := [key for key in ("name", "resume", "writers") if key not in config]:
+        raise Mistake(f"The primary config has no {listed(absent)}; start it from a copy of conf/config.yaml.")
     if not resumed and config.resume is not None:
         raise Mistake("resume= belongs on the command line, not in a config file.")
     seat, _store = meet(timeout_of(config)) if launched_size() else (None, None)
@@ -76,6 +81,8 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace) -> int:
         destination = Path(config.hydra.sweep.dir if sweeping else config.hydra.run.dir).absolute()
     except OmegaConfBaseException as error:
         raise Mistake(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    if resumed and (destination != resumed.path or config.name not in (None, resumed.config().get("name"))):
+        raise Mistake("resume= continues a run in its own folder. To branch off, copy the folder, or use init_from=.")
     with _leaving_nothing_empty(destination):
         if sweeping:
             return run_sweep(crew, composer, overrides, config, destination)

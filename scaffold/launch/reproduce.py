@@ -70,7 +70,11 @@ def _rerun(run: RunFolder, number: int, launch: dict[str, Any], until: int, agai
     if again.status():  # The last stretch may have finished it, and this one be a lengthening.
         again.write_status(again.status() | {"status": "interrupted"})
     script = moved(source["project"]) / "train.py"
-    paths = [*run.status().get("import_paths", []), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    paths = [
+        str(tree / "outside"),
+        *run.status().get("import_paths", []),
+        *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)),
+    ]
     installed = script.parent.name == "scaffold" and not (script.parent / "pyproject.toml").exists()
     done = subprocess.run(
         [
@@ -110,8 +114,9 @@ def _rebuild(code: Path, source: dict[str, Any], tree: Path) -> None:
         for arguments in steps:
             if git(tree, *arguments) is None:
                 raise Failure(f"Could not rebuild the recorded code: `git {arguments[0]}` failed.")
-    if (code / "untracked").exists():
-        shutil.copytree(code / "untracked", tree, dirs_exist_ok=True)
+    for name, place in (("untracked", tree), ("outside", tree / "outside")):
+        if (code / name).exists():
+            shutil.copytree(code / name, place, dirs_exist_ok=True)
 
 
 def _first_difference(run: RunFolder, again: RunFolder, end: int, expected: dict[str, Any]) -> str | None:

@@ -35,6 +35,7 @@ from scaffold.runs.changes import recorded
 from scaffold.runs.folder import RunFolder, claimed, flatten, read_record
 from scaffold.runs.job import FAILED
 from scaffold.signals import catching, die_with_parent
+from scaffold.writers.console import say
 
 
 def run_sweep(crew: Crew, composer: Composer, overrides: list[str], config: DictConfig, folder: Path) -> int:
@@ -75,7 +76,7 @@ def run_sweep(crew: Crew, composer: Composer, overrides: list[str], config: Dict
             sweep.stop_file.unlink(missing_ok=True)
         if crew.is_main:
             sweep.summary.write()
-            print(f"\n{sweep.summary.ranking()}", flush=True)
+            say(f"\n{sweep.summary.ranking()}")
     if signals.first > 0:
         named = [] if config.name is not None else [override("hydra.sweep.dir", folder)]
         crew.say_how_to_continue(*sys.argv[1:], *named)
@@ -118,7 +119,7 @@ class Sweep:
                 job.folder.rmdir()
             return self._stop(128 + self.halted(), leading)
         if crew.is_main:
-            print(f"\nJob {number + 1}: {job.folder.name}", flush=True)
+            say(f"\nJob {number + 1}: {job.folder.name}")
         with catching() as signals, self._own_gpu(parallel and crew.processes(config) == 1):
             outcome = crew.run(job, signals, lambda: signals.first or self.halted(), f"job{number}")
         if crew.is_main:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from scaffold.files import locked, write_text
+from scaffold.patterns import matches_any
 from scaffold.reports.records import Record, differing_keys, to_csv
 from scaffold.reports.table import cell, to_table
-from scaffold.runs.folder import RunFolder, read_record
+from scaffold.runs.folder import FREE, RunFolder, read_record
 
 
 @dataclass
@@ -44,7 +45,11 @@ class Point:
 
 
 def swept_keys(folder: Path, records: list[Record]) -> list[str]:
-    return read_record(folder / "sweep.json").get("keys") or differing_keys(records)
+    """The swept keys, and any other that differs because a later launch of the sweep changed it."""
+    swept = read_record(folder / "sweep.json").get("keys", [])
+    if {"experiment", "debug"} & set(swept):  # A preset may account for any difference.
+        return swept
+    return swept + [key for key in differing_keys(records) if not matches_any(key, [*swept, *FREE])]
 
 
 def monitored(records: list[Record]) -> tuple[str, int]:

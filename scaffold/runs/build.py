@@ -15,17 +15,17 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from scaffold.distributed import world_size
 from scaffold.distributed.parallel import Parallel
 from scaffold.errors import Mistake, listed, nearest
+from scaffold.patterns import matches, matches_any
 from scaffold.runs.weights import initialize
 from scaffold.seeding import reseed
 from scaffold.training import EvalBatches, Learner, Recipe, Task, TrainBatches, evaluate
 from scaffold.training.evaluation import forward, numbers_in
 from scaffold.training.metrics import as_means
-from scaffold.training.recipe import matches
 from scaffold.writers import Writer, Writers
 
 log = logging.getLogger(__name__)
@@ -56,16 +56,27 @@ def build(config: DictConfig, device: torch.device, fresh: bool) -> tuple[Task, 
                 advice = nearest(pattern, names) or f" They are {listed(names)}."
                 raise Mistake(f"{key}: {pattern} matches no parameter of the model.{advice}")
     for name, parameter in model.named_parameters():
-        if any(matches(name, pattern) for pattern in config.freeze):
+        if matches_any(name, config.freeze):
             parameter.requires_grad_(False)
     recipe = _recipe(config, device, data.train.steps)
     recipe.parallel.check(model, device)
     reseed(config.seed, "task", device=device)
     task = _factory(config.task)(model=model, recipe=recipe, **_from_data(config, "task", source))
-    trained = {learner.module for learner in task.parts(Learner).values()}
-    for module in set(task.parts(nn.Module).values()) - trained:  # a teacher, a loss, a metric
-        module.to(device)
+    _place_the_rest(task, device)
     return task, data
+
+
+def _place_the_rest(task: Task, device: torch.device) -> None:
+    """Move the modules that no learner has: a teacher, a loss, a metric."""
+    learners = task.parts(Learner).values()
+    trained = {parameter for learner in learners for parameter in learner.module.parameters()}
+    loose = {name: [each] for name, each in vars(task).items() if isinstance(each, nn.Parameter)}
+    for name, module in task.parts(nn.Module).items():
+        if all(module is not learner.module for learner in learners):
+            loose[name] = list(module.to(device).parameters())
+    for name, parameters in loose.items():
+        if any(each.requires_grad and each not in trained for each in parameters):
+            log.warning("Nothing trains the task's %s: move it into the model, give it a Learner, or freeze it.", name)
 
 
 def build_source(config: DictConfig) -> Any:
@@ -110,14 +121,12 @@ def rehearse(task: Task, data: Data, metric: str | None) -> None:
     """Find out before the first step whether there is anything to evaluate, and anything to monitor."""
     if data.val.first is None:
         raise Mistake("data.val is empty.")
-    if metric is None:
-        return
     with task.evaluating():
         means = as_means(forward(task, data.val, data.val.move(data.val.first)), 1)
     produced = [f"{split}/{name}" for split in ("val", "train") for name in means]
-    if metric not in produced:  # It may be one that takes the whole split.
+    if metric is not None and metric not in produced:  # It may be one that takes the whole split.
         produced += [name for name in numbers_in(evaluate(task, data.val) or {}, "val/") if name not in produced]
-    if metric not in produced:
+    if metric is not None and metric not in produced:
         raise Mistake(f"monitor.metric={metric} is not produced by the task, which gives {listed(produced, 20)}.")
 
 
@@ -126,6 +135,8 @@ def _batches(source: Any, config: DictConfig, device: torch.device) -> Data:
     for name, dataset in splits.items():
         if dataset is None and name != "test":
             raise Mistake(f"data has no `{name}`; it needs `train` and `val`, and may have `test`.")
+        if isinstance(dataset, DataLoader):
+            raise Mistake(f"data.{name} is a DataLoader; give its Dataset, and set the `batch` keys instead.")
         if dataset is not None and not isinstance(dataset, IterableDataset) and len(dataset) == 0:
             raise Mistake(f"data.{name} is empty.")
     train: Any = splits["train"]

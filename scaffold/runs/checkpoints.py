@@ -13,6 +13,7 @@ from scaffold.runs import storage
 from scaffold.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
+KEEP = "keep"  # A checkpoint that holds a file of this name is never pruned.
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,9 @@ class Checkpoints:
                 write_text(link, self.path(step).name + "\n")
         sync(self.folder)
 
-    def prune(self, keep: int, keep_every: int | None, best: int | None) -> None:
+    def prune(self, keep: int, best: int | None) -> None:
         for step in self.steps()[:-keep]:
-            if step != best and not (keep_every and step % keep_every == 0):
+            if step != best and not (self.path(step) / KEEP).exists():
                 self._discard(self.path(step))
 
     def clear_leftovers(self) -> None:

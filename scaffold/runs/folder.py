@@ -14,6 +14,11 @@ from scaffold.files import is_locked, locked, strict_json, write_text
 
 FORMAT = 1
 CONTENTS = "config.yaml status.json env.txt code metrics.jsonl tensorboard images text checkpoints".split()  # noqa: SIM905
+# These config keys may differ between any launches of a run.
+FREE = (
+    *("name", "stop_on_failure", "batch.workers", "every", "writers", "checkpoint"),
+    *("diagnose.anomaly", "diagnose.profile", "distributed.[!s]*", "distributed.strategy"),
+)
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

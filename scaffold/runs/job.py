@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 import secrets
 import traceback
 from collections.abc import Callable
@@ -71,6 +72,8 @@ def _execute(job: Job, seat: Seat | None, signals: Signals, stack: ExitStack) ->
     rank, processes, local_rank = (seat.rank, seat.size, seat.local_rank) if seat else (0, 1, 0)
     open_log = stack.enter_context(logging_to(job.folder, rank))
     config = checked(job.config, job.declared, processes)
+    if config.monitor.mode == "min" and re.search(r"(acc|accuracy|auc|auroc|f1)$", config.monitor.metric or ""):
+        log.warning("`best` will be the lowest %s; you may want monitor.mode=max.", config.monitor.metric)
     device = set_up_torch(config, job.threads, local_rank, processes)
     if seat or config.distributed.strategy == "fsdp":
         stack.enter_context(process_group(seat, device, config.distributed.timeout))
@@ -143,11 +146,13 @@ def _require_shared_disk(folder: Path) -> None:
 def record_failure(job: Job, message: str) -> None:
     """Mark a job's folder as failed once its processes are gone, however they went."""
     folder = RunFolder(job.folder)
-    with suppress(OSError, Mistake), claimed(job.folder):  # The disk may be full; the console has the cause.
-        status = {"step": 0, "metrics": {}, "best": {}, **job.origin, **folder.status()}
+    # The disk may be full, or the folder be another run's. The console has the cause all the same.
+    with suppress(Exception), claimed(job.folder):
+        status = {"step": 0, "metrics": {}, "best": {}} | _inspect(folder, job.config, job.origin).status
+        if status.get("status") != "finished":
+            error = (re.findall(r"^[\w.]+(?:Error|Exception)\b.*", message, re.M) or message.splitlines())[-1]
+            folder.write_status(status | {"status": "failed", "error": error})
+        if not status["launches"]:
+            write_text(job.folder / "config.yaml", OmegaConf.to_yaml(recorded(job.config)))
         with log_path(job.folder).open("a", encoding="utf-8", errors="replace") as file:
             file.write(message + "\n")
-        if status.get("status") != "finished":
-            folder.write_status(status | {"status": "failed", "error": message.splitlines()[-1]})
-        if not status.get("launches"):
-            write_text(job.folder / "config.yaml", OmegaConf.to_yaml(recorded(job.config)))

@@ -13,7 +13,7 @@ from scaffold.distributed.collectives import from_main
 from scaffold.distributed.parallel import mesh
 from scaffold.errors import Mistake
 from scaffold.runs import storage
-from scaffold.runs.checkpoints import Checkpoints
+from scaffold.runs.checkpoints import KEEP, Checkpoints
 from scaffold.runs.progress import Progress
 from scaffold.runs.records import Records
 from scaffold.runs.saver import Saver
@@ -54,8 +54,17 @@ class Keeper:
     def save(self, progress: Progress, sync_logs: Callable[[], None]) -> None:
         state = {"task": self.task.state_dict(), "data": self.train.state_dict(), "progress": asdict(progress)}
         progress = copy.deepcopy(progress)  # The loop goes on changing its own.
-        self.saver.save(state, progress.step, before=sync_logs, after=lambda: self.tidy(progress))
+
+        def before() -> None:
+            sync_logs()
+            if self.is_milestone(progress.step):
+                (self.checkpoints.aside(progress.step) / KEEP).touch()
+
+        self.saver.save(state, progress.step, before, after=lambda: self.tidy(progress))
         self.saved = progress.step
+
+    def is_milestone(self, step: int) -> bool:
+        return self.keep_every is not None and step % self.keep_every == 0
 
     def tidy(self, progress: Progress, prune: bool = True) -> None:
         """Once `progress.step` is safely on the disk: move the links, and then drop what is no longer kept."""
@@ -63,7 +72,7 @@ class Keeper:
             self.checkpoints.point(progress.step, progress.best_step)
             self.records.update(saved=progress.step, best=progress.best)
             if prune:
-                self.checkpoints.prune(self.keep, self.keep_every, progress.best_step)
+                self.checkpoints.prune(self.keep, progress.best_step)
 
     def load(self, step: int) -> bool:
         """Give the task an earlier step's state, if that checkpoint is still sound."""

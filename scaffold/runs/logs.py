@@ -1,19 +1,18 @@
 """Messages and warnings: rank 0's go to the console and `train.log`, the others' to files of their own."""
 
 import logging
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
-from tqdm import tqdm
+from scaffold.writers.console import say
 
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        tqdm.write(f"{'Warning: ' if warning else ''}{self.format(record)}", sys.stderr if warning else sys.stdout)
+        say(f"{'Warning: ' if warning else ''}{self.format(record)}", error=warning)
 
 
 def log_path(folder: Path, rank: int = 0) -> Path:

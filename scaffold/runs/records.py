@@ -60,7 +60,7 @@ class Records:
             write_text(top / "config.yaml", text)
 
     def _record_code(self, launch: dict[str, Any], last: dict[str, Any] | None, number: int) -> dict[str, Any]:
-        code = provenance.snapshot()
+        code = provenance.snapshot(self.status["import_paths"])
         if last is None:
             provenance.store(code, self.folder.path / "code")
             return {"code": "code", "drift": []}

@@ -11,7 +11,7 @@ import torch
 from omegaconf import DictConfig
 
 from scaffold.distributed import barrier, is_main
-from scaffold.errors import Failure, Mistake
+from scaffold.errors import Failure, Mistake, listed
 from scaffold.runs.build import Data, build, build_writers, module_sizes, rehearse
 from scaffold.runs.changes import recorded
 from scaffold.runs.checkpoints import Checkpoints
@@ -115,8 +115,7 @@ class Run:
     @property
     def wants_save(self) -> bool:
         """Whether this step is the best so far or a milestone, or `checkpoint.minutes` have passed."""
-        milestone = self._keeper.keep_every and self.step % self._keeper.keep_every == 0
-        return milestone or self._alarms.save_due or self._progress.best_step == self.step
+        return self._progress.best_step == self.step or self._keeper.is_milestone(self.step) or self._alarms.save_due
 
     def stopping(self) -> bool:
         """Whether this process has had a stop signal."""
@@ -219,6 +218,8 @@ class Run:
             progress.judge(numbers, monitor.metric, monitor.mode)
             for learner in self._learners:
                 learner.observe(progress.metrics[monitor.metric])
+        elif monitor.metric and any(name.startswith("train/") for name in progress.metrics):
+            raise Failure(f"monitor.metric={monitor.metric} is not among {listed(progress.metrics, 20)}.")
         if self._keeper.saved == self.step:  # Its checkpoint still names the best from before, which must stay.
             self._keeper.saver.wait()
             self._keeper.tidy(progress, prune=False)

@@ -96,7 +96,8 @@ class Saver:
     def _require_finite(self, parts: dict[str, Any], step: int) -> None:
         for name in self.modules:
             for key, value in parts[name].items():
-                if isinstance(value, Tensor) and value.is_floating_point() and local(value).numel():
+                dense = isinstance(value, Tensor) and value.layout == torch.strided
+                if dense and value.is_floating_point() and local(value).numel():
                     extremes = torch.stack(local(value).aminmax())  # NaN spreads to them, and nothing is allocated
                     if extremes.isnan().any() or ((name, key) in self.parameters and extremes.isinf().any()):
                         raise Failure(f"{name}.{key} is not finite at step {step}, so that step was not saved.")

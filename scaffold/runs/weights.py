@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from scaffold.errors import Mistake, listed
+from scaffold.patterns import matches, matches_any
 from scaffold.runs import storage
 from scaffold.runs.checkpoints import find
-from scaffold.training.recipe import matches
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def initialize(model: nn.Module, source: Path, skip: list[str]) -> None:
     for pattern in skip:
         if not any(matches(key, pattern) for key in (*given, *wanted)):
             raise Mistake(f"init_skip: {pattern} matches no key of the model or of {source}.")
-    skipped = {key for key in (*given, *wanted) if any(matches(key, pattern) for pattern in skip)}
+    skipped = {key for key in (*given, *wanted) if matches_any(key, skip)}
     given, wanted = ({key: each[key] for key in each if key not in skipped} for each in (given, wanted))
     shapes = {
         key: [tuple(getattr(each[key], "shape", ())) for each in (given, wanted)] for key in given if key in wanted

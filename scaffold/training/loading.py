@@ -10,11 +10,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from scaffold import signals
-from scaffold.nested import map_leaves, to_device
+from scaffold.nested import map_leaves
 from scaffold.seeding import reseed
 
 Collate = Callable[[list[Any]], Any]
 Key = tuple[int | str, ...]
+CPU = torch.device("cpu")
 
 
 class Micro(NamedTuple):
@@ -99,25 +100,22 @@ class Mover:
     def __init__(self, device: torch.device | str) -> None:
         self.device = torch.device(device)
         self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        self.needed = self.device.type != "cpu"
 
     def __call__(self, micro: Micro) -> Micro:
-        if not self.needed:
+        if self.device == CPU:
             return micro
-        if self.stream is None:
-            return to_device(micro, self.device)
-        compute = torch.cuda.current_stream(self.device)
-
-        def move(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor) and leaf.is_cpu:
-                with torch.cuda.stream(self.stream):
-                    leaf = leaf.contiguous().pin_memory().to(self.device, non_blocking=True)
-                leaf.record_stream(compute)  # or its memory could be reused while still being read
-            return leaf
-
-        moved = map_leaves(move, micro)
-        compute.wait_stream(self.stream)
+        moved = map_leaves(self._move, micro)
+        if self.stream is not None:
+            torch.cuda.current_stream(self.device).wait_stream(self.stream)
         return moved
+
+    def _move(self, leaf: Any) -> Any:
+        if self.stream is None or not (isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided):
+            return leaf.to(self.device) if callable(getattr(leaf, "to", None)) else leaf  # a graph batch, say
+        with torch.cuda.stream(self.stream):
+            leaf = leaf.contiguous().pin_memory().to(self.device, non_blocking=True)
+        leaf.record_stream(torch.cuda.current_stream(self.device))  # or its memory could be reused while in use
+        return leaf
 
 
 class _Requests:

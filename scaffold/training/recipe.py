@@ -4,22 +4,18 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import nn
 
 from scaffold.distributed.parallel import Parallel
+from scaffold.distributed.world import has_group
 from scaffold.errors import Mistake
+from scaffold.patterns import matches
 from scaffold.training import schedules
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def matches(name: str, pattern: str) -> bool:
-    """Whether a pattern such as `head` or `*.bias` names a parameter, or a module above it."""
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def is_scheduler(schedule: Callable[..., Any]) -> bool:
@@ -46,6 +42,8 @@ class Recipe:
 
     def prepare(self, module: nn.Module) -> None:
         """Make `module` ready to train, in place."""
+        if any(map(nn.parameter.is_lazy, module.parameters())) and (self.ema or has_group()):
+            raise Mistake("An EMA or several processes need a lazy module's shapes; call it once in its constructor.")
         module.train()
         self.parallel.place(module, self.device)
         if self.compile:  # Left to guess, torch picks kernels by the shapes that this launch has seen so far.

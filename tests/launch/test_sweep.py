@@ -155,3 +155,9 @@ def test_optuna_is_told_the_monitored_metric_and_a_repeat_trains_nothing(lab):
     best = max(row["best/val/accuracy"] for row in json.loads(lab.scaffold("runs", "--json").output))
     assert f"best_value: {best}" in (lab["s"] / "optimization_results.yaml").read_text()
     assert lab.train(*args).output.count("already finished") == len(lab.runs()) == 4
+
+
+def test_jobs_of_unlike_launches_are_not_averaged_together(lab):
+    lab.train(*SWEEP, "seed=0,1", "steps=1")
+    output = lab.train(*SWEEP, "seed=2,3", "steps=5", "every.log=1").output
+    assert re.findall(r"^(\d+) +2 finished", output, re.M) == ["5", "1"]

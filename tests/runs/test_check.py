@@ -117,3 +117,50 @@ def test_a_config_group_of_the_users_own_needs_no_declaring(lab):
     lab.train("name=a", "--config-dir=conf", "+loss=focal", "steps=1", preset=())
     lab.resume("a", "steps=2")
     assert "gamma: 2" in (lab["a"] / "config.yaml").read_text()
+
+
+def test_a_file_in_config_dir_wins_over_one_of_the_same_name(lab):
+    (lab.path / "conf/model").mkdir(parents=True)
+    (lab.path / "conf/model/mlp.yaml").write_text("_target_: mine.Net\n")
+    assert "mine.Net" in lab.train("--config-dir=conf", "model=mlp", "--cfg=job", preset=()).output
+    (lab.path / "conf/config.yaml").write_text("alpha: 1\n")
+    assert_refused(lab, lab.train("--config-dir=conf", preset=(), expect=2), "from a copy of conf/config.yaml")
+
+
+MINE = """
+import parts, torch
+
+class Headed(parts.Tripwire):
+    def __init__(self, model, recipe):
+        super().__init__(model, recipe)
+        self.head, self.frozen = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1).requires_grad_(False)
+
+class EvalOnly(parts.Tripwire):
+    def forward(self, batch):
+        return super().forward(batch) | ({} if self.model.training else {"extra": 1})
+
+def lazy(**_):
+    return torch.nn.LazyLinear(3)
+
+def loaders(**_):
+    return dict.fromkeys(["train", "val"], torch.utils.data.DataLoader([1]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("args", "code", "message"),
+    [
+        ("task._target_=mine.Headed", 0, "Nothing trains the task's head"),
+        ("monitor.metric=val/accuracy name=nan", 0, "you may want monitor.mode=max"),
+        ("task._target_=mine.EvalOnly monitor.metric=train/extra", 1, "train/extra is not among"),
+        ("model._target_=mine.lazy monitor.metric=null", 0, "Run folder"),
+        ("model._target_=mine.lazy ema=0.9", 2, "lazy module"),
+        ("data._target_=mine.loaders", 2, "data.train is a DataLoader"),
+    ],
+)
+def test_a_set_up_that_would_not_do_what_was_meant_says_so(lab, args, code, message):
+    (lab.path / "mine.py").write_text(MINE)
+    output = lab.train("steps=5", *args.split(), expect=code).output
+    assert output.count(message) == 1
+    assert "Traceback" not in output
+    assert "frozen:" not in output

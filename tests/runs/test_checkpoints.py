@@ -15,7 +15,7 @@ from scaffold.runs import storage
 from scaffold.runs.checkpoints import Checkpoints, find
 from scaffold.runs.saver import Saver
 from scaffold.training import Recipe, Task
-from tests.harness import ROOT, Process, assert_same_run, contents, status, weights
+from tests.harness import LAB, ROOT, Process, assert_same_run, contents, status, weights
 
 
 def steps(run):
@@ -29,7 +29,8 @@ def flip(path):
 
 
 def test_the_newest_the_best_and_milestones_are_kept(lab):
-    lab.train("name=a", "checkpoint.keep=2", "checkpoint.keep_every=7", "monitor.mode=max")
+    lab.train("name=a", "checkpoint.keep=2", "checkpoint.keep_every=7", "monitor.mode=max", "stop_at=15", expect=75)
+    lab.resume("a", "checkpoint.keep_every=null")
     assert steps(lab["a"]) == [5, 7, 14, 16, 20]
     links = [str((lab["a"] / "checkpoints" / name).readlink()) for name in ("latest", "best")]
     assert links == ["step_00000020", "step_00000005"]
@@ -136,6 +137,14 @@ def test_the_loop_goes_on_while_its_copy_is_written(saver, tmp_path):
     assert [each.data_ptr() for each in saver.buffers.values()] == first
 
 
+def test_a_sparse_buffer_is_saved(saver, tmp_path):
+    task, saver = saver
+    task.model.register_buffer("graph", torch.eye(2).to_sparse())
+    saver.save({"task": task.state_dict()}, 1, lambda: None, lambda: None)
+    saver.wait()
+    assert storage.read(tmp_path / "step_00000001")["task"]["model"]["graph"].to_dense().tolist() == [[1, 0], [0, 1]]
+
+
 def test_state_that_could_not_be_loaded_fails_when_it_is_saved(saver):
     task, saver = saver
     saver.save({"task": task.state_dict() | {"mine": np.ones(1)}}, 1, lambda: None, lambda: None)
@@ -147,7 +156,7 @@ def test_a_run_stored_in_format_1_resumes(lab):
     shutil.unpack_archive(ROOT / "tests/runs/format_1.tar.gz", lab["a"], filter="data")
     storage.verify(find(lab["a"]))
     stored = (lab["a"] / "metrics.jsonl").read_text()
-    lab.resume("a", PYTHONPATH=ROOT, READS="reads")
+    lab.resume("a", *LAB[:2])
     assert (status(lab["a"])["step"], status(lab["a"])["launches"][-1]["step"]) == (20, 7)
     assert (lab["a"] / "metrics.jsonl").read_text().startswith(stored)
 

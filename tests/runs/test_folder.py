@@ -89,7 +89,10 @@ def test_someone_elses_files_are_never_overwritten(lab, name):
     (lab.path / name).parent.mkdir(exist_ok=True)
     (lab.path / name).write_text("{}")
     assert "would overwrite" in lab.train("hydra.run.dir=.", expect=2).output
+    (lab.path / "broken.py").write_text("def")
+    assert "SyntaxError" in lab.train("hydra.run.dir=.", "model._target_=broken.Net", expect=1).output
     assert (lab.path / name).read_text() == "{}"
+    assert not (lab.path / "train.log").exists()
 
 
 def test_logs_that_runs_share_are_not_rewound(lab):

@@ -1,15 +1,30 @@
 """Stop a run anywhere, continue it, and compare with one that was never stopped."""
 
 import json
+import os
 import shlex
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
 import yaml
 
-from tests.harness import Process, assert_same_run, bits, contents, logged, processes_in, status, until, weights
+from tests.harness import (
+    LAB,
+    TRAIN,
+    Process,
+    assert_same_run,
+    bits,
+    contents,
+    logged,
+    processes_in,
+    status,
+    until,
+    weights,
+)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +147,9 @@ def test_a_finished_run_says_so_and_a_different_one_is_refused_untouched(lab):
     assert "cannot change batch.size" in lab.resume("a", "batch.size=12", expect=2).output
     assert "model._target_" in lab.resume("a", "model=mlp", expect=2).output
     assert "fewer than the 20" in lab.resume("a", "steps=10", expect=2).output
+    assert "no effect while steps=20" in lab.resume("a", "epochs=99", expect=2).output
+    for elsewhere in ("name=b", "hydra.run.dir=b"):
+        assert "in its own folder" in lab.resume("a", elsewhere, "steps=30", expect=2).output
     assert contents(lab["a"]) == before
 
 
@@ -184,6 +202,24 @@ def test_a_folder_in_use_is_refused_and_a_second_ctrl_c_frees_it(lab):
     until(lambda: not processes_in(lab.path))
     assert json.loads(lab.scaffold("runs", "--json").output)[0]["status"] == "interrupted"
     lab.train("name=a")
+
+
+def test_a_ctrl_c_that_also_ends_the_reader_of_the_console_still_saves(lab):
+    command = sys.executable, TRAIN, *LAB, "name=a"
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": os.environ | {"TRIP": "dawdle@9"}}
+    with subprocess.Popen([*command, "writers.console.seconds=0"], cwd=lab.path, **options) as process:
+        until((lab.path / "dawdling").exists)
+        process.stdout.close()
+        process.send_signal(signal.SIGINT)
+    assert (process.returncode, status(lab["a"])["status"], status(lab["a"])["saved"]) == (130, "interrupted", 9)
+
+
+def test_changed_code_outside_the_repository_is_warned_of_and_recorded(lab):
+    (lab.path / "mine.py").write_text("from parts import Net\n")
+    lab.train("name=a", "model._target_=mine.Net", "stop_at=4", expect=75)
+    (lab.path / "mine.py").write_text("from parts import Net  # edited\n")
+    assert "Changed since the last launch, code: outside/mine.py" in lab.resume("a").output
+    assert "edited" in (lab["a"] / "launches/2/code/outside/mine.py").read_text()
 
 
 @pytest.mark.slow

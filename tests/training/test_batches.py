@@ -79,3 +79,13 @@ def test_a_hugging_face_stream_continues_from_its_state():
             break
     resumed.load_state_dict(stopped.state_dict())
     assert samples(resumed, after=3) == [[(4 * step + n) % 10 for n in range(4)] for step in range(3, 9)]
+
+
+def test_any_leaf_with_a_to_method_is_moved():
+    class Graph:
+        def to(self, device):
+            return str(device)
+
+    batches = TrainBatches(range(2), 2, 1, collate_fn=lambda _: (Graph(), torch.ones(1), "text"), device="meta")
+    graph, tensor, text = next(batches.after())[1].micros[0].data
+    assert (graph, tensor.is_meta, text) == ("meta", True, "text")
