@@ -13,6 +13,7 @@ from scaffold.distributed.gradients import GradientSum, tree_sum
 from scaffold.distributed.parallel import local, shard_like, whole
 from scaffold.errors import Mistake
 from scaffold.seeding import reseed
+from scaffold.training import stepping
 from scaffold.training.batches import Batch
 from scaffold.training.loading import Micro
 from scaffold.training.metrics import Mean, as_means
@@ -104,16 +105,18 @@ class Learner:
     def _divide(self, count: Any, size: int) -> None:
         """Turn this rank's gradients of `total / size` into the gradients of `total / count` over all ranks."""
         if self.sum:
-            count = self.sum.finish()
-        elif world_size() > 1:  # FSDP has already averaged the gradients, so the count is averaged too.
+            count, gradients = self.sum.finish()
+        elif isinstance(count, Tensor) or count != size or world_size() > 1:
+            gradients = [local(each.grad) for each in self.parameters if each.grad is not None]
             count = torch.ones((), device=self.recipe.device) * count / world_size()
-            dist.all_reduce(count)
-        elif not isinstance(count, Tensor) and count == size:
+            if world_size() > 1:  # FSDP has already averaged the gradients, so the count is averaged too.
+                dist.all_reduce(count)
+        else:
             return
-        count = torch.as_tensor(count, dtype=torch.float32)
-        factor = torch.where(count > 0, count.new_full((), size) / count, 0)
-        gradients = [local(each.grad) for each in self.parameters if each.grad is not None]
-        torch._foreach_mul_(gradients, factor.item() if factor.is_cpu else factor)
+        if not count.is_cpu:
+            torch._foreach_mul_(gradients, torch.where(count > 0, torch.full_like(count, size) / count, 0))
+        elif (total := count.item()) != size:  # On the CPU, looking costs no wait.
+            torch._foreach_mul_(gradients, size / total if total else 0)
 
     def _step(self, forward: Forward, batch: Batch) -> None:
         groups = self.optimizer.param_groups
@@ -128,7 +131,7 @@ class Learner:
         elif isinstance(self.optimizer, torch.optim.LBFGS):  # the one optimizer that asks for more gradients
             self.optimizer.step(lambda: _over_ranks(self._gradients(forward, batch)["loss"]))
         else:
-            self.optimizer.step()
+            stepping.step(self.optimizer)
         if self.scheduler and not isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             self.scheduler.step()
 

@@ -12,6 +12,14 @@ def test_the_default_experiment_learns_the_digits(lab):
     assert imageio.imread(lab["a"] / "images/val/predictions/00000200.png").shape == (91, 91, 3)
 
 
+def test_the_conv_net_has_the_same_parameters_on_one_and_two_ranks(lab):
+    for ranks in (1, 2):
+        args = "steps=5", "determinism=exact", "batch.micro=15", "clip_norm=1", f"distributed.nproc={ranks}"
+        lab.train(f"name=on{ranks}", *args, "device=cpu", preset=())
+    names = [name for name in weights(lab["on1"]) if name.endswith(("weight", "bias"))]
+    assert bits([weights(lab["on1"])[name] for name in names]) == bits([weights(lab["on2"])[name] for name in names])
+
+
 def test_the_splits_share_no_image():
     data = Digits()
     images = torch.cat([split.tensors[0] for split in (data.train, data.val, data.test)])

@@ -76,7 +76,7 @@ def test_weights_match_a_plain_loop_fed_the_same_batches(micro, tolerance):
 
 
 def masked_gradients(recipe):
-    gradients.BUCKET_BYTES = 64  # several buckets, so that some are sent during backward
+    gradients.FIRST_BUCKET_BYTES = 16  # several buckets, so that some are sent during backward
     task, _ = trained(Masked, recipe, 1, size=24, micro=5)
     return [getattr(each.grad, "full_tensor", each.grad.clone)() for each in task.model.parameters()]
 
@@ -191,3 +191,11 @@ def test_vectors_and_integer_tables_are_numbers_and_the_rest_is_media():
         "e": "",
     }
     assert numbers_in(results, "val/") == {"val/a": 1, "val/b/0": 2, "val/b/1": 3, "val/c/0/0": 4, "val/c/1/0": 5}
+
+
+def test_an_optimizers_hooks_are_called():
+    task, _ = trained(Classify, Recipe(SGD), 1)
+    calls = []
+    task.learner.optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+    task.step(next(TrainBatches(problem()[1], 8, 1).after())[1])
+    assert calls == ["after"]
