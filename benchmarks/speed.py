@@ -22,7 +22,7 @@ from benchmarks import loops, ours, saving
 from tests.harness import TRAIN, Process, on_ranks
 
 TINY = "model=mlp", "batch.size=64", "threads=1", "device=cpu"
-STEPS = 3000
+STEPS = 2000
 
 
 def elsewhere(function, *arguments, ranks=1):
@@ -54,7 +54,7 @@ def text_file(scratch):
 def tiny(rounds, _):
     contenders = {"scaffold": partial(ours.step_time, *TINY, f"steps={STEPS}")}
     contenders |= {each.__name__: elsewhere(each, STEPS) for each in (loops.textbook, loops.tuned)}
-    show("step, tiny MLP", medians(rounds * 3, contenders), "textbook", "tuned")
+    show("step, tiny MLP", medians(rounds * 5, contenders), "textbook", "tuned")
 
 
 def peers(rounds, _):
@@ -180,7 +180,7 @@ def main():
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(sections)}; default: all")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     for name in args.sections or sections:
         with tempfile.TemporaryDirectory() as scratch:

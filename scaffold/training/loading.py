@@ -48,7 +48,8 @@ class Reader(Dataset):
         key, start, indices = request
         if self.tensors is not None:
             rows = torch.from_numpy(indices if self.rows is None else self.rows[indices])
-            return Micro(start, len(indices), [each.index_select(0, rows.to(each.device)) for each in self.tensors])
+            columns = [each.index_select(0, rows) if each.is_cpu else each[rows] for each in self.tensors]
+            return Micro(start, len(indices), columns)
         reseed(*key, start)
         if read_many := getattr(self.dataset, "__getitems__", None):
             samples = read_many(indices.tolist())
