@@ -25,8 +25,9 @@ from omegaconf.errors import OmegaConfBaseException
 from scaffold.env import project_folder
 from scaffold.errors import Mistake, listed, nearest
 from scaffold.launch.loader import Loader
-from scaffold.runs.check import BUILT, written
+from scaffold.runs.check import BUILT
 from scaffold.runs.folder import RunFolder, flatten
+from scaffold.runs.rules import written
 
 # A run writes its own config and log, and only once it is known to be free of mistakes.
 QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]

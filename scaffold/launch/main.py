@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from typing import NoReturn
 
 import hydra
 from hydra._internal.utils import get_args_parser
+from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -42,51 +44,60 @@ def launch(train: Callable[[Run], None]) -> NoReturn:
     except Mistake as error:
         print(error, file=sys.stderr)
         sys.exit(REFUSED)
+    except KeyboardInterrupt:  # before there was anything to save
+        sys.exit(128 + signal.SIGINT)
 
 
 def _launch(train: Callable[[Run], None], args: argparse.Namespace) -> int:
     composer, overrides = Composer(args.config_path, args.config_name, args.config_dir), args.overrides
-    beside = [Path(args.config_dir).resolve(), Path(args.config_dir).resolve().parent] if args.config_dir else []
-    import_paths = [str(path) for path in (Path.cwd(), *beside)]
-    typed = {each.key_or_group: each.value() for each in composer.parse(overrides)}
-    resumed = None
-    if typed.get("resume") is not None:
-        if args.multirun:
-            raise Mistake("resume= continues one run. To continue a sweep, repeat its command with the same name=.")
-        resumed = RunFolder.existing(str(typed["resume"]).replace(r"\${", "${"))
+    parsed = composer.parse(overrides)
+    if not args.multirun and any(each.is_sweep_override() for each in parsed):
+        raise Mistake(r"A value with commas is a sweep, which needs -m. Write a list as [a,b], and text as \'a,b\'.")
+    resumed = _resumed(parsed, args.multirun)
+    if resumed:
         overrides = composer.rebase(resumed, overrides)
-        import_paths = list(dict.fromkeys(import_paths + resumed.status().get("import_paths", [])))
+    import_paths = _import_paths(args.config_dir, resumed)
     add_import_paths(import_paths)
-
-    typed_sweep = args.multirun or any(each.is_sweep_override() for each in composer.parse(overrides))
-    config = composer.compose(overrides, RunMode.MULTIRUN if typed_sweep else RunMode.RUN)
-    sweeping = args.multirun or config.hydra.mode == RunMode.MULTIRUN
-    if typed_sweep and not sweeping:
-        raise Mistake(
-            "A value with commas is a sweep, which needs -m. For a list write key=[a,b]; for text, key=\\'a,b\\'."
-        )
+    config = composer.compose(overrides, RunMode.MULTIRUN if args.multirun else RunMode.RUN)
     if args.cfg:
         composer.hydra.show_cfg(composer.name, overrides, args.cfg, args.package, args.resolve)
         return 0
     if absent := [key for key in ("name", "resume", "writers") if key not in config]:
         raise Mistake(f"The primary config has no {listed(absent)}; start it from a copy of conf/config.yaml.")
-    if not resumed and config.resume is not None:
-        raise Mistake("resume= belongs on the command line, not in a config file.")
+
     seat, _store = meet(timeout_of(config)) if launched_size() else (None, None)
-    unnamed = launch_name(seat)
-    checked_name(config.name if config.name is not None else unnamed)
-    OmegaConf.register_new_resolver("name_or_time", lambda name: unnamed if name is None else name, replace=True)
     crew = Crew(train, composer.declared, import_paths, seat)
+    name = checked_name(launch_name(seat) if config.name is None else config.name)
+    OmegaConf.register_new_resolver("name_or_time", lambda _: name, replace=True)
+    sweeping = args.multirun or config.hydra.mode == RunMode.MULTIRUN
+    with _leaving_nothing_empty(folder := _destination(config, sweeping, resumed)):
+        return run_sweep(crew, composer, overrides, config, folder) if sweeping else _run_one(crew, composer, overrides)
+
+
+def _resumed(overrides: list[Override], sweeping: bool) -> RunFolder | None:
+    path = {each.key_or_group: each.value() for each in overrides}.get("resume")
+    if path is not None and sweeping:
+        raise Mistake("resume= continues one run. To continue a sweep, repeat its command with the same name=.")
+    return None if path is None else RunFolder.existing(str(path).replace(r"\${", "${"))
+
+
+def _import_paths(config_dir: str | None, resumed: RunFolder | None) -> list[str]:
+    """Where the modules that `_target_`s name may be."""
+    beside = [Path(config_dir).resolve(), Path(config_dir).resolve().parent] if config_dir else []
+    earlier = resumed.status().get("import_paths", []) if resumed else []
+    return list(dict.fromkeys(map(str, (Path.cwd(), *beside, *earlier))))
+
+
+def _destination(config: DictConfig, sweeping: bool, resumed: RunFolder | None) -> Path:
     try:
-        destination = Path(config.hydra.sweep.dir if sweeping else config.hydra.run.dir).absolute()
+        folder = Path(config.hydra.sweep.dir if sweeping else config.hydra.run.dir).absolute()
     except OmegaConfBaseException as error:
         raise Mistake(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    if resumed and (destination != resumed.path or config.name not in (None, resumed.config().get("name"))):
+    if not resumed and config.resume is not None:
+        raise Mistake("resume= belongs on the command line, not in a config file.")
+    if resumed and (folder != resumed.path or config.name not in (None, resumed.config().get("name"))):
         raise Mistake("resume= continues a run in its own folder. To branch off, copy the folder, or use init_from=.")
-    with _leaving_nothing_empty(destination):
-        if sweeping:
-            return run_sweep(crew, composer, overrides, config, destination)
-        return _run_one(crew, composer, overrides)
+    return folder
 
 
 def _run_one(crew: Crew, composer: Composer, overrides: list[str]) -> int:

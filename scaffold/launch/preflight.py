@@ -1,17 +1,21 @@
 """Finding the mistakes in every point of a sweep before its first job."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import torch
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.errors import Mistake
 from scaffold.launch.compose import Composer, as_job
-from scaffold.launch.crew import Crew
+from scaffold.launch.crew import Crew, prepare_to_fork
+from scaffold.launch.supervise import supervise
 from scaffold.runs.build import build, rehearse
-from scaffold.runs.check import checked, choose_device
+from scaffold.runs.check import checked
+from scaffold.runs.devices import choose_device
 from scaffold.runs.job import REFUSED, Outcome
 from scaffold.runs.stored import add_import_paths
 
@@ -19,7 +23,27 @@ from scaffold.runs.stored import add_import_paths
 BUILT_BY = ("data", "monitor", "init_from", "init_skip", "freeze", "device", "task._target_", "model._target_")
 
 
-def preflight(crew: Crew, composer: Composer, sweep: DictConfig, points: list[list[str]], *_: object) -> Outcome:
+def is_grid(sweep: DictConfig) -> bool:
+    return "BasicSweeper" in sweep.hydra.sweeper._target_
+
+
+def preflight(crew: Crew, composer: Composer, sweep: DictConfig, overrides: list[str]) -> list[str]:
+    """The swept keys, or a Mistake. Of a search, only what all its points share can be checked."""
+    searched = [f"{key}={value}" for key, value in (sweep.hydra.sweeper.get("params") or {}).items()]
+    parsed = [each for each in composer.parse(searched + overrides) if not each.is_hydra_override()]
+    keys = sorted({each.key_or_group for each in parsed if each.is_sweep_override()})
+    if "name" in keys:
+        raise Mistake("name= names the whole sweep, so it cannot be swept.")
+    known = [each for each in parsed if is_grid(sweep) or not each.is_sweep_override()]
+    with composer.explaining([]):
+        [points] = BasicSweeper.split_arguments(known, None)
+    prepare_to_fork()
+    if (outcome := supervise(partial(_check, crew, composer, sweep, points), [None], lambda: 0)).code:
+        raise Mistake(outcome.message)
+    return keys
+
+
+def _check(crew: Crew, composer: Composer, sweep: DictConfig, points: list[list[str]], *_: object) -> Outcome:
     """Meant for a child process, since it imports the user's code and may touch the GPU."""
     add_import_paths(crew.import_paths)
     setup_globals()

@@ -1,6 +1,5 @@
 """A sweep: Hydra's sweeper and launcher choose and place the jobs; this checks, names and sums them up."""
 
-import functools
 import json
 import math
 import os
@@ -16,72 +15,54 @@ from typing import Any
 from unittest import mock
 
 import torch
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.distributed.meeting import launched_size, meet
 from scaffold.errors import Failure, Mistake
-from scaffold.files import locked, write_text
+from scaffold.files import locked
 from scaffold.launch.compose import QUIET, Composer, without_hydra
-from scaffold.launch.crew import Crew, override, prepare_to_fork, timeout_of
+from scaffold.launch.crew import Crew, override, timeout_of
 from scaffold.launch.naming import job_name
-from scaffold.launch.preflight import preflight
-from scaffold.launch.supervise import supervise
+from scaffold.launch.preflight import is_grid, preflight
 from scaffold.reports.records import find_runs
 from scaffold.reports.summary import Summary
 from scaffold.runs.changes import recorded
-from scaffold.runs.folder import RunFolder, claimed, flatten, read_record
+from scaffold.runs.folder import RunFolder, claimed, flatten
 from scaffold.runs.job import FAILED
 from scaffold.signals import catching, die_with_parent
 from scaffold.writers.console import say
 
 
 def run_sweep(crew: Crew, composer: Composer, overrides: list[str], config: DictConfig, folder: Path) -> int:
-    searched = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
-    parsed = composer.parse(searched + [each for each in overrides if not each.lstrip("+~").startswith("hydra")])
-    keys = sorted({each.key_or_group for each in parsed if each.is_sweep_override()})
-    if "name" in keys:
-        raise Mistake("name= names the whole sweep, so it cannot be swept.")
+    """Returns the exit status."""
     if RunFolder(folder).holds_run():
         raise Mistake(f"{folder} holds a single run; choose another name for the sweep.")
-    grid = "BasicSweeper" in config.hydra.sweeper._target_
-    with composer.explaining([]):
-        fixed = [each for each in parsed if not each.is_sweep_override()]
-        points = BasicSweeper.split_arguments(parsed if grid else fixed, None)[0]
-    prepare_to_fork()
-    checks = functools.partial(preflight, crew, composer, config, points)
-    if (outcome := supervise(checks, [None], lambda: 0)).code:
-        raise Mistake(outcome.message)
-
-    sweep = Sweep(
-        crew, folder, keys, {_fingerprint(each.config): each.folder.path.name for each in find_runs([folder])}
-    )
+    keys = preflight(crew, composer, config, overrides)
+    existing = {_fingerprint(each.config): each.folder.path.name for each in find_runs([folder])}
+    sweep = Sweep(crew, folder, keys, existing)
     OmegaConf.register_new_resolver("job_name", sweep.name_job, replace=True)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for joblib's workers, which share the cores
-    failed = False
     with claimed(folder) if crew.is_main else ExitStack(), catching(on_signal=sweep.halt) as signals:
         if crew.is_main:
-            known = read_record(folder / "sweep.json").get("keys", [])
-            write_text(folder / "sweep.json", json.dumps({"format": 1, "keys": sorted({*known, *keys})}) + "\n")
+            sweep.summary.add_keys(keys)
         try:
             composer.hydra.multirun(composer.name, sweep, QUIET + overrides)
+            code = FAILED if not is_grid(config) and sweep.summary.has_failures() else 0  # A search hides them.
         except Failure:  # Hydra raises the first job's once the others have run.
-            failed = True
+            code = FAILED
         except Halted as halt:
-            failed, signals.received = halt.code == FAILED, [*signals.received, halt.code - 128]
+            code = halt.code
         finally:
-            halted = sweep.halted()
             sweep.stop_file.unlink(missing_ok=True)
         if crew.is_main:
             sweep.summary.write()
             say(f"\n{sweep.summary.ranking()}")
-    if signals.first > 0:
+    if (code := 128 + signals.first if signals.first else code) > 128:
         named = [] if config.name is not None else [override("hydra.sweep.dir", folder)]
         crew.say_how_to_continue(*sys.argv[1:], *named)
-        return 128 + signals.first
-    return FAILED if failed or halted or (not grid and sweep.summary.has_failures()) else 0
+    return code
 
 
 class Halted(SystemExit):

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scaffold.files import locked, write_text
+from scaffold.files import locked, strict_json, write_text
 from scaffold.patterns import matches_any
 from scaffold.reports.records import Record, differing_keys, to_csv
 from scaffold.reports.table import cell, to_table
-from scaffold.runs.folder import FREE, RunFolder, read_record
+from scaffold.runs.folder import FORMAT, FREE, RunFolder, read_record
 
 
 @dataclass
@@ -73,6 +73,11 @@ class Summary:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.known: dict[Path, tuple[int, Record]] = {}
+
+    def add_keys(self, keys: list[str]) -> None:
+        """Mark the folder as a sweep over these keys, and over any that an earlier launch swept."""
+        known = read_record(self.folder / "sweep.json").get("keys", [])
+        write_text(self.folder / "sweep.json", strict_json({"format": FORMAT, "keys": sorted({*known, *keys})}) + "\n")
 
     def records(self) -> list[Record]:
         records = []

@@ -7,8 +7,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from scaffold.errors import Mistake, listed
 from scaffold.patterns import matches_any
-from scaffold.runs.check import written
 from scaffold.runs.folder import FREE, RunFolder, flatten
+from scaffold.runs.rules import written
 from scaffold.training.recipe import is_scheduler
 
 LAUNCH_ONLY = ("resume", "stop_at")  # They belong to one launch, so they are saved as null.

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.distributed import is_main
@@ -21,12 +20,14 @@ from scaffold.env import collect_env
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.files import write_text
 from scaffold.runs.changes import accepted_changes, described, differences, lengthens_or_alters, recorded
-from scaffold.runs.check import checked, choose_device, written
+from scaffold.runs.check import checked
+from scaffold.runs.devices import set_up_torch
 from scaffold.runs.folder import CONTENTS, RunFolder, claimed
 from scaffold.runs.logs import log_path, logging_to
 from scaffold.runs.records import Records
+from scaffold.runs.rules import written
 from scaffold.runs.run import Interrupted, Run
-from scaffold.seeding import draw_seed, set_determinism
+from scaffold.seeding import draw_seed
 from scaffold.signals import Signals
 
 log = logging.getLogger(__name__)
@@ -99,17 +100,6 @@ def _execute(job: Job, seat: Seat | None, signals: Signals, stack: ExitStack) ->
         job.train(run)
         status = run.finish()
     return status["best"].get(config.monitor.metric)
-
-
-def set_up_torch(config: DictConfig, threads: int, local_rank: int = 0, processes: int = 1) -> torch.device:
-    set_determinism(config.determinism)
-    # Kernels round by their thread count, which launchers vary with the number of processes.
-    torch.set_num_threads(config.threads or (1 if config.determinism == "exact" else threads))
-    torch.autograd.set_detect_anomaly(config.diagnose.anomaly)
-    device = choose_device(config.device, local_rank, processes)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return device
 
 
 def _inspect(folder: RunFolder, config: DictConfig, origin: dict[str, Any]) -> Records:

@@ -12,8 +12,8 @@ from scaffold.runs import storage
 from scaffold.runs.build import build, build_model, build_source
 from scaffold.runs.check import checked
 from scaffold.runs.checkpoints import find
+from scaffold.runs.devices import set_up_torch
 from scaffold.runs.folder import RunFolder
-from scaffold.runs.job import set_up_torch
 from scaffold.runs.weights import scored_weights
 from scaffold.seeding import generators_kept
 from scaffold.training import evaluate
