@@ -9,7 +9,7 @@ import warnings
 import torch
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torch.utils.data import DataLoader, TensorDataset
 
 from scaffold.datasets.characters import Characters
 from scaffold.datasets.digits import Digits
@@ -34,13 +34,18 @@ class Timer:
         return (ended - began) / (last - first)
 
 
+class AtOnce(TensorDataset):
+    def __getitems__(self, indices):
+        return self[torch.tensor(indices)]
+
+
 def parts(tuned):
     """If `tuned`, the optimizer is fused and the loader indexes a whole batch at once."""
     torch.set_num_threads(1)
     model, data = MLP(64, [128], 10, dropout=0.1), Digits().train
     optimizer = torch.optim.AdamW(model.parameters(), fused=tuned or None)
     if tuned:
-        return model, optimizer, DataLoader(data, None, sampler=BatchSampler(RandomSampler(data), 64, drop_last=True))
+        return model, optimizer, DataLoader(AtOnce(*data.tensors), 64, shuffle=True, drop_last=True, collate_fn=list)
     return model, optimizer, DataLoader(data, 64, shuffle=True, drop_last=True)
 
 
