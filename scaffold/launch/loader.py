@@ -1,12 +1,15 @@
-"""Two mends to how Hydra 1.3 loads configs."""
+"""Mends to how Hydra 1.3 loads configs, and holds on to them."""
 
 import copy
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig
+
+FORGET = "+hydra.callbacks.forget._target_=scaffold.launch.loader.Forget"
 
 # Hydra overlooks a `# @package` line that follows a byte order mark. Mended on import, so in sweep workers too.
 _read_header = ConfigSource._get_header_dict
@@ -32,3 +35,14 @@ class Loader(ConfigLoaderImpl):
         config.hydra.overrides.task = [each.input_line for each in own]
         config.hydra.job.override_dirname = get_overrides_dirname(own, **config.hydra.job.config.override_dirname)
         return config
+
+
+class Forget(Callback):
+    """Hydra keeps two copies of each job's config until the sweep ends, and every job would inherit them."""
+
+    previous: Any = None
+
+    def on_job_end(self, config: DictConfig, job_return: Any, **_: Any) -> None:
+        if self.previous is not None:  # not this job's, which other callbacks may yet read
+            self.previous.cfg = self.previous.hydra_cfg = None
+        self.previous = job_return

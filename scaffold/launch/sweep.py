@@ -24,6 +24,7 @@ from scaffold.errors import Failure, Mistake
 from scaffold.files import locked
 from scaffold.launch.compose import QUIET, Composer, without_hydra
 from scaffold.launch.crew import Crew, override, timeout_of
+from scaffold.launch.loader import FORGET
 from scaffold.launch.naming import job_name
 from scaffold.launch.preflight import is_grid, preflight
 from scaffold.reports.records import find_runs
@@ -48,7 +49,7 @@ def run_sweep(crew: Crew, composer: Composer, overrides: list[str], config: Dict
         if crew.is_main:
             sweep.summary.add_keys(keys)
         try:
-            composer.hydra.multirun(composer.name, sweep, QUIET + overrides)
+            composer.hydra.multirun(composer.name, sweep, [*QUIET, FORGET, *overrides])
             code = FAILED if not is_grid(config) and sweep.summary.has_failures() else 0  # A search hides them.
         except Failure:  # Hydra raises the first job's once the others have run.
             code = FAILED

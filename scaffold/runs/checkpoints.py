@@ -68,10 +68,12 @@ class Checkpoints:
                 write_text(link, self.path(step).name + "\n")
         sync(self.folder)
 
-    def prune(self, keep: int, best: int | None) -> None:
-        for step in self.steps()[:-keep]:
-            if step != best and not (self.path(step) / KEEP).exists():
+    def prune(self, steps: list[int], keep: int, best: int | None) -> list[int]:
+        """Of `steps`, drop all but the newest, the best and the marked. Returns those to look at again."""
+        for step in steps[:-keep]:
+            if step != best and self.path(step).exists() and not (self.path(step) / KEEP).exists():
                 self._discard(self.path(step))
+        return [step for step in steps[:-keep] if step == best] + steps[-keep:]
 
     def clear_leftovers(self) -> None:
         for path in (*self.folder.glob(".writing_*"), *self.folder.glob(".deleting_*")):

@@ -41,6 +41,7 @@ class Keeper:
         self.keep, self.keep_every = config.checkpoint.keep, config.checkpoint.keep_every
         self.saver = Saver(checkpoints, task, config.distributed.timeout)
         self.saved = 0  # the newest step that is saved, or being saved
+        self.prunable = checkpoints.steps()  # listed once, so that milestones do not slow later saves
 
     def restore(self, step: int) -> Progress:
         if self.train.steps < step:
@@ -72,7 +73,8 @@ class Keeper:
             self.checkpoints.point(progress.step, progress.best_step)
             self.records.update(saved=progress.step, best=progress.best)
             if prune:
-                self.checkpoints.prune(self.keep, progress.best_step)
+                steps = sorted({*self.prunable, progress.step})
+                self.prunable = self.checkpoints.prune(steps, self.keep, progress.best_step)
 
     def load(self, step: int) -> bool:
         """Give the task an earlier step's state, if that checkpoint is still sound."""
