@@ -21,6 +21,7 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 from scaffold.distributed import rank, world_size
+from scaffold.signals import STOP_SIGNALS
 from scaffold.training import Task
 
 
@@ -161,7 +162,8 @@ class Tripwire(Task):
             woken, alarm = os.pipe2(os.O_NONBLOCK)
             signal.set_wakeup_fd(alarm)
             Path("dawdling").touch()
-            select.select([woken], [], [])
+            while select.select([woken], [], []) and os.read(woken, 1)[0] not in STOP_SIGNALS:
+                pass  # Slurm may send SIGCONT first.
             signal.set_wakeup_fd(-1)
         elif action == "hang":
             Path(f"hanging{rank()}").touch()

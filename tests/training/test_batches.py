@@ -79,7 +79,9 @@ def test_a_hugging_face_stream_continues_from_its_state():
         if step == 3:
             break
     resumed.load_state_dict(stopped.state_dict())
-    assert samples(resumed, after=3) == [[(4 * step + n) % 10 for n in range(4)] for step in range(3, 9)]
+    whole = samples(stream())  # From its second pass on, the stream reorders its shards.
+    assert samples(resumed, after=3) == whole[3:]
+    assert sorted(n for batch in whole[:5] for n in batch) == sorted([*range(10)] * 2)
 
 
 def test_any_leaf_with_a_to_method_is_moved():
