@@ -11,8 +11,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from benchmarks import loops
-from scaffold.runs.checkpoints import Checkpoints
-from scaffold.runs.saver import Saver
+from scaffold.checkpoint.directory import CheckpointDirectory
+from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
 from scaffold.training import Recipe, Task
 
 
@@ -22,12 +22,12 @@ def measure(way):
     model = torch.nn.ParameterList(torch.randn(3_000_000) for _ in range(50))
     task, room = Task(model, Recipe(partial(torch.optim.SGD, lr=0))), {}
     with tempfile.TemporaryDirectory() as scratch:
-        saver = Saver(Checkpoints(Path(scratch)), task, 60)
+        manager = CheckpointManager(CheckpointDirectory(Path(scratch)), task, keep=3, keep_every=None, timeout=60)
 
         def save(step):
             if way == "ours":
-                saver.save({"task": task.state_dict()}, step, lambda: None, lambda: None)
-                return saver.pending
+                manager.save({"task": task.state_dict()}, SaveRequest(step))
+                return manager.writer.pending
             if way == "dcp.async_save":
                 return dcp.async_save(model.state_dict(), checkpoint_id=f"{scratch}/{step}")
             if way == "torch.save":
@@ -49,5 +49,5 @@ def measure(way):
                 loops.plain(small, optimizer, batches, 100)
                 steps += 100
             lost = time.perf_counter() - resumed - steps * usual
-        saver.close()
+        manager.close()
     return *waits, lost

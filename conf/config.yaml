@@ -30,9 +30,9 @@ batch:
   workers: 0                # loader processes for each split; 0 reads in the training process
 
 every:                      # in steps; the last step does all three, and null means only then
-  log: 10
-  eval: 100
-  save: 200
+  log: 10                   # write the means of the training metrics
+  eval: 100                 # evaluate on the validation split
+  save: 200                 # save a checkpoint
 
 checkpoint:
   keep: 3                   # the newest so many, beside the best

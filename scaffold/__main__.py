@@ -1,3 +1,5 @@
+"""`python -m scaffold` is the `scaffold` command."""
+
 from scaffold.cli import main
 
 if __name__ == "__main__":

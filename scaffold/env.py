@@ -51,9 +51,12 @@ def collect_env() -> str:
 @functools.cache
 def packages() -> dict[str, str]:
     """The version of each installed distribution, as it was when first asked."""
-    found = (each.metadata for each in importlib.metadata.distributions())
-    named = [(each["Name"].lower(), each["Version"]) for each in found if each and "Name" in each]
-    return dict(sorted(dict(reversed(named)).items()))  # the first on the path is the one imported
+    versions: dict[str, str] = {}
+    for distribution in importlib.metadata.distributions():
+        metadata = distribution.metadata
+        if metadata and "Name" in metadata:
+            versions.setdefault(metadata["Name"].lower(), metadata["Version"])  # The first on the path is imported.
+    return dict(sorted(versions.items()))
 
 
 def project_folder() -> Path:

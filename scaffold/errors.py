@@ -19,5 +19,12 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
+    """The names with commas between them; those past `most` are only counted."""
     names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+
+
+def one_line(error: object) -> str:
+    """A message of several lines, with each run of white space made one space."""
+    return " ".join(str(error).split())

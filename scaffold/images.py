@@ -46,6 +46,8 @@ def grid(images: Iterable[Image], columns: int | None = None, padding: int = 1) 
     count, height, width, channels = tiles.shape
     columns = columns or math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)
+    # Each tile gets the border above it and to its left. The sheet then gets the last one below and to its right.
     tiles = np.pad(tiles, [(0, rows * columns - count), (padding, 0), (padding, 0), (0, 0)])
     sheet = tiles.reshape(rows, columns, height + padding, width + padding, channels).swapaxes(1, 2)
-    return np.pad(sheet.reshape(rows * (height + padding), -1, channels), [(0, padding)] * 2 + [(0, 0)])
+    sheet = sheet.reshape(rows * (height + padding), -1, channels)
+    return np.pad(sheet, [(0, padding), (0, padding), (0, 0)])

@@ -10,4 +10,5 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    """Whether any of the patterns `matches` the name."""
     return any(matches(name, pattern) for pattern in patterns)

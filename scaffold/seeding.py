@@ -25,6 +25,7 @@ def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int
 
 
 def draw_seed() -> int:
+    """A new seed from the system's randomness."""
     return secrets.randbits(31)
 
 
@@ -57,10 +58,11 @@ def reseed(*key: int | str, device: torch.device | None = None) -> None:
 @contextmanager
 def generators_kept() -> Iterator[None]:
     """Put the CPU's generators back afterwards, so that a caller's own draws are not disturbed."""
-    states = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         try:
             yield
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -21,6 +21,7 @@ class Signals:
 
     @property
     def first(self) -> int:
+        """The number of the first signal, or 0 if there has been none."""
         return self.received[0] if self.received else 0
 
 
@@ -38,11 +39,11 @@ def catching(impatient: bool = True, on_signal: Callable[[int], None] = lambda _
                 child.kill()
             os._exit(128 + number)
 
-    before = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    previous_handlers = {number: signal.signal(number, note) for number in STOP_SIGNALS}
     try:
         yield signals
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
@@ -59,11 +60,11 @@ def blocked() -> Iterator[None]:
     if sys.platform != "linux":
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 def unblock() -> None:

@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from tests.harness import LAB, ROOT, TRAIN, Process, processes_in
 
-os.environ["PYTHONPATH"] = str(ROOT)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

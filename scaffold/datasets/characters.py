@@ -1,3 +1,5 @@
+"""Any text file, character by character."""
+
 from pathlib import Path
 
 import numpy as np
@@ -25,11 +27,13 @@ class Characters:
             raise Mistake(f"data.path={path}: {error.strerror}.") from error
         if "\0" in text:
             raise Mistake(f"{path} holds NUL characters, so it is not {encoding} text; set data.encoding.")
-        points, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
-        self.alphabet = "".join(map(chr, points))
-        self.vocabulary, self.context = len(self.alphabet), context
+        code_points, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
+        self.alphabet = "".join(map(chr, code_points))
+        self.vocabulary = len(self.alphabet)
+        self.context = context
         cut = int(len(tokens) * (1 - val_share))
-        train, val = torch.from_numpy(tokens[:cut]), torch.from_numpy(tokens[cut:])
+        train = torch.from_numpy(tokens[:cut])
+        val = torch.from_numpy(tokens[cut:])
         if len(train) <= context or len(val) < 2:
             raise Mistake(
                 f"{path} has {len(text)} characters: too few for data.context={context} and a validation split."

@@ -46,13 +46,16 @@ class Augmented(Dataset):
     """Mirrors half of the images, and moves each by up to `shift` pixels."""
 
     def __init__(self, images: Tensor, labels: Tensor, shift: int) -> None:
-        self.padded, self.labels, self.shift = pad(images, [shift] * 4), labels, shift
+        self.padded = pad(images, [shift] * 4)
+        self.labels = labels
+        self.shift = shift
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        top, left = random.randint(0, 2 * self.shift), random.randint(0, 2 * self.shift)
+        top = random.randint(0, 2 * self.shift)
+        left = random.randint(0, 2 * self.shift)
         image = self.padded[index, :, top : top + 28, left : left + 28]
         return image.flip(2) if random.random() < 0.5 else image, self.labels[index]
 
@@ -90,12 +93,15 @@ def _verified(data: bytes, name: str, source: str, zipped: bool) -> bytes:
         raise Mistake(f"{source} is the wrong file: it is not sound gzip.") from error
     if hashlib.sha256(data).hexdigest() == SHA256[name]:
         return data
-    header, each = (8, 1) if "labels" in name else (16, 28 * 28)
-    cut = (
-        data[:3] == b"\0\0\x08"
-        and data[3:4] == bytes([header // 4 - 1])
-        and len(data) < header + each * int.from_bytes(data[4:8])
-    )
-    raise Mistake(
-        f"{source} is cut off." if cut else f"{source} is the wrong file: its checksum is not that of {name}."
-    )
+    if _is_cut_off(data, name):
+        raise Mistake(f"{source} is cut off.")
+    raise Mistake(f"{source} is the wrong file: its checksum is not that of {name}.")
+
+
+def _is_cut_off(data: bytes, name: str) -> bool:
+    """Whether the data begins as the right kind of idx file, but holds fewer samples than its header says."""
+    dimensions = 1 if "labels" in name else 3
+    sample_bytes = 1 if "labels" in name else 28 * 28
+    header_bytes = 4 + 4 * dimensions
+    samples = int.from_bytes(data[4:8])
+    return data[:4] == bytes([0, 0, 8, dimensions]) and len(data) < header_bytes + samples * sample_bytes

@@ -1,4 +1,8 @@
-"""Helpers for several processes. Each also works in one, with no process group."""
+"""Helpers for several processes. Each also works in one process, with no process group.
+
+`world.py` says which rank this is, and `collectives.py` exchanges values. `gradients.py` is data-parallel
+training, `parallel.py` places a module (FSDP too), and `rendezvous.py` is how the ranks find each other.
+"""
 
 from scaffold.distributed.collectives import all_gather, reduce_scalars
 from scaffold.distributed.world import barrier, is_main, main_first, main_only, rank, world_size

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
-from scaffold.distributed.gradients import copy_from_main
+from scaffold.distributed.gradients import broadcast_tensors
 from scaffold.distributed.world import world_size
 from scaffold.errors import Mistake, listed
 
@@ -29,20 +29,22 @@ class Parallel:
 
     @property
     def sharded(self) -> bool:
+        """Whether each rank holds only a part of the parameters."""
         return self.strategy == "fsdp"
 
     def blocks_of(self, module: nn.Module) -> list[nn.Module]:
         """The submodules of the classes that `blocks` names, or else the items of its ModuleLists."""
-        inside = list(module.modules())[1:]
+        submodules = list(module.modules())[1:]
         if self.blocks:
-            return [each for each in inside if type(each).__name__ in self.blocks]
-        lists = [each for each in inside if isinstance(each, nn.ModuleList)]
-        return [item for each in lists for item in each if not isinstance(item, nn.ModuleList | nn.ModuleDict)]
+            return [submodule for submodule in submodules if type(submodule).__name__ in self.blocks]
+        items = [item for submodule in submodules if isinstance(submodule, nn.ModuleList) for item in submodule]
+        return [item for item in items if not isinstance(item, nn.ModuleList | nn.ModuleDict)]
 
     def check(self, model: nn.Module, device: torch.device) -> None:
+        """Raise a Mistake if these settings do not fit the model or the device."""
         if self.sync_batchnorm and world_size() > 1 and device.type != "cuda":
             raise Mistake("distributed.sync_batchnorm works only on CUDA.")
-        classes = sorted({type(each).__name__ for each in model.modules()})
+        classes = sorted({type(module).__name__ for module in model.modules()})
         if absent := set(self.blocks) - set(classes):
             raise Mistake(f"distributed.blocks names {listed(absent)}, but the model has {listed(classes, 20)}.")
         if self.activation_checkpointing and not self.blocks_of(model):
@@ -58,29 +60,30 @@ class Parallel:
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         if self.sharded:
             for unit in (*reversed(blocks), module):
-                fully_shard(unit, mesh=mesh(device), reshard_after_forward=True)
+                fully_shard(unit, mesh=device_mesh(device), reshard_after_forward=True)
             return
         module.to(device)
         if world_size() > 1:
-            copy_from_main([*module.parameters(), *module.buffers()])
+            broadcast_tensors([*module.parameters(), *module.buffers()])
 
 
-def mesh(device: torch.device) -> DeviceMesh:
+def device_mesh(device: torch.device) -> DeviceMesh:
+    """The mesh over which FSDP shards: all ranks, in one dimension."""
     return init_device_mesh(device.type, (world_size(),))
 
 
 def shard_like(value: Any, reference: Any) -> Any:
-    """Cut a whole tensor as `reference` is cut. Anything else passes through."""
+    """This rank's shard of a whole tensor, if `reference` is sharded. Anything else passes through."""
     if isinstance(reference, DTensor) and type(value) is Tensor and value.shape == reference.shape:
         return distribute_tensor(value, reference.device_mesh, reference.placements, src_data_rank=None)
     return value
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_part(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """A tensor put together from its parts. Every rank must call it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

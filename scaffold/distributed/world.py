@@ -12,22 +12,27 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def has_group() -> bool:
+    """Whether a process group exists."""
     return dist.is_available() and dist.is_initialized()
 
 
 def rank() -> int:
+    """This process's number, from 0; also 0 with no process group."""
     return dist.get_rank() if has_group() else 0
 
 
 def world_size() -> int:
+    """The number of processes; 1 with no process group."""
     return dist.get_world_size() if has_group() else 1
 
 
 def is_main() -> bool:
+    """Whether this is rank 0."""
     return rank() == 0
 
 
 def barrier() -> None:
+    """Wait until every rank has called it."""
     if world_size() > 1:
         dist.barrier()
 

@@ -9,19 +9,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-import hydra
-from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from scaffold.distributed.meeting import launched_size, meet
+from scaffold.distributed.rendezvous import external_world_size, rendezvous
 from scaffold.env import project_folder
-from scaffold.errors import Mistake, listed
-from scaffold.launch.compose import QUIET, Composer, lenient_argparse
-from scaffold.launch.crew import Crew, override, timeout_of
-from scaffold.launch.naming import checked_name, launch_name
+from scaffold.errors import Mistake
+from scaffold.launch.compose import QUIET, Composer
+from scaffold.launch.hydra_adapter import parse_command_line, register_resolver
+from scaffold.launch.job_launcher import JobLauncher, distributed_timeout
+from scaffold.launch.naming import checked_name, launch_name, path_override
 from scaffold.launch.sweep import run_sweep
 from scaffold.runs.folder import RunFolder
 from scaffold.runs.job import REFUSED
@@ -33,64 +32,71 @@ from scaffold.signals import catching, die_with_parent
 def launch(train: Callable[[Run], None]) -> NoReturn:
     """Call `train` for the run, or each job of the sweep, that the command line describes. Then exit."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Not every console has every letter.
-    if launched_size():
+    if external_world_size():
         die_with_parent()
-    with lenient_argparse():
-        args = get_args_parser().parse_intermixed_args()
-        if args.help or args.hydra_help or args.info or args.shell_completion:
-            sys.exit(hydra.main(str(project_folder() / "conf"), "config", "1.3")(lambda _: None)())
+    args = parse_command_line(project_folder() / "conf")
     try:
         sys.exit(_launch(train, args))
     except Mistake as error:
         print(error, file=sys.stderr)
         sys.exit(REFUSED)
-    except KeyboardInterrupt:  # before there was anything to save
+    except KeyboardInterrupt:  # It came before there was anything to save.
         sys.exit(128 + signal.SIGINT)
 
 
 def _launch(train: Callable[[Run], None], args: argparse.Namespace) -> int:
-    composer, overrides = Composer(args.config_path, args.config_name, args.config_dir), args.overrides
+    """Returns the exit status."""
+    composer = Composer(args.config_path, args.config_name, args.config_dir)
+    overrides = args.overrides
     parsed = composer.parse(overrides)
-    if not args.multirun and any(each.is_sweep_override() for each in parsed):
+    if not args.multirun and any(override.is_sweep_override() for override in parsed):
         raise Mistake(r"A value with commas is a sweep, which needs -m. Write a list as [a,b], and text as \'a,b\'.")
-    resumed = _resumed(parsed, args.multirun)
+    resumed = _resumed_folder(parsed, args.multirun)
     if resumed:
-        overrides = composer.rebase(resumed, overrides)
+        overrides = composer.start_from(resumed, overrides)
     import_paths = _import_paths(args.config_dir, resumed)
     add_import_paths(import_paths)
     config = composer.compose(overrides, RunMode.MULTIRUN if args.multirun else RunMode.RUN)
     if args.cfg:
         composer.hydra.show_cfg(composer.name, overrides, args.cfg, args.package, args.resolve)
         return 0
-    if absent := [key for key in ("name", "resume", "writers") if key not in config]:
-        raise Mistake(f"The primary config has no {listed(absent)}; start it from a copy of conf/config.yaml.")
 
-    seat, _store = meet(timeout_of(config)) if launched_size() else (None, None)
-    crew = Crew(train, composer.declared, import_paths, seat)
-    name = checked_name(launch_name(seat) if config.name is None else config.name)
-    OmegaConf.register_new_resolver("name_or_time", lambda _: name, replace=True)
-    sweeping = args.multirun or config.hydra.mode == RunMode.MULTIRUN
-    with _leaving_nothing_empty(folder := _destination(config, sweeping, resumed)):
-        return run_sweep(crew, composer, overrides, config, folder) if sweeping else _run_one(crew, composer, overrides)
+    rank_info = None
+    if external_world_size():
+        rank_info, _store_server = rendezvous(distributed_timeout(config))
+    launcher = JobLauncher(train, composer.own_keys, import_paths, rank_info)
+    name = checked_name(launch_name(rank_info) if config.name is None else config.name)
+    register_resolver("name_or_time", lambda _name: name)
+    is_sweep = args.multirun or config.hydra.mode == RunMode.MULTIRUN
+    folder = _output_folder(config, is_sweep, resumed)
+    with _created_and_removed_if_empty(folder):
+        if is_sweep:
+            return run_sweep(launcher, composer, overrides, config, folder)
+        return _run_one(launcher, composer, overrides)
 
 
-def _resumed(overrides: list[Override], sweeping: bool) -> RunFolder | None:
-    path = {each.key_or_group: each.value() for each in overrides}.get("resume")
-    if path is not None and sweeping:
+def _resumed_folder(overrides: list[Override], is_sweep: bool) -> RunFolder | None:
+    path = {override.key_or_group: override.value() for override in overrides}.get("resume")
+    if path is None:
+        return None
+    if is_sweep:
         raise Mistake("resume= continues one run. To continue a sweep, repeat its command with the same name=.")
-    return None if path is None else RunFolder.existing(str(path).replace(r"\${", "${"))
+    return RunFolder.existing(str(path).replace(r"\${", "${"))
 
 
 def _import_paths(config_dir: str | None, resumed: RunFolder | None) -> list[str]:
     """Where the modules that `_target_`s name may be."""
-    beside = [Path(config_dir).resolve(), Path(config_dir).resolve().parent] if config_dir else []
-    earlier = resumed.status().get("import_paths", []) if resumed else []
-    return list(dict.fromkeys(map(str, (Path.cwd(), *beside, *earlier))))
+    paths = [Path.cwd()]
+    if config_dir:
+        paths += [Path(config_dir).resolve(), Path(config_dir).resolve().parent]
+    if resumed:
+        paths += resumed.status().get("import_paths", [])
+    return list(dict.fromkeys(map(str, paths)))
 
 
-def _destination(config: DictConfig, sweeping: bool, resumed: RunFolder | None) -> Path:
+def _output_folder(config: DictConfig, is_sweep: bool, resumed: RunFolder | None) -> Path:
     try:
-        folder = Path(config.hydra.sweep.dir if sweeping else config.hydra.run.dir).absolute()
+        folder = Path(config.hydra.sweep.dir if is_sweep else config.hydra.run.dir).absolute()
     except OmegaConfBaseException as error:
         raise Mistake(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     if not resumed and config.resume is not None:
@@ -100,22 +106,22 @@ def _destination(config: DictConfig, sweeping: bool, resumed: RunFolder | None) 
     return folder
 
 
-def _run_one(crew: Crew, composer: Composer, overrides: list[str]) -> int:
-    def job_function(config: DictConfig) -> int:
-        job = crew.job(config)
-        outcome = crew.run(job, signals)
+def _run_one(launcher: JobLauncher, composer: Composer, overrides: list[str]) -> int:
+    def run_job(config: DictConfig) -> int:
+        job = launcher.current_job(config)
+        outcome = launcher.run(job, signals)
         if outcome.interrupted:
-            crew.say_how_to_continue(override("resume", job.folder))
+            launcher.say_how_to_continue(path_override("resume", job.folder))
         return outcome.code
 
     with catching() as signals:
-        return composer.hydra.run(composer.name, job_function, QUIET + overrides).return_value
+        return composer.hydra.run(composer.name, run_job, QUIET + overrides).return_value
 
 
 @contextmanager
-def _leaving_nothing_empty(folder: Path) -> Iterator[None]:
-    """Hydra makes a job's folder before the job can find a mistake in its config."""
-    absent = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
+def _created_and_removed_if_empty(folder: Path) -> Iterator[None]:
+    """Hydra makes a job's folder before the job can find a mistake in its config, and a mistake must leave nothing."""
+    created = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -123,6 +129,6 @@ def _leaving_nothing_empty(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        for each in absent:
+        for path in created:
             with suppress(OSError):
-                each.rmdir()
+                path.rmdir()

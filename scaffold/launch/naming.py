@@ -9,25 +9,28 @@ from datetime import datetime
 from pathlib import Path, PurePath
 from typing import Any
 
-from scaffold.distributed.meeting import Seat
+from scaffold.distributed.rendezvous import RankInfo
 from scaffold.errors import Mistake
 from scaffold.files import write_text
 
-LONGEST = 80
+LONGEST_WORDS = 80  # characters of a job's name, before its digest
 
 
-def launch_name(seat: Seat | None) -> str:
+def launch_name(rank_info: RankInfo | None) -> str:
     """`<date>/<time>-<token>`: new for each launch, but the same on all its ranks and after its restarts."""
     name = f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{secrets.token_hex(2)}"
-    if "SLURM_JOB_ID" in os.environ and (seat is None or seat.rank == 0):
-        name = _kept_across_requeues(name)
-    if seat is None:
+    is_main = rank_info is None or rank_info.rank == 0
+    if "SLURM_JOB_ID" in os.environ and is_main:
+        name = _first_name_of_slurm_job(name)
+    if rank_info is None:
         return name
-    store = seat.store(lasting=True)  # torchrun keeps it across restarts
-    return (store.compare_set("folder", "", name) if seat.rank == 0 else store.get("folder")).decode()
+    store = rank_info.lasting_store()
+    agreed = store.compare_set("folder", "", name) if is_main else store.get("folder")
+    return agreed.decode()
 
 
 def checked_name(name: Any) -> str:
+    """The `name` key as text, or a Mistake if it leads out of outputs/."""
     path = PurePath(str(name))
     if path.anchor or ".." in path.parts or not path.parts:
         raise Mistake(f"name={name} is not a folder inside outputs/; for one elsewhere, set hydra.run.dir.")
@@ -36,13 +39,26 @@ def checked_name(name: Any) -> str:
 
 def job_name(values: dict[str, Any]) -> str:
     """Such as `lr-0.001_seed-0_5d41402a`. The words are for reading; the digest keeps names distinct."""
-    exact = sorted((key, int(v) if isinstance(v, float) and v.is_integer() else v) for key, v in values.items())
-    words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in exact) or "job"
-    return f"{re.sub(r'[^A-Za-z0-9._-]+', '-', words)[:LONGEST].strip('.-')}_{_digest(exact)}"
+    pairs = []
+    for key in sorted(values):
+        is_whole_float = isinstance(values[key], float) and values[key].is_integer()  # 1e3 and 1000 are one job.
+        pairs.append((key, int(values[key]) if is_whole_float else values[key]))
+    words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in pairs) or "job"
+    safe_words = re.sub(r"[^A-Za-z0-9._-]+", "-", words)[:LONGEST_WORDS].strip(".-")
+    return f"{safe_words}_{_digest(pairs)}"
 
 
-def _kept_across_requeues(name: str) -> str:
-    """A requeued job shares only its id and the disk with its earlier self, so the name waits on the disk."""
+def path_override(key: str, path: Path) -> str:
+    """`key=path`, quoted if Hydra would otherwise read a part of the path as syntax."""
+    text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    if re.fullmatch(r"[A-Za-z0-9/._-]*", text):
+        return f"{key}={text}"
+    escaped = text.replace("'", r"\'").replace("${", r"\${")
+    return f"{key}='{escaped}'"
+
+
+def _first_name_of_slurm_job(name: str) -> str:
+    """A requeued job shares only its id and the disk with its earlier self, so its name is kept in a file."""
     note = Path("outputs", ".slurm", f"{os.environ['SLURM_JOB_ID']}-{_digest(sys.argv)}")
     if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and note.exists():
         return note.read_text()

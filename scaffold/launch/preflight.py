@@ -1,61 +1,66 @@
 """Finding the mistakes in every point of a sweep before its first job."""
 
-import json
 from functools import partial
 from pathlib import Path
 
 import torch
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.config.check import checked
 from scaffold.errors import Mistake
 from scaffold.launch.compose import Composer, as_job
-from scaffold.launch.crew import Crew, prepare_to_fork
-from scaffold.launch.supervise import supervise
-from scaffold.runs.build import build, rehearse
-from scaffold.runs.check import checked
+from scaffold.launch.hydra_adapter import grid_points
+from scaffold.launch.job_launcher import JobLauncher, prepare_to_fork
+from scaffold.launch.supervisor import supervise
+from scaffold.runs.build import build, check_before_training
 from scaffold.runs.devices import choose_device
 from scaffold.runs.job import REFUSED, Outcome
 from scaffold.runs.stored import add_import_paths
 
-# Points that agree in these are built only once: building every point could take as long as training it.
-BUILT_BY = ("data", "monitor", "init_from", "init_skip", "freeze", "device", "task._target_", "model._target_")
+# Points that agree in these keys are built only once: building every point could take as long as training it.
+BUILD_KEYS = ("data", "monitor", "init_from", "init_skip", "freeze", "device", "task._target_", "model._target_")
 
 
 def is_grid(sweep: DictConfig) -> bool:
+    """Whether the sweep's points are known in advance, as opposed to picked by a search."""
     return "BasicSweeper" in sweep.hydra.sweeper._target_
 
 
-def preflight(crew: Crew, composer: Composer, sweep: DictConfig, overrides: list[str]) -> list[str]:
+def preflight(launcher: JobLauncher, composer: Composer, sweep: DictConfig, overrides: list[str]) -> list[str]:
     """The swept keys, or a Mistake. Of a search, only what all its points share can be checked."""
-    searched = [f"{key}={value}" for key, value in (sweep.hydra.sweeper.get("params") or {}).items()]
-    parsed = [each for each in composer.parse(searched + overrides) if not each.is_hydra_override()]
-    keys = sorted({each.key_or_group for each in parsed if each.is_sweep_override()})
-    if "name" in keys:
+    from_files = [f"{key}={value}" for key, value in (sweep.hydra.sweeper.get("params") or {}).items()]
+    parsed = [override for override in composer.parse(from_files + overrides) if not override.is_hydra_override()]
+    swept_keys = sorted({override.key_or_group for override in parsed if override.is_sweep_override()})
+    if "name" in swept_keys:
         raise Mistake("name= names the whole sweep, so it cannot be swept.")
-    known = [each for each in parsed if is_grid(sweep) or not each.is_sweep_override()]
-    with composer.explaining([]):
-        [points] = BasicSweeper.split_arguments(known, None)
+    if not is_grid(sweep):
+        parsed = [override for override in parsed if not override.is_sweep_override()]
+    with composer.short_errors([]):
+        points = grid_points(parsed)
     prepare_to_fork()
-    if (outcome := supervise(partial(_check, crew, composer, sweep, points), [None], lambda: 0)).code:
+    # In a child process, because checking imports the user's code and may touch the GPU.
+    outcome = supervise(partial(_check_points, launcher, composer, sweep, points), [None], stop_signal=lambda: 0)
+    if outcome.code:
         raise Mistake(outcome.message)
-    return keys
+    return swept_keys
 
 
-def _check(crew: Crew, composer: Composer, sweep: DictConfig, points: list[list[str]], *_: object) -> Outcome:
-    """Meant for a child process, since it imports the user's code and may touch the GPU."""
-    add_import_paths(crew.import_paths)
+def _check_points(
+    launcher: JobLauncher, composer: Composer, sweep: DictConfig, points: list[list[str]], *_: object
+) -> Outcome:
+    add_import_paths(launcher.import_paths)
     setup_globals()
-    seen, build_too = set(), crew.seat is None and "submitit" not in sweep.hydra.launcher._target_  # on this machine
+    jobs_run_here = launcher.rank_info is None and "submitit" not in sweep.hydra.launcher._target_
+    built = set()
     for point in points:
         try:
             config = as_job(composer.compose_job(sweep, point), Path.cwd())
-            config = checked(config, crew.declared, crew.processes(config))
-            identity = json.dumps([str(OmegaConf.select(config, key)) for key in BUILT_BY])
-            if build_too and identity not in seen:
-                seen.add(identity)
-                _build(config)
+            config = checked(config, launcher.own_keys, launcher.processes(config))
+            build_values = tuple(str(OmegaConf.select(config, key)) for key in BUILD_KEYS)
+            if jobs_run_here and build_values not in built:
+                built.add(build_values)
+                _try_building(config)
         except Mistake as error:
             return Outcome(REFUSED, message=f"{error}\n(in the job with {' '.join(point) or 'no overrides'})")
         except Exception:  # An error in the user's code is that job's failure, with its traceback in its log.
@@ -63,9 +68,10 @@ def _check(crew: Crew, composer: Composer, sweep: DictConfig, points: list[list[
     return Outcome()
 
 
-def _build(config: DictConfig) -> None:
+def _try_building(config: DictConfig) -> None:
     config.seed = max(config.seed or 0, 0)
-    config.compile, config.distributed.strategy = False, "ddp"
-    device = choose_device(config.device, 0, 1)
+    config.compile = False
+    config.distributed.strategy = "ddp"
+    device = choose_device(config.device, local_rank=0, processes=1)
     task, data = build(config, torch.device("cpu") if config.distributed.nproc > 1 else device, fresh=True)
-    rehearse(task, data, config.monitor.metric)
+    check_before_training(task, data, config.monitor.metric)

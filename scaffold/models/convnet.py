@@ -1,3 +1,5 @@
+"""A small convolutional classifier."""
+
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -24,6 +26,7 @@ class ConvNet(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # 1.7 times as fast on a CPU
 
     def forward(self, images: Tensor) -> Tensor:
+        """From N×C×H×W images to N×classes logits."""
         for block in self.blocks:
             images = block(images)
         return self.head(self.neck(images))

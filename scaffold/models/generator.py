@@ -1,3 +1,5 @@
+"""The generator of the GAN example."""
+
 from torch import nn
 
 

@@ -1,3 +1,5 @@
+"""A multilayer perceptron."""
+
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -9,5 +11,7 @@ class MLP(nn.Sequential):
 
     def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, dropout: float = 0.0) -> None:
         sizes = [inputs, *hidden]
-        layers = [each for a, b in pairwise(sizes) for each in (nn.Linear(a, b), nn.ReLU(), nn.Dropout(dropout))]
+        layers: list[nn.Module] = []
+        for before, after in pairwise(sizes):
+            layers += [nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)]
         super().__init__(nn.Flatten(), *layers, nn.Linear(sizes[-1], outputs))

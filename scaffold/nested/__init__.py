@@ -1,4 +1,7 @@
-"""Functions over nested containers of tensors."""
+"""Functions over nested containers of tensors.
+
+`tree.py` is the one traversal, `convert.py` changes leaves with it, and `merge.py` is `gather`.
+"""
 
 from scaffold.nested.convert import detach, to_device, to_float, to_numpy, to_tensor
 from scaffold.nested.merge import gather

@@ -65,14 +65,14 @@ def to_float(x: Any) -> Any:
 def floats(numbers: Sequence[Any]) -> list[float]:
     """Floats from numbers and 0-d tensors, with one sync for each device."""
     numbers = list(numbers)
-    elsewhere = defaultdict(list)
+    indices_by_device = defaultdict(list)
     for index, number in enumerate(numbers):
         if isinstance(number, torch.Tensor):
             if number.is_cpu:
                 numbers[index] = number.item()
             else:
-                elsewhere[number.device].append(index)
-    for device, indices in elsewhere.items():
+                indices_by_device[number.device].append(index)
+    for device, indices in indices_by_device.items():
         widest = torch.float32 if device.type == "mps" else torch.float64
         fetched = torch.stack([numbers[index].to(widest) for index in indices]).tolist()
         for index, number in zip(indices, fetched, strict=True):

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from scaffold.nested.convert import Device
 from scaffold.nested.tree import Attribute, Node, Path, attributes, check_depth, gather_rule, spell, split
+from scaffold.torch_adapter import was_made_from_probs
 
 PLAIN = (str, bytes, numbers.Number, np.generic, enum.Enum)
 
@@ -56,13 +57,13 @@ class _Gather:
         if isinstance(first, torch.Tensor | np.ndarray):
             return self.join(items, path)
         if isinstance(first, PackedSequence):
-            sequences = [each for item in items for each in unpack_sequence(item)]
+            sequences = [sequence for item in items for sequence in unpack_sequence(item)]
             device = first.data.device if self.device is None else self.device
-            return pack_sequence([each.to(device) for each in sequences], enforce_sorted=False)
+            return pack_sequence([sequence.to(device) for sequence in sequences], enforce_sorted=False)
         if isinstance(first, Distribution):
             return self.distribution(items, path)
-        if isinstance(first, list) and all(isinstance(each, PLAIN) for item in items for each in item):
-            return [each for item in items for each in item]
+        if isinstance(first, list) and all(isinstance(entry, PLAIN) for item in items for entry in item):
+            return [entry for item in items for entry in item]
         nodes = [node for item in items if (node := _fields(item))]
         if not nodes:
             return items
@@ -70,9 +71,8 @@ class _Gather:
         if isinstance(first, list | tuple):
             _require_same([len(item) for item in items], path, "has length")
         _require_same([sorted(map(repr, node.children)) for node in nodes], path, "has keys")
-        return nodes[0].rebuild(
-            {key: self.merge([n.children[key] for n in nodes], (*path, key)) for key in nodes[0].children}
-        )
+        merged = {key: self.merge([node.children[key] for node in nodes], (*path, key)) for key in nodes[0].children}
+        return nodes[0].rebuild(merged)
 
     def join(self, items: list[Any], path: Path) -> Any:
         # `torch.tensor([])` is how an empty batch is usually written, whatever the others' shape and dtype.
@@ -87,10 +87,12 @@ class _Gather:
             others = [[*part.shape[:dim], "*", *part.shape[dim + 1 :]] for part in parts]
             _require_same(others, path, "has shape", present, " Pass pad_value= to pad them.")
         else:
-            parts = [self.pad(part, np.max([each.shape for each in parts], 0), dim) for part in parts]
+            largest = np.max([part.shape for part in parts], 0)
+            parts = [self.pad(part, largest, dim) for part in parts]
         if isinstance(parts[0], np.ndarray):
             return np.concatenate(parts, dim)
-        return torch.cat([part.to(parts[0].device if self.device is None else self.device) for part in parts], dim)
+        device = parts[0].device if self.device is None else self.device
+        return torch.cat([part.to(device) for part in parts], dim)
 
     def pad(self, part: Any, shape: np.ndarray, dim: int) -> Any:
         widths = [(0, 0 if axis == dim else int(size - part.shape[axis])) for axis, size in enumerate(shape)]
@@ -99,27 +101,32 @@ class _Gather:
         return torch.nn.functional.pad(part, [n for pair in reversed(widths) for n in pair], value=self.pad_value)
 
     def distribution(self, items: list[Any], path: Path) -> Distribution:
-        first, batch_dims = items[0], len(items[0].batch_shape)
+        first = items[0]
+        batch_dims = len(first.batch_shape)
         within = replace(self, dim=self.dim % batch_dims if batch_dims else 0)
         arguments = {}
         for argument, name in _parameters(first).items():
-            values, here = [getattr(item, name) for item in items], (*path, Attribute(name))
+            values = [getattr(item, name) for item in items]
+            here = (*path, Attribute(name))
             if not isinstance(values[0], torch.Tensor | Distribution) or name == "temperature":
                 _require_same(values, here, "is")
                 arguments[argument] = values[0]
                 continue
             if not batch_dims:  # Each is a single sample's, so together they make the batch dimension.
-                values = [v.expand((1, *v.batch_shape)) if isinstance(v, Distribution) else v[None] for v in values]
+                values = [_with_batch_dimension(value) for value in values]
             arguments[argument] = within.merge(values, here)
         return type(first)(**arguments)
+
+
+def _with_batch_dimension(value: Any) -> Any:
+    return value.expand((1, *value.batch_shape)) if isinstance(value, Distribution) else value[None]
 
 
 def _parameters(distribution: Distribution) -> dict[str, str]:
     """The constructor arguments that rebuild a distribution, and the attribute that holds each."""
     arguments = set(inspect.signature(type(distribution)).parameters) - {"validate_args"}
     if {"probs", "logits"} <= arguments:  # Keep the one it was made from: converting loses precision.
-        from_probs = getattr(distribution, "_param", None) is distribution.probs  # type: ignore[attr-defined]
-        arguments.remove("logits" if from_probs else "probs")
+        arguments.remove("logits" if was_made_from_probs(distribution) else "probs")
     if "scale_tril" in arguments:
         arguments -= {"covariance_matrix", "precision_matrix"}
     return {name: "base_dist" if name == "base_distribution" else name for name in sorted(arguments)}
@@ -147,7 +154,7 @@ def _at(index: int, path: Path) -> str:
 def _require_same(
     found: list[Any], path: Path, verb: str, indices: Iterable[int] | None = None, advice: str = ""
 ) -> None:
-    shown = [f"[{', '.join(map(str, each))}]" if isinstance(each, list) else each for each in found]
+    shown = [f"[{', '.join(map(str, value))}]" if isinstance(value, list) else value for value in found]
     (first, expected), *rest = zip(indices or range(len(found)), shown, strict=True)
     for index, value in rest:
         if value != expected:

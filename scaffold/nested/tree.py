@@ -22,6 +22,8 @@ class Attribute(str):
 
 
 class Node(NamedTuple):
+    """A container taken apart: its children by key, and a function that builds one like it from other children."""
+
     children: dict[Any, Any]
     rebuild: Callable[[dict[Any, Any]], Any]
 
@@ -38,16 +40,19 @@ def spell(root: str, path: Path) -> str:
 
 
 def check_depth(root: str, path: Path) -> None:
+    """Raise a ValueError if a path is so long that the structure probably holds a cycle."""
     if len(path) >= MAX_DEPTH:
         raise ValueError(f"{spell(root, path[:4])}… holds a cycle, or nests more than {MAX_DEPTH} deep.")
 
 
 def attributes(value: Any, names: Iterable[str]) -> Node:
+    """An object as a container of the attributes that `names` lists."""
+
     def rebuild(children: dict[Any, Any]) -> Any:
-        twin = copy.copy(value)  # The constructor would recompute fields, or refuse init=False ones.
+        clone = copy.copy(value)  # The constructor would recompute fields, or refuse init=False ones.
         for name, child in children.items():
-            object.__setattr__(twin, str(name), child)
-        return twin
+            object.__setattr__(clone, str(name), child)
+        return clone
 
     return Node({Attribute(name): getattr(value, name) for name in names if hasattr(value, name)}, rebuild)
 
@@ -74,10 +79,10 @@ def _mapping(value: Any) -> Node:
     def rebuild(children: dict[Any, Any]) -> Any:
         if not isinstance(value, dict | UserDict):
             return type(value)(children)
-        twin = copy.copy(value)  # keeps a default_factory, a state dict's _metadata and the like
+        clone = copy.copy(value)  # keeps a default_factory, a state dict's _metadata and the like
         for key, child in children.items():
-            twin[key] = child
-        return twin
+            clone[key] = child
+        return clone
 
     return Node(dict(value.items()), rebuild)
 
@@ -87,8 +92,9 @@ def _packed(value: Any) -> Node:
     def rebuild(children: dict[Any, Any]) -> PackedSequence:
         data = children["data"]  # batch_sizes stays on the CPU; the indices follow the data
         device = data.device if isinstance(data, torch.Tensor) else "cpu"
-        indices = (each if each is None else each.to(device) for each in value[2:])
-        return value._make([data, value.batch_sizes, *indices])
+        orders = (value.sorted_indices, value.unsorted_indices)
+        moved = [None if order is None else order.to(device) for order in orders]
+        return value._make([data, value.batch_sizes, *moved])
 
     return Node({Attribute("data"): value.data}, rebuild)
 
@@ -98,6 +104,7 @@ split.register(torch.Size, lambda _: None)
 
 @functools.singledispatch
 def gather_rule(value: Any) -> Callable[[list[Any]], Any] | None:
+    """The function that `register` was given for merging instances of this value's class, if any."""
     return None
 
 
@@ -115,6 +122,7 @@ def register(
 
 
 def map_with_path(fn: Callable[[Path, Any], Any], x: Any, path: Path = ()) -> Any:
+    """A structure like `x`, with `fn(path, leaf)` in the place of each leaf."""
     node = split(x)
     if node is None:
         return fn(path, x)

@@ -1,4 +1,4 @@
-"""`scaffold report`: one HTML page that needs nothing beside it."""
+"""The report: one HTML page that needs nothing beside it."""
 
 import base64
 import io
@@ -12,11 +12,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scaffold.reports.records import Record, columns
+from scaffold.reports.records import Record
 from scaffold.reports.summary import Point, monitored, ranked, swept_keys
-from scaffold.reports.table import cell
+from scaffold.reports.table import cell, columns
 
-SHOWN = 8  # configs, best first, that get curves and images
+SHOWN = 8  # How many configs, best first, get curves and images.
 STYLE = """
 body { font: 15px/1.4 system-ui, sans-serif; color: #222; max-width: 1260px; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse } th, td { padding: .3em 1em; text-align: left; border-bottom: 1px solid #ddd }
@@ -26,13 +26,15 @@ figure { margin: 0; width: 290px; overflow-wrap: anywhere } figure img { width: 
 
 
 def page(folder: Path, records: list[Record]) -> str:
-    keys, (metric, _) = swept_keys(folder, records), monitored(records)
+    """The HTML of the report on these runs, which were found in `folder`."""
+    keys = swept_keys(folder, records)
+    metric, _ = monitored(records)
     points = ranked(records, keys)
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         sections = {
             "Ranking": _table(points, metric),
             "Curves: the mean over seeds, in a band of one standard deviation": _curves(points[:SHOWN]),
-            f"Best {metric} against each swept key": "".join(_against(key, records, metric) for key in keys),
+            f"Best {metric} against each swept key": "".join(_scatter(key, records, metric) for key in keys),
             "Latest images": "".join(map(_images, points[:SHOWN])),
         }
     body = "".join(f"<h2>{escape(title)}</h2><section>{html}</section>" for title, html in sections.items() if html)
@@ -43,43 +45,55 @@ def page(folder: Path, records: list[Record]) -> str:
 
 def _table(points: list[Point], metric: str) -> str:
     rows = [{"rank": rank, **point.row(metric)} for rank, point in enumerate(points, 1)]
-    head = "".join(f"<th>{escape(name)}</th>" for name in columns(rows))
-    body = ("".join(f"<td>{escape(cell(value))}</td>" for value in row.values()) for row in rows)
-    return "<table>" + "".join(f"<tr>{cells}</tr>" for cells in (head, *body)) + "</table>"
+    lines = ["".join(f"<th>{escape(name)}</th>" for name in columns(rows))]
+    for row in rows:
+        lines.append("".join(f"<td>{escape(cell(value))}</td>" for value in row.values()))
+    return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
 def _curves(points: list[Point]) -> str:
+    """A plot for each metric, with a line for each point."""
     plots: dict[str, Axes] = {}
     for rank, point in enumerate(points):
-        curves = []
-        for run in point.runs:
-            with suppress(ValueError, KeyError, AttributeError):  # A damaged file costs only its own curves.
-                curves.append(run.folder.curves())
-        for name in {name for each in curves for name in each if not name.startswith(("perf/", "test/"))}:
-            steps = sorted({step for each in curves for step, value in each.get(name, {}).items() if value is not None})
-            values = np.array([[each.get(name, {}).get(step) for step in steps] for each in curves], dtype=float)
-            mean, std = np.nanmean(values, 0), np.nanstd(values, 0)
-            axes = plots[name] = plots.get(name) or _axes("step", name)
-            axes.plot(steps, mean, color=f"C{rank}", marker="." if len(steps) < 30 else "", label=_label(point)[:50])
-            axes.fill_between(steps, mean - std, mean + std, color=f"C{rank}", alpha=0.2, linewidth=0)
-    for axes in plots.values() if len(points) > 1 else ():
-        axes.legend(fontsize=8, frameon=False)
-    return "".join(_embed(plots[name]) for name in sorted(plots, key=lambda name: (not name.startswith("val/"), name)))
+        for name, seeds in _curves_by_metric(point).items():
+            steps = sorted({step for curve in seeds for step, value in curve.items() if value is not None})
+            values = np.array([[curve.get(step) for step in steps] for curve in seeds], dtype=float)
+            mean = np.nanmean(values, 0)
+            std = np.nanstd(values, 0)
+            if name not in plots:
+                plots[name] = _axes("step", name)
+            marker = "." if len(steps) < 30 else ""
+            plots[name].plot(steps, mean, color=f"C{rank}", marker=marker, label=_label(point)[:50])
+            plots[name].fill_between(steps, mean - std, mean + std, color=f"C{rank}", alpha=0.2, linewidth=0)
+    if len(points) > 1:
+        for axes in plots.values():
+            axes.legend(fontsize=8, frameon=False)
+    validation_first = sorted(plots, key=lambda name: (not name.startswith("val/"), name))
+    return "".join(_embed(plots[name]) for name in validation_first)
 
 
-def _against(key: str, records: list[Record], metric: str) -> str:
-    scored = [each for each in records if each.status == "finished" and each.score is not None]
-    values: list[Any] = [each.value(key) for each in scored]
-    if not values:
+def _curves_by_metric(point: Point) -> dict[str, list[dict[int, float | None]]]:
+    """For each training and validation metric, the curve of each seed."""
+    found: dict[str, list[dict[int, float | None]]] = {}
+    for run in point.runs:
+        with suppress(ValueError, KeyError, AttributeError):  # A damaged file costs only its own curves.
+            for name, curve in run.folder.curves().items():
+                if not name.startswith(("perf/", "test/")):
+                    found.setdefault(name, []).append(curve)
+    return found
+
+
+def _scatter(key: str, records: list[Record], metric: str) -> str:
+    """Each finished run's score against its value of one key."""
+    scored = [record for record in records if record.status == "finished" and record.score is not None]
+    if not scored:
         return ""
+    values: list[Any] = [record.value(key) for record in scored]
+    scores = np.array([record.score for record in scored])
+    is_numeric = all(type(value) in (int, float) for value in values) and key != "seed"
     axes = _axes(key, metric)
-    numeric = all(type(each) in (int, float) for each in values) and key != "seed"
-    axes.scatter(
-        values if numeric else [cell(each)[:20] for each in values],
-        np.array([each.score for each in scored]),
-        alpha=0.7,
-    )
-    if numeric and min(values) > 0 and max(values) >= 10 * min(values):
+    axes.scatter(values if is_numeric else [cell(value)[:20] for value in values], scores, alpha=0.7)
+    if is_numeric and min(values) > 0 and max(values) >= 10 * min(values):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
@@ -87,13 +101,12 @@ def _against(key: str, records: list[Record], metric: str) -> str:
 
 
 def _images(point: Point) -> str:
-    root = point.runs[0].folder.path / "images"
-    inside = (
-        path
-        for path in sorted(root.rglob("*.png"))
-        if path.resolve().is_relative_to(point.runs[0].folder.path.resolve())
-    )
-    latest = {path.parent.relative_to(root).as_posix(): path for path in inside}
+    """The latest image of each tag, from the point's first seed."""
+    folder = point.runs[0].folder.path
+    latest = {}
+    for path in sorted((folder / "images").rglob("*.png")):
+        if path.resolve().is_relative_to(folder.resolve()):  # A link must not bring another file into the page.
+            latest[path.parent.relative_to(folder / "images").as_posix()] = path
     return "".join(
         f"<figure>{_img(path.read_bytes(), 'png', tag)}"
         f"<figcaption>{escape(tag)}, step {escape(path.stem.lstrip('0'))}<br>"
@@ -111,7 +124,8 @@ def _axes(x: str, title: str) -> Axes:
 
 
 def _embed(axes: Any) -> str:
-    axes.figure.savefig(picture := io.BytesIO(), format="svg")
+    picture = io.BytesIO()
+    axes.figure.savefig(picture, format="svg")
     return _img(picture.getvalue(), "svg+xml", f"{axes.get_title()} against {axes.get_xlabel()}")
 
 

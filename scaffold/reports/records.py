@@ -1,15 +1,14 @@
-"""Runs as rows."""
+"""Finding run folders, and reading each into a record."""
 
-import csv
-import io
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from scaffold.config.dotted import flatten
 from scaffold.errors import Mistake
-from scaffold.runs.folder import RunFolder, flatten
+from scaffold.runs.folder import RunFolder
 
 
 @dataclass
@@ -27,19 +26,32 @@ class Record:
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Record":
+        """A folder's record. One that cannot be read has the status "damaged", and the reason as its `error`."""
         try:
-            in_use = folder.in_use()  # asked first, so that a run that ends meanwhile does not look killed
-            config, status = flatten(folder.config()), folder.status()
-            state = status["status"] if in_use or status["status"] != "running" else "interrupted"
-            metrics, best = ({key: _number(each) for key, each in status[name].items()} for name in ("metrics", "best"))
-            if not config:
-                raise Mistake("config.yaml is missing.")
-            choices = dict(status.get("choices", {}))
-            return cls(folder, str(state), int(status["step"]), config, choices, metrics, best, status.get("error", ""))
+            return cls._read(folder)
         except KeyError as error:
             return cls(folder, error=f"status.json is missing, or has no {error}.")
         except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
             return cls(folder, error=str(error))
+
+    @classmethod
+    def _read(cls, folder: RunFolder) -> "Record":
+        in_use = folder.in_use()  # asked first, so that a run that ends meanwhile does not look killed
+        config = flatten(folder.config())
+        status = folder.status()
+        was_killed = status["status"] == "running" and not in_use
+        if not config:
+            raise Mistake("config.yaml is missing.")
+        return cls(
+            folder,
+            status="interrupted" if was_killed else str(status["status"]),
+            step=int(status["step"]),
+            config=config,
+            choices=dict(status.get("choices", {})),
+            metrics=_numbers(status["metrics"]),
+            best=_numbers(status["best"]),
+            error=status.get("error", ""),
+        )
 
     def value(self, key: str) -> Any:
         """A swept key's value: a group's option, or a config value."""
@@ -47,14 +59,29 @@ class Record:
 
     @property
     def score(self) -> float | None:
+        """The best value of the monitored metric."""
         return self.best.get(str(self.config.get("monitor.metric")))
 
     def results(self) -> dict[str, Any]:
+        """The latest metrics, and those of the best step under `best/`."""
         return {**self.metrics, **{f"best/{name}": value for name, value in self.best.items()}}
 
 
-def run_folders(root: Path) -> Iterator[RunFolder]:
-    """The run folders at or below `root`."""
+def find_runs(roots: Iterable[Path]) -> list[Record]:
+    """A record of each run at or below these folders."""
+    return [Record.read(folder) for root in roots for folder in _run_folders(root)]
+
+
+def differing_keys(records: list[Record]) -> list[str]:
+    """The config keys, other than `name`, that do not have one value in all records."""
+    configs = [record.config for record in records if record.config]
+    keys = dict.fromkeys(key for config in configs for key in config if key != "name")
+    return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
+
+
+def _run_folders(root: Path) -> Iterator[RunFolder]:
+    if not root.is_dir():
+        raise Mistake(f"There is no folder {root}.")
     for parent, children, files in os.walk(root):
         children.sort()
         if "status.json" in files or ("config.yaml" in files and (".lock" in files or "env.txt" in files)):
@@ -62,32 +89,8 @@ def run_folders(root: Path) -> Iterator[RunFolder]:
             yield RunFolder(Path(parent))
 
 
-def find_runs(roots: Iterable[Path]) -> list[Record]:
-    return [Record.read(folder) for root in roots for folder in run_folders(root)]
-
-
-def differing_keys(records: list[Record]) -> list[str]:
-    configs = [each.config for each in records if each.config]
-    keys = dict.fromkeys(key for config in configs for key in config if key != "name")
-    return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
-
-
-def columns(rows: list[dict[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row))
-
-
-def to_csv(rows: list[dict[str, Any]]) -> str:
-    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
-
-    def inert(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-    names, text = columns(rows), io.StringIO()
-    csv.writer(text).writerows([map(inert, names), *([inert(row.get(name)) for name in names] for row in rows)])
-    return text.getvalue()
-
-
-def _number(value: Any) -> Any:
-    if value is not None and not isinstance(value, int | float):
-        raise ValueError(f"status.json has {value!r} where a number belongs.")
-    return value
+def _numbers(values: dict[str, Any]) -> dict[str, Any]:
+    for value in values.values():
+        if value is not None and not isinstance(value, int | float):
+            raise ValueError(f"status.json has {value!r} where a number belongs.")
+    return values

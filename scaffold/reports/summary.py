@@ -2,45 +2,50 @@
 
 import math
 import statistics
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scaffold.config.schema import FREE, on_resume
 from scaffold.files import locked, strict_json, write_text
+from scaffold.formats import FORMAT, read_record
 from scaffold.patterns import matches_any
-from scaffold.reports.records import Record, differing_keys, to_csv
-from scaffold.reports.table import cell, to_table
-from scaffold.runs.folder import FORMAT, FREE, RunFolder, read_record
+from scaffold.reports.records import Record, differing_keys
+from scaffold.reports.table import cell, to_csv, to_table
+from scaffold.runs.folder import RunFolder
 
 
 @dataclass
 class Point:
     """The runs that differ only in their seed."""
 
-    values: dict[str, Any]
+    values: dict[str, Any]  # of the swept keys
     runs: list[Record]
 
     @property
-    def scored(self) -> list[tuple[float, Record]]:
-        """Only finished runs count: one cut short would be ranked on less training."""
-        return [(each.score, each) for each in self.runs if each.status == "finished" and each.score is not None]
+    def scores(self) -> dict[Path, float]:
+        """By run folder. Only finished runs count: one that was cut short would be ranked on less training."""
+        return {run.folder.path: run.score for run in self.runs if run.status == "finished" and run.score is not None}
 
     @property
     def mean(self) -> float:
-        return statistics.fmean(score for score, _ in self.scored) if self.scored else math.nan
+        """The mean of the scores, or NaN if there are none."""
+        return statistics.fmean(self.scores.values()) if self.scores else math.nan
 
     @property
     def std(self) -> float:
-        return statistics.stdev(score for score, _ in self.scored) if len(self.scored) > 1 else math.nan
+        """The sample standard deviation of the scores, or NaN if there are fewer than two."""
+        return statistics.stdev(self.scores.values()) if len(self.scores) > 1 else math.nan
 
     def row(self, metric: str) -> dict[str, Any]:
-        states = Counter(each.status for each in self.runs)
-        score = " ± ".join(cell(each) for each in (self.mean, self.std) if not math.isnan(each))
+        """Its line in the ranking."""
+        statuses = Counter(run.status for run in self.runs)
         return {
             **self.values,
-            "status": ", ".join(f"{n} {state}" for state, n in sorted(states.items())),
-            metric: score,
+            "status": ", ".join(f"{count} {status}" for status, count in sorted(statuses.items())),
+            metric: " ± ".join(cell(number) for number in (self.mean, self.std) if not math.isnan(number)),
         }
 
 
@@ -49,73 +54,89 @@ def swept_keys(folder: Path, records: list[Record]) -> list[str]:
     swept = read_record(folder / "sweep.json").get("keys", [])
     if {"experiment", "debug"} & set(swept):  # A preset may account for any difference.
         return swept
-    return swept + [key for key in differing_keys(records) if not matches_any(key, [*swept, *FREE])]
+    others = [key for key in differing_keys(records) if not matches_any(key, swept) and on_resume(key) is not FREE]
+    return swept + others
 
 
 def monitored(records: list[Record]) -> tuple[str, int]:
-    """The metric, and the sign that makes smaller better."""
-    config = next((each.config for each in records if each.config), {})
+    """The monitored metric, and the sign that makes smaller better."""
+    config = next((record.config for record in records if record.config), {})
     return str(config.get("monitor.metric") or "score"), -1 if config.get("monitor.mode") == "max" else 1
 
 
 def ranked(records: list[Record], keys: list[str]) -> list[Point]:
+    """The runs, grouped by their values of `keys` other than the seed, with the best mean score first."""
     points: dict[str, Point] = {}
     for record in records:
         values = {key: record.value(key) for key in keys if key != "seed"}
         points.setdefault(repr(values), Point(values, [])).runs.append(record)
-    sign = monitored(records)[1]
-    return sorted(points.values(), key=lambda point: sign * point.mean if point.scored else math.inf)
+    _, sign = monitored(records)
+    return sorted(points.values(), key=lambda point: sign * point.mean if point.scores else math.inf)
+
+
+def run_or_best_job(path: str) -> RunFolder:
+    """The run at a path. Given a sweep, the commands that take one run take its best job, and say so."""
+    best_job = Summary(Path(path)).best_job() if RunFolder(Path(path)).holds_sweep() else None
+    if best_job:
+        print(f"The sweep's best job is {best_job}", file=sys.stderr)
+    return RunFolder.existing(best_job or path)
 
 
 class Summary:
-    """Reads a job again only when it has changed, so that a long sweep does not slow down."""
+    """The jobs of a sweep's folder. A finished one is read only once, so that a long sweep does not slow down."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.known: dict[Path, tuple[int, Record]] = {}
+        self._finished: dict[tuple[Path, int], Record] = {}  # by status.json, and the time it was last changed
 
     def add_keys(self, keys: list[str]) -> None:
         """Mark the folder as a sweep over these keys, and over any that an earlier launch swept."""
-        known = read_record(self.folder / "sweep.json").get("keys", [])
-        write_text(self.folder / "sweep.json", strict_json({"format": FORMAT, "keys": sorted({*known, *keys})}) + "\n")
+        earlier_keys = read_record(self.folder / "sweep.json").get("keys", [])
+        content = {"format": FORMAT, "keys": sorted({*earlier_keys, *keys})}
+        write_text(self.folder / "sweep.json", strict_json(content) + "\n")
 
     def records(self) -> list[Record]:
+        """A record of each job."""
         records = []
         for path in sorted(self.folder.glob("*/status.json")):
-            changed = path.stat().st_mtime_ns
-            if path not in self.known or self.known[path][0] != changed or self.known[path][1].status != "finished":
-                self.known[path] = changed, Record.read(RunFolder(path.parent))
-            records.append(self.known[path][1])
+            version = path, path.stat().st_mtime_ns
+            record = self._finished.get(version) or Record.read(RunFolder(path.parent))
+            if record.status == "finished":
+                self._finished[version] = record
+            records.append(record)
         return records
 
     def write(self) -> None:
-        with locked(self.folder / ".summary.lock", wait=True):  # Parallel jobs take turns.
+        """Rewrite `summary.csv`. Parallel jobs take turns."""
+        with locked(self.folder / ".summary.lock", wait=True):
             records = self.records()
             keys = swept_keys(self.folder, records)
-            rows = [
-                {"job": each.folder.path.name, "status": each.status, "step": each.step}
-                | {key: each.value(key) for key in keys}
-                | each.results()
-                for each in records
-            ]
+            rows = []
+            for record in records:
+                row: dict[str, Any] = {"job": record.folder.path.name, "status": record.status, "step": record.step}
+                rows.append(row | {key: record.value(key) for key in keys} | record.results())
             write_text(self.folder / "summary.csv", to_csv(rows))
 
     def has_failures(self) -> bool:
-        return any(each.status == "failed" for each in self.records())
+        """Whether any job has failed."""
+        return any(record.status == "failed" for record in self.records())
 
     def points(self) -> list[Point]:
+        """The sweep's configs, best first."""
         records = self.records()
         return ranked(records, swept_keys(self.folder, records))
 
-    def winner(self) -> Record | None:
-        """The best seed of the best config."""
-        scored = next((point.scored for point in self.points()), [])
-        sign = monitored(self.records())[1]
-        return min(scored, key=lambda each: sign * each[0])[1] if scored else None
+    def best_job(self) -> Path | None:
+        """The folder of the best seed of the best config, if any job has finished."""
+        scores = next((point.scores for point in self.points()), {})
+        _, sign = monitored(self.records())
+        return min(scores, key=lambda folder: sign * scores[folder], default=None)
 
     def ranking(self) -> str:
-        metric = monitored(self.records())[0]
+        """The table that a sweep prints at its end."""
+        metric, _ = monitored(self.records())
         lines = [to_table([point.row(metric) for point in self.points()]), ""]
-        if winner := self.winner():
-            lines.append(f"Best checkpoint: {winner.folder.path / 'checkpoints' / 'best'}")
-        return "\n".join([*lines, f"Every job:       {self.folder / 'summary.csv'}"])
+        if best_job := self.best_job():
+            lines.append(f"Best checkpoint: {best_job / 'checkpoints' / 'best'}")
+        lines.append(f"Every job:       {self.folder / 'summary.csv'}")
+        return "\n".join(lines)

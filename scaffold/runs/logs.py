@@ -1,4 +1,4 @@
-"""Messages and warnings: rank 0's go to the console and `train.log`, the others' to files of their own."""
+"""Messages and warnings: rank 0's go to the console and `train.log`, the other ranks' to files of their own."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -9,39 +9,42 @@ from pathlib import Path
 from scaffold.writers.console import say
 
 
-class _Console(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        say(f"{'Warning: ' if warning else ''}{self.format(record)}", error=warning)
+        is_warning = record.levelno >= logging.WARNING
+        say(f"{'Warning: ' if is_warning else ''}{self.format(record)}", error=is_warning)
 
 
 def log_path(folder: Path, rank: int = 0) -> Path:
+    """A rank's log file."""
     return folder / (f"train.rank{rank}.log" if rank else "train.log")
 
 
 @contextmanager
 def logging_to(folder: Path, rank: int) -> Iterator[Callable[[], None]]:
-    """Yield a function that opens the file. Until then lines are held, so a mistake leaves no folder."""
-    held, root = MemoryHandler(capacity=1), logging.getLogger()
+    """Yield a function that opens the log file. Lines are held until then, so that a mistake leaves no folder."""
     file = logging.FileHandler(log_path(folder, rank), encoding="utf-8", errors="replace", delay=True)
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    handlers, level = [held, _Console(logging.INFO)] if rank == 0 else [held], root.level
+    held_lines = MemoryHandler(capacity=1)
+    handlers = [held_lines, _ConsoleHandler(logging.INFO)] if rank == 0 else [held_lines]
 
     def open_file() -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        held.setTarget(file)
-        held.flush()
+        held_lines.setTarget(file)
+        held_lines.flush()
 
-    root.setLevel(logging.WARNING if rank else min(level, logging.INFO))
-    logging.getLogger("scaffold").setLevel(logging.WARNING if rank else logging.DEBUG)  # DEBUG is for the file alone
+    root = logging.getLogger()
+    previous_level = root.level
+    root.setLevel(logging.WARNING if rank else min(previous_level, logging.INFO))
     root.handlers += handlers
-    logging.captureWarnings(True)
+    logging.getLogger("scaffold").setLevel(logging.WARNING if rank else logging.DEBUG)  # DEBUG reaches only the file.
     logging.getLogger("hydra.utils").disabled = True  # It logs each import error that it also raises.
+    logging.captureWarnings(True)
     try:
         yield open_file
     finally:
         logging.captureWarnings(False)
-        root.setLevel(level)
+        root.setLevel(previous_level)
         for handler in (*handlers, file):
             root.removeHandler(handler)
             handler.close()

@@ -12,10 +12,12 @@ from scaffold.files import write_text
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-WARMUP, PROFILED = 5, 10
+WARMUP = 5  # steps
+PROFILED = 10
 
 
 def profiled(steps: Iterator[T], remaining: int, folder: Path, device: torch.device) -> Iterator[T]:
+    """Yield the `remaining` steps, and profile a few of them into `folder`."""
     yield from islice(steps, min(WARMUP, max(remaining - PROFILED, 0)))
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
         yield from islice(steps, PROFILED)

@@ -1,42 +1,35 @@
 """What `train.py` talks to."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
 import torch
 from omegaconf import DictConfig
 
+from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
+from scaffold.config.changes import as_stored
+from scaffold.config.dotted import flatten
 from scaffold.distributed import barrier, is_main
+from scaffold.distributed.collectives import broadcast_object
 from scaffold.errors import Failure, Mistake, listed
-from scaffold.runs.build import Data, build, build_writers, module_sizes, rehearse
-from scaffold.runs.changes import recorded
-from scaffold.runs.checkpoints import Checkpoints
-from scaffold.runs.folder import flatten
-from scaffold.runs.keeper import Keeper, newest_step
-from scaffold.runs.pace import Alarms, Speedometer
+from scaffold.runs.build import build, check_before_training, module_sizes
+from scaffold.runs.data import Data
+from scaffold.runs.metric_logger import MetricLogger
 from scaffold.runs.profiling import profiled
-from scaffold.runs.progress import Progress
-from scaffold.runs.records import Records
+from scaffold.runs.recorder import RunRecorder
+from scaffold.runs.speed import SpeedMeter
+from scaffold.runs.state import Progress, RunState
+from scaffold.runs.stopping import PAUSED, Interrupted, StopSignals
 from scaffold.signals import Signals
 from scaffold.training import Batch, Learner, Step, Task
-from scaffold.training.evaluation import is_media, numbers_in
-from scaffold.training.metrics import Window
 from scaffold.writers import RunInfo, Writers
 
 log = logging.getLogger(__name__)
-PAUSED = 75  # the exit status after `stop_at`; EX_TEMPFAIL, "try again later"
-SETTLE_EVERY = 500  # steps; it bounds the values held, and how long a NaN can go unseen
-
-
-class Interrupted(BaseException):
-    """The run has saved, and leaves the loop. Not an Exception, so that the loop's own handlers let it pass."""
-
-    def __init__(self, code: int, step: int) -> None:
-        self.code, self.step = code, step
+SYNCHRONIZE_EVERY = 500  # steps. It bounds how many tracked values are held, and how long a NaN can go unseen.
 
 
 class Run:
@@ -45,137 +38,158 @@ class Run:
     def __init__(
         self,
         config: DictConfig,
-        folder: Path,
         device: torch.device,
         signals: Signals,
-        records: Records | None,
-        open_log: Callable[[], None],
+        recorder: RunRecorder,
+        open_log_file: Callable[[], None],
     ) -> None:
-        self.config, self.folder, self.device = config, folder, device
-        self.every = SimpleNamespace(**config.every)  # Look-ups in the config are too slow for every step.
-        self.writers = Writers()
-        self._records, self._open_log = records, open_log
-        self._alarms = Alarms(signals, config.checkpoint.minutes)
-        self._speed = Speedometer(config.batch.size, device)
-        self._progress, self._window = Progress(), Window()
+        self.config = config
+        self.folder = recorder.folder.path
+        self.device = device
+        self.every = SimpleNamespace(**config.every)  # A look-up in the config is too slow for every step.
         self._patience = config.monitor.patience
-        self._began = False
-        self._closing = ExitStack()
+        self._recorder = recorder
+        self._open_log_file = open_log_file
+        self._progress = Progress()
+        self._logger = MetricLogger(self._progress, SpeedMeter(config.batch.size, device))
+        self._stop = StopSignals(signals, config.checkpoint.minutes)
+        self._has_written = False
+        self._cleanup = ExitStack()
 
     def start(self) -> tuple[Task, Data]:
         """Build the task and its data, in the state of the newest sound checkpoint if there is one."""
-        checkpoints = Checkpoints(self.folder / "checkpoints")
-        newest = newest_step(checkpoints, self._records)
-        task, data = build(self.config, self.device, fresh=not newest)
-        self._train, self._learners = data.train, list(task.parts(Learner).values())
-        self._keeper = Keeper(checkpoints, self._records, self.config, task, data.train)
-        self._closing.callback(data.close)
-        if newest:
-            self._progress = self._keeper.restore(newest)
-            self._window.sums = self._progress.window
+        config = self.config
+        saved_step = broadcast_object(self._step_to_continue_after() if is_main() else None)
+        task, data = build(config, self.device, fresh=not saved_step)
+        self._cleanup.callback(data.close)
+        self._state = RunState(task, data.train, self._progress)
+        self._learners = list(task.parts(Learner).values())
+        self._checkpoints = CheckpointManager(
+            self._recorder.folder.checkpoints,
+            task,
+            keep=config.checkpoint.keep,
+            keep_every=config.checkpoint.keep_every,
+            timeout=config.distributed.timeout,
+        )
+        if saved_step:
+            self._restore(saved_step)
         else:
-            rehearse(task, data, self.config.monitor.metric)
-        self._open_log()
-        self._began = True
-        if self._records:
-            self._open(self._records, task)
-        self._closing.callback(self._keeper.saver.close)
+            check_before_training(task, data, config.monitor.metric)
+        self._has_written = True
+        self._open_log_file()
+        if is_main():
+            self._open_folder()
+        self._cleanup.callback(self._checkpoints.close)
         barrier()  # No rank may write shards while rank 0 clears leftovers.
-        self._alarms.poll()
         return task, data
 
     def steps(self) -> Iterator[tuple[Step, Batch]]:
-        """The steps still to do. After a stop signal, it saves and ends the launch."""
-        steps, stop_at = self._train.after(self.step), self.config.stop_at
+        """The steps still to do. Between two of them, a stop signal or `stop_at` saves and ends the launch."""
+        last_step = self._state.train.steps
+        stop_at = self.config.stop_at
+        batches = self._state.train.after(self.step)
         if self.config.diagnose.profile and is_main():
-            steps = profiled(steps, self._train.steps - self.step, self.folder / "profile", self.device)
-        while self.step < self._train.steps and not self._out_of_patience():
-            if self._alarms.signal or self.step == stop_at:
+            batches = profiled(batches, last_step - self.step, self.folder / "profile", self.device)
+        while self.step < last_step and not self._out_of_patience():
+            self._stop.poll_if_due()
+            if self._stop.agreed_signal or self.step == stop_at:
                 self._interrupt()
-            step, batch = self._speed.fetch(steps)
+            if self.step % SYNCHRONIZE_EVERY == 0:
+                self._synchronize()
+            step, batch = self._logger.speed.next_batch(batches)
             self._progress.step = batch.step
             yield step, batch
         if self._out_of_patience():
             log.info("Stopping early, with no improvement since step %s.", self._progress.best_step)
         else:
-            next(steps, None)  # A profile that reaches to the last step is written now.
+            next(batches, None)  # A profile that reaches to the last step is written now.
         self.save()
-        if self._window.sums:  # The run has ended before a log was due.
+        if self._logger.means.sums:  # The run has ended before a log was due.
             self.log()
 
     @property
     def step(self) -> int:
+        """The step in progress or, between steps, the last one done."""
         return self._progress.step
 
     @property
+    def writers(self) -> Writers:
+        """The config's writers, as one. On ranks other than 0 it writes nothing."""
+        return self._logger.writers
+
+    @writers.setter
+    def writers(self, writers: Writers) -> None:
+        self._logger.writers = writers
+
+    @property
     def owes_evaluation(self) -> bool:
-        """Whether the restored step lacks its evaluation: a signal cut it short, or it has become the last."""
-        return self._progress.cut_short or self._progress.evaluated < self.step == self._train.steps
+        """Whether the restored step lacks its evaluation: a signal cut it short, or it has become the last step."""
+        return self._progress.cut_short or self._progress.evaluated < self.step == self._state.train.steps
 
     @property
     def wants_save(self) -> bool:
         """Whether this step is the best so far or a milestone, or `checkpoint.minutes` have passed."""
-        return self._progress.best_step == self.step or self._keeper.is_milestone(self.step) or self._alarms.save_due
+        is_best = self._progress.best_step == self.step
+        return is_best or self._checkpoints.is_milestone(self.step) or self._stop.save_due
 
     def stopping(self) -> bool:
-        """Whether this process has had a stop signal."""
-        return bool(self._alarms.signal or self._alarms.signals.first)
+        """Whether this process has had a stop signal. Pass it to `evaluate`, so that a long one does not delay it."""
+        return self._stop.received
 
     def track(self, values: Mapping[str, Any]) -> None:
         """Add a step's values to the means that `log` writes."""
-        self._window.add(values, self.step)
-        self._speed.lap()
-        self._alarms.tick()
-        if self.step % SETTLE_EVERY == 0:
-            self._settle()
+        self._logger.track(values)
 
     def log(self) -> None:
         """Write the training means since the last call."""
-        self._settle()
-        means = self._window.flush() | {f"{each.prefix}lr": float(each.lr) for each in self._learners}
-        values = {f"train/{name}": value for name, value in means.items()}
-        self._progress.metrics |= values
-        self.writers.write_scalar_dict(values | self._speed.flush(), self.step)
-        if self._records:
-            self._records.refresh(step=self.step, metrics=dict(self._progress.metrics))
+        self._synchronize()
+        self._logger.write_training_means(self._learners)
+        self._recorder.refresh(step=self.step, metrics=dict(self._progress.metrics))
 
     def report(self, split: str, results: Mapping[str, Any] | None) -> None:
-        """Write an evaluation, and judge one of "val". None, for one that a signal cut short, ends the launch."""
-        self._settle()
+        """Write an evaluation; one of "val" may become the best. None, for one that a signal cut short, stops."""
+        self._synchronize()
         if results is None:
             self._progress.cut_short |= split == "val"
-            self._alarms.poll()
+            self._stop.poll()
             self._interrupt()
-        numbers = numbers_in(results, f"{split}/")
-        log.debug("Step %d: %s", self.step, numbers)
-        self._progress.metrics |= numbers
-        self.writers.write_scalar_dict(numbers, self.step)
-        for name, value in results.items():
-            if is_media(value):
-                write: Any = self.writers.write_text if isinstance(value, str) else self.writers.write_image
-                write(name, value, self.step, split)
+        numbers = self._logger.write_evaluation(split, results)
         if split == "val":
-            self._judge(numbers)
+            self._monitor(numbers)
 
     def save(self) -> None:
-        """Start saving this step, unless it is saved already."""
-        if self.step != self._keeper.saved:
-            self._settle()
-            self._progress.window = self._window.sums
-            self._progress.marks |= {name: writer.mark() for name, writer in self.writers.writers.items()}
-            self._keeper.save(self._progress, self.writers.sync)
-            self._alarms.saved()
+        """Start saving this step in the background, unless it is saved already."""
+        if self.step == self._checkpoints.saved_step:
+            return
+        self._synchronize()
+        self._logger.store_position()
+        step = self.step
+        best = copy.deepcopy(self._progress.best)  # The loop goes on while the background thread reads this.
+        request = SaveRequest(
+            step,
+            best_step=best.get("step"),
+            before_commit=self.writers.sync,
+            after_links=lambda: self._recorder.update(saved=step, best=best),
+        )
+        self._checkpoints.save(self._state.state_dict(), request)
+        self._stop.restart_save_clock()
 
     def load_best(self) -> bool:
         """Once training is over, give the task its best weights. False if they are lost."""
         self.save()
-        self._keeper.saver.wait()
-        best = self._progress.best_step or self.step
-        return best == self.step or self._keeper.load(best)
+        self._checkpoints.writer.wait()
+        best_step = self._progress.best_step or self.step
+        if best_step == self.step:
+            return True
+        if not self._checkpoints.is_sound(best_step):
+            return False
+        self._state.task.load_state_dict(self._checkpoints.read(best_step)["task"])
+        return True
 
     def finish(self) -> dict[str, Any]:
+        """Save, and mark the run as finished. The launcher calls it when `train` returns."""
         self.save()
-        self._keeper.finish(self._progress)
+        self._checkpoints.add_plain_weights(self.step, self._progress.best_step)
         self.writers.finish(self._progress.metrics)
         self.writers.sync()
         self._end("finished")
@@ -184,58 +198,88 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        self._closing.close()
-        if isinstance(error, Mistake) and self._began:  # It is too late to leave the folder untouched.
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._cleanup.close()
+        if isinstance(error, Mistake) and self._has_written:  # A refusal promises an untouched folder.
             raise Failure(str(error)) from error
 
-    def _open(self, records: Records, task: Task) -> None:
-        """Record this launch, and make the folder what it was at the checkpoint."""
-        config, steps = recorded(self.config), self._train.steps
-        records.begin_launch(config, steps=steps, **self._progress.summary())
-        self._keeper.checkpoints.clear_leftovers()
-        if self.step:
-            self._keeper.tidy(self._progress)
-        log.info("%s %s", f"Continuing after step {self.step} in" if self.step else "Starting in", self.folder)
-        self.writers = build_writers(self.config, self.folder, self._progress.marks, self.step)
-        self._closing.enter_context(self.writers)
-        sizes = module_sizes(task)
-        self.writers.start(RunInfo(records.status["id"], self.folder, flatten(config), sizes, self.step, steps))
+    def _step_to_continue_after(self) -> int:
+        step = self._recorder.folder.checkpoints.fall_back_to_sound()
+        saved = self._recorder.status.get("saved")
+        if saved and not step:
+            raise Mistake(
+                f"{self.folder} was saved at step {saved}, but has no checkpoint. To start over, choose another name."
+            )
+        return step
 
-    def _settle(self) -> None:
-        with self._speed.working():  # On a GPU, this is where the loop waits for its steps.
-            self._window.settle()
-        self._keeper.saver.check()
-        if self._window.diverged:
-            self._keeper.saver.wait()  # An earlier step's weights may prove to be the first cause.
-            step, name = self._window.diverged
+    def _restore(self, step: int) -> None:
+        if self._state.train.steps < step:
+            raise Mistake(f"steps={self._state.train.steps} is fewer than the {step} that this run has done.")
+        self._state.load_state_dict(self._checkpoints.read(step))
+        self._checkpoints.saved_step = step
+        self._logger.restore_position()
+
+    def _open_folder(self) -> None:
+        """On rank 0: record this launch, and take the folder back to how it was at the checkpoint."""
+        config = as_stored(self.config)
+        last_step = self._state.train.steps
+        self._recorder.begin_launch(config, steps=last_step, **self._progress.summary())
+        self._checkpoints.directory.clear_leftovers()
+        if self.step:
+            self._update_links()
+            self._checkpoints.prune(self.step, self._progress.best_step)
+        log.info("%s %s", f"Continuing after step {self.step} in" if self.step else "Starting in", self.folder)
+        self._logger.open_writers(self.config.writers, self.folder)
+        self._cleanup.enter_context(self.writers)
+        sizes = module_sizes(self._state.task)
+        run_id = self._recorder.status["id"]
+        self.writers.start(RunInfo(run_id, self.folder, flatten(config), sizes, self.step, last_step))
+
+    def _update_links(self) -> None:
+        """Make the links and `status.json` agree with this step, whose checkpoint is on the disk."""
+        if is_main():
+            self._checkpoints.directory.update_links(self.step, self._progress.best_step)
+        self._recorder.update(saved=self.step, best=self._progress.best)
+
+    def _synchronize(self) -> None:
+        """Catch up with the device, the other ranks and the background save, and raise what has gone wrong there."""
+        self._logger.synchronize()
+        self._checkpoints.writer.raise_if_failed()
+        if self._logger.means.first_nonfinite_loss:
+            self._checkpoints.writer.wait()  # If an earlier step's weights were not finite, that is the better cause.
+            step, name = self._logger.means.first_nonfinite_loss
             raise Failure(f"train/{name} is not finite at step {step}.")
 
-    def _judge(self, numbers: dict[str, float]) -> None:
-        progress, monitor = self._progress, self.config.monitor
-        progress.evaluated, progress.cut_short = self.step, False
-        if monitor.metric in progress.metrics:
-            progress.judge(numbers, monitor.metric, monitor.mode)
+    def _monitor(self, numbers: dict[str, float]) -> None:
+        """Let a validation decide on the best step, on early stopping and on schedules that depend on it."""
+        progress = self._progress
+        metric = self.config.monitor.metric
+        progress.evaluated = self.step
+        progress.cut_short = False
+        if metric in progress.metrics:
+            progress.update_best(numbers, metric, self.config.monitor.mode)
             for learner in self._learners:
-                learner.observe(progress.metrics[monitor.metric])
-        elif monitor.metric and any(name.startswith("train/") for name in progress.metrics):
-            raise Failure(f"monitor.metric={monitor.metric} is not among {listed(progress.metrics, 20)}.")
-        if self._keeper.saved == self.step:  # Its checkpoint still names the best from before, which must stay.
-            self._keeper.saver.wait()
-            self._keeper.tidy(progress, prune=False)
+                learner.observe(progress.metrics[metric])
+        elif metric and any(name.startswith("train/") for name in progress.metrics):
+            raise Failure(f"monitor.metric={metric} is not among {listed(progress.metrics, 20)}.")
+        if self._checkpoints.saved_step == self.step:
+            # This step was saved before its evaluation, so `best` may have to move to it. Its checkpoint still
+            # refers to the previous best, so that one is not pruned until the next save.
+            self._checkpoints.writer.wait()
+            self._update_links()
 
     def _out_of_patience(self) -> bool:
         return self._patience is not None and self._progress.stale >= self._patience
 
     def _interrupt(self) -> NoReturn:
         self.save()
-        self._keeper.saver.wait()
+        self._checkpoints.writer.wait()
         self._end("interrupted")
-        raise Interrupted(128 + self._alarms.signal if self._alarms.signal else PAUSED, self.step)
+        signal = self._stop.agreed_signal
+        raise Interrupted(128 + signal if signal else PAUSED, self.step)
 
     def _end(self, status: str) -> None:
         log.debug("The run is %s at step %d.", status, self.step)
-        if self._records:
-            self._records.update(status=status, **self._progress.summary())
-        self._closing.close()
+        self._recorder.update(status=status, **self._progress.summary())
+        self._cleanup.close()
         barrier()

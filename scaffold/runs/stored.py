@@ -8,13 +8,14 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
-from scaffold.runs import storage
-from scaffold.runs.build import build, build_model, build_source
-from scaffold.runs.check import checked
-from scaffold.runs.checkpoints import find
+from scaffold.checkpoint import storage
+from scaffold.checkpoint.manifest import check_files
+from scaffold.checkpoint.weights import scored_weights
+from scaffold.config.check import OwnKeys, checked
+from scaffold.runs.build import build, build_model
+from scaffold.runs.data import build_source
 from scaffold.runs.devices import set_up_torch
 from scaffold.runs.folder import RunFolder
-from scaffold.runs.weights import scored_weights
 from scaffold.seeding import generators_kept
 from scaffold.training import evaluate
 from scaffold.training.evaluation import numbers_in
@@ -31,23 +32,24 @@ def load_model(folder: str | Path, checkpoint: str | int | None = None, ema: boo
     needs_data = any(OmegaConf.is_missing(config.model, name) for name in config.model)
     with generators_kept():
         model = build_model(config, build_source(config) if needs_data else None)
-    model.load_state_dict(scored_weights(find(run.path, checkpoint), ema))
+    model.load_state_dict(scored_weights(run.checkpoint(checkpoint), ema))
     return model.eval()
 
 
-def score(run: RunFolder, config: DictConfig, checkpoint: str | None) -> dict[str, Any]:
+def score(run: RunFolder, config: DictConfig, own_keys: OwnKeys, checkpoint: str | None) -> dict[str, Any]:
     """The step of a checkpoint, and its numbers on the validation and test splits."""
     add_import_paths([str(Path.cwd()), *run.status().get("import_paths", [])])
-    path = find(run.path, checkpoint)
-    storage.verify(path)
+    path = run.checkpoint(checkpoint)
+    check_files(path)
     config.distributed.strategy = "ddp"  # One process scores it, whatever wrote it.
-    config = checked(config, run.config(), processes=1)
+    config = checked(config, own_keys, processes=1)
     task, data = build(config, set_up_torch(config, torch.get_num_threads()), fresh=False)
     state = storage.read(path)
     task.load_state_dict(state["task"])
     scores = {"step": state["progress"]["step"]}
     for split, batches in (("val", data.val), ("test", data.test)):
-        scores |= numbers_in(evaluate(task, batches) or {}, f"{split}/") if batches else {}
+        if batches is not None:
+            scores |= numbers_in(evaluate(task, batches) or {}, f"{split}/")
     data.close()
     return scores
 

@@ -1,3 +1,5 @@
+"""Classification with cross-entropy."""
+
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ class Classification(Task):
     """Any model that returns logits, on any (input, label) data."""
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
+        """Each sample's loss, and whether it was classified correctly."""
         inputs, labels = batch
         logits = self.model(inputs)
         return {"loss": cross_entropy(logits, labels, reduction="none"), "accuracy": logits.argmax(1) == labels}
@@ -26,6 +29,8 @@ class Classification(Task):
         images = inputs[..., ::stride, ::stride].float().expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
         images = (images - images.min()) / (images.max() - images.min())
         images[guesses != labels, :, :, 1:] *= 0.25
-        blank = [torch.zeros_like(images[0])] * 10
-        rows = ([*images[guesses == label], *blank][:10] for label in guesses.unique()[:10])
-        return {"predictions": grid([image for row in rows for image in row], columns=10)}
+        blanks = [torch.zeros_like(images[0])] * 10
+        tiles = []
+        for label in guesses.unique()[:10]:
+            tiles += [*images[guesses == label], *blanks][:10]
+        return {"predictions": grid(tiles, columns=10)}

@@ -1,7 +1,12 @@
-"""What a step is, in plain Python: nothing here knows of configs or run folders."""
+"""What a training step and an evaluation are, in plain Python: nothing here knows of configs or run folders.
 
-from scaffold.training.batches import Batch, Step, TrainBatches
-from scaffold.training.evaluation import EvalBatches, evaluate
+Start with `task.py`, and then `learner.py`, which makes one optimizer update. `recipe.py` builds the
+optimizer and the schedule, `evaluation.py` scores a split, and `metrics.py` takes the means.
+"""
+
+from scaffold.loading.batches import Batch, Step, TrainBatches
+from scaffold.loading.eval_batches import EvalBatches
+from scaffold.training.evaluation import evaluate
 from scaffold.training.learner import Learner
 from scaffold.training.metrics import Mean
 from scaffold.training.recipe import Recipe

@@ -8,19 +8,27 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from scaffold.distributed.parallel import local, shard_like
+from scaffold.distributed.parallel import local_part, shard_like
 
 
 class Ema:
-    """Holds tensors only: `AveragedModel` copies the module, which a sharded one does not allow."""
+    """The averages of a module's trainable parameters.
+
+    It holds tensors only. torch's `AveragedModel` copies the module, which FSDP does not allow.
+    """
 
     def __init__(self, module: nn.Module, decay: float) -> None:
-        self.module, self.blend = module, get_ema_multi_avg_fn(decay)
-        self.averages = {each: each.detach().clone() for each in module.parameters() if each.requires_grad}
+        self.module = module
+        self.blend = get_ema_multi_avg_fn(decay)
+        trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self.averages = {parameter: parameter.detach().clone() for parameter in trainable}
 
     @torch.no_grad()
     def update(self) -> None:
-        self.blend([local(each) for each in self.averages.values()], [local(each) for each in self.averages], None)
+        """Move each average towards its parameter."""
+        averages = [local_part(average) for average in self.averages.values()]
+        parameters = [local_part(parameter) for parameter in self.averages]
+        self.blend(averages, parameters, None)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -40,6 +48,7 @@ class Ema:
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the averages from what `state_dict` returned."""
         for name, parameter in self.module.named_parameters():
             if parameter in self.averages:
                 self.averages[parameter].copy_(shard_like(state[name], parameter))
@@ -47,6 +56,6 @@ class Ema:
     @torch.no_grad()
     def _swap(self) -> None:
         for parameter, average in self.averages.items():
-            held = local(parameter).clone()
-            local(parameter).copy_(local(average))
-            local(average).copy_(held)
+            held = local_part(parameter).clone()
+            local_part(parameter).copy_(local_part(average))
+            local_part(average).copy_(held)

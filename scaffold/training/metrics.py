@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from scaffold.distributed.collectives import from_all
+from scaffold.distributed.collectives import all_gather_object
 from scaffold.errors import Mistake
 from scaffold.nested.convert import floats
 
@@ -28,7 +28,7 @@ class Mean:
 
 
 def as_means(values: Mapping[str, Any], samples: int) -> dict[str, Mean]:
-    """Every element of a tensor counts once. A lone number is taken to be a mean over `samples`."""
+    """A task's values as `Mean`s. Each element of a tensor counts once; a lone number is a mean over `samples`."""
     means = {}
     for name, value in values.items():
         if name == OUTPUTS:
@@ -47,35 +47,50 @@ def as_means(values: Mapping[str, Any], samples: int) -> dict[str, Mean]:
     return means
 
 
-class Window:
-    """Running means. Adding costs no device sync, and the result does not depend on when sums are settled."""
+class _Entry(NamedTuple):
+    step: int
+    name: str
+    total: Any
+    count: Any
+
+
+class RunningMeans:
+    """Means over steps and ranks. Adding costs no device sync, and the result does not depend on when it syncs."""
 
     def __init__(self) -> None:
-        self.pending: list[tuple[int, str, Any, Any]] = []
-        self.sums: dict[str, list[float]] = {}
-        self.diverged: tuple[int, str] | None = None  # the first step whose loss was not finite
+        self.pending: list[_Entry] = []
+        self.sums: dict[str, list[float]] = {}  # [total, count] by name
+        self.first_nonfinite_loss: tuple[int, str] | None = None  # its step and its name
 
     def add(self, values: Mapping[str, Any], step: int) -> None:
+        """Add numbers, 0-d tensors or `Mean`s by name."""
         for name, value in values.items():
-            total, count = (value.total, value.count) if isinstance(value, Mean) else (value, 1)
+            mean = value if isinstance(value, Mean) else Mean(value, 1)
+            total = mean.total
             if isinstance(total, Tensor) and total.requires_grad:
                 total = total.detach()
-            self.pending.append((step, name, total, count))
+            self.pending.append(_Entry(step, name, total, mean.count))
 
-    def settle(self) -> None:
-        """Fold what is pending into the sums, step by step and rank by rank. Every rank must call it."""
-        numbers = iter(floats([number for row in self.pending for number in row[2:]]))
-        mine = [(step, name, next(numbers), next(numbers)) for step, name, _, _ in self.pending]
+    def synchronize(self) -> None:
+        """Fetch the pending values from every rank, and add them in order of step and rank. Every rank must call it."""
+        totals = floats([entry.total for entry in self.pending])
+        counts = floats([entry.count for entry in self.pending])
+        fetched = [
+            (entry.step, entry.name, total, count)
+            for entry, total, count in zip(self.pending, totals, counts, strict=True)
+        ]
         self.pending = []
-        for step, name, total, count in sorted((row for rows in from_all(mine) for row in rows), key=itemgetter(0)):
+        entries = [entry for rank_entries in all_gather_object(fetched) for entry in rank_entries]
+        for step, name, total, count in sorted(entries, key=itemgetter(0)):
             sums = self.sums.setdefault(name, [0.0, 0.0])
             sums[0] += total
             sums[1] += count
-            if not math.isfinite(total) and name.endswith("loss") and self.diverged is None:
-                self.diverged = step, name
+            if not math.isfinite(total) and name.endswith("loss") and self.first_nonfinite_loss is None:
+                self.first_nonfinite_loss = step, name
 
     def flush(self) -> dict[str, float]:
         """The means since the last flush. Every rank must call it."""
-        self.settle()
-        sums, self.sums = self.sums, {}
-        return {name: total / count for name, (total, count) in sums.items() if count}
+        self.synchronize()
+        means = {name: total / count for name, (total, count) in self.sums.items() if count}
+        self.sums = {}
+        return means

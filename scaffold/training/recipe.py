@@ -41,24 +41,27 @@ class Recipe:
     parallel: Parallel = field(default_factory=Parallel)
 
     def prepare(self, module: nn.Module) -> None:
-        """Make `module` ready to train, in place."""
+        """Make `module` ready to train, in place: on its device, sharded and compiled as the recipe says."""
         if any(map(nn.parameter.is_lazy, module.parameters())) and (self.ema or has_group()):
             raise Mistake("An EMA or several processes need a lazy module's shapes; call it once in its constructor.")
         module.train()
         self.parallel.place(module, self.device)
-        if self.compile:  # Left to guess, torch picks kernels by the shapes that this launch has seen so far.
+        if self.compile:
+            # With `dynamic` left to its default, torch would pick kernels by the shapes that this launch has seen.
             module.compile(dynamic=self.compile == "dynamic")
 
     def make_optimizer(self, module: nn.Module) -> torch.optim.Optimizer:
+        """The optimizer, with a parameter group for each pairing of learning rate factor and weight decay."""
         groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
-                factor = next((each for pattern, each in self.lr_factors.items() if matches(name, pattern)), 1)
-                groups.setdefault((factor, self.decay_biases_and_norms or parameter.ndim > 1), []).append(parameter)
+                decayed = self.decay_biases_and_norms or parameter.ndim > 1
+                groups.setdefault((self._lr_factor(name), decayed), []).append(parameter)
         if not groups:
             raise Mistake(f"{type(module).__name__} has no parameter to train; check `freeze`.")
+        options = {"fused": True} if self._should_fuse(module) else {}
         try:
-            optimizer = self.optimizer([{"params": each} for each in groups.values()], **self._fused(module))
+            optimizer = self.optimizer([{"params": parameters} for parameters in groups.values()], **options)
         except ValueError as error:
             raise Mistake(f"optimizer: {error}") from error
         for (factor, decayed), group in zip(groups, optimizer.param_groups, strict=True):
@@ -68,19 +71,26 @@ class Recipe:
         return optimizer
 
     def make_scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
+        """The torch LR scheduler, or None if the schedule is a function of the step."""
         if not is_scheduler(self.schedule):
             return None
-        parts = getattr(self.schedule, "keywords", {}).get("schedulers")  # SequentialLR, ChainedScheduler
-        chained = {"schedulers": [part(optimizer=optimizer) for part in parts]} if parts else {}
-        return self.schedule(optimizer=optimizer, **chained)
+        inner = getattr(self.schedule, "keywords", {}).get("schedulers")
+        if inner:  # SequentialLR and ChainedScheduler take schedulers, which need the optimizer too.
+            return self.schedule(optimizer=optimizer, schedulers=[make(optimizer=optimizer) for make in inner])
+        return self.schedule(optimizer=optimizer)
 
-    def _fused(self, module: nn.Module) -> dict[str, bool]:
-        """Ask for the fused kernel where torch has one and the config has not chosen."""
-        chosen = getattr(self.optimizer, "keywords", {}).keys() & {"fused", "foreach", "differentiable"}
+    def _lr_factor(self, parameter_name: str) -> float:
+        return next((factor for pattern, factor in self.lr_factors.items() if matches(parameter_name, pattern)), 1)
+
+    def _should_fuse(self, module: nn.Module) -> bool:
+        """Whether torch has a fused kernel for this optimizer and module, and the config has not chosen a kernel."""
+        if getattr(self.optimizer, "keywords", {}).keys() & {"fused", "foreach", "differentiable"}:
+            return False
+        if any(getattr(submodule, "sparse", False) for submodule in module.modules()):
+            return False
+        if not all(parameter.is_floating_point() for parameter in module.parameters()):
+            return False
         kind = self.optimizer.func if isinstance(self.optimizer, functools.partial) else self.optimizer
-        has_kernel = kind in (torch.optim.Adam, torch.optim.AdamW) or (
-            kind is torch.optim.SGD and not self.parallel.sharded
-        )
-        dense = not any(getattr(each, "sparse", False) for each in module.modules())
-        real = all(each.is_floating_point() for each in module.parameters())
-        return {"fused": True} if has_kernel and dense and real and not chosen else {}
+        if kind is torch.optim.SGD:
+            return not self.parallel.sharded
+        return kind in (torch.optim.Adam, torch.optim.AdamW)

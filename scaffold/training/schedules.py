@@ -4,19 +4,23 @@ import math
 
 
 def constant(step: int, steps: int, warmup: int = 0) -> float:
+    """Rise linearly over `warmup` steps, and then stay at 1."""
     return min(step / warmup, 1.0) if warmup else 1.0
 
 
 def linear(step: int, steps: int, warmup: int = 0, floor: float = 0.0) -> float:
+    """After the warm-up, fall in a straight line towards `floor`."""
     return constant(step, steps, warmup) * (1 - (1 - floor) * _progress(step, steps, warmup))
 
 
 def cosine(step: int, steps: int, warmup: int = 0, floor: float = 0.0) -> float:
+    """After the warm-up, fall along half a cosine towards `floor`."""
     height = (1 + math.cos(math.pi * _progress(step, steps, warmup))) / 2
     return constant(step, steps, warmup) * (floor + (1 - floor) * height)
 
 
 def stepwise(step: int, steps: int, every: int, factor: float = 0.1, warmup: int = 0) -> float:
+    """Multiply the rate by `factor` after each `every` steps."""
     return constant(step, steps, warmup) * factor ** ((step - 1) // every)
 
 

@@ -1,4 +1,7 @@
-"""Places that scalars, images and text are written to. Each works alone in any script."""
+"""Places that scalars, images and text are written to. Each works alone in any script.
+
+`base.py` is the interface, `fanout.py` sends to several writers, and each other file is one writer.
+"""
 
 from scaffold.writers.base import RunInfo, Writer
 from scaffold.writers.console import ConsoleWriter

@@ -34,12 +34,14 @@ class Writer:
     def write_scalar(
         self, name: str, scalar: Any, step: int, group: str | None = None, prefix: str | None = None
     ) -> None:
+        """Write a number, or a tensor of one element, under the tag `group/` + `prefix` + `name`."""
         if is_main():
             self.add_scalars({tag(name, group, prefix): float(to_float(scalar))}, int(step))
 
     def write_scalar_dict(
         self, scalars: Mapping[str, Any], step: int, group: str | None = None, prefix: str | None = None
     ) -> None:
+        """Write several scalars by name, with one device sync for all of them."""
         if not is_main():
             return
         if type(self).write_scalar is not Writer.write_scalar:  # A subclass's own must see every scalar.
@@ -53,24 +55,29 @@ class Writer:
     def write_image(
         self, name: str, image: Image, step: int, group: str | None = None, prefix: str | None = None
     ) -> None:
+        """Write an H×W×C or H×W image, of floats in 0..1 or of uint8."""
         if is_main():
             self.add_image(tag(name, group, prefix), pixels(image), int(step))
 
     def write_text(self, name: str, text: str, step: int, group: str | None = None, prefix: str | None = None) -> None:
+        """Write text, to be shown as it is."""
         if is_main():
             self.add_text(tag(name, group, prefix), text, int(step))
 
-    def add_scalars(self, scalars: dict[str, float], step: int) -> None: ...
+    def add_scalars(self, scalars: dict[str, float], step: int) -> None:
+        """Record floats by tag. Like the other `add_` methods, it is called only on rank 0."""
 
     def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
-        """`image` is H×W×C uint8."""
+        """Record an H×W×C uint8 image."""
 
-    def add_text(self, tag: str, text: str, step: int) -> None: ...
+    def add_text(self, tag: str, text: str, step: int) -> None:
+        """Record text."""
 
-    def start(self, run: RunInfo) -> None: ...
+    def start(self, run: RunInfo) -> None:
+        """Called once a launch, before its first step."""
 
     def finish(self, results: dict[str, float]) -> None:
-        """The run has reached its end, with these final metrics."""
+        """Called when the run has reached its end, with its final metrics."""
 
     def mark(self) -> int:
         """How much has been written. A checkpoint keeps this for `rewind`."""
@@ -82,7 +89,8 @@ class Writer:
     def rewind(self, mark: int, step: int) -> None:
         """Forget what was written after `mark`, which was taken at `step`: it is about to be redone."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release files and connections. Called at the end of each launch, however it ends."""
 
     def __enter__(self) -> Self:
         return self
@@ -92,6 +100,7 @@ class Writer:
 
 
 def tag(name: str, group: str | None = None, prefix: str | None = None) -> str:
+    """The full name of a value, such as `val/ema_loss`."""
     return f"{group + '/' if group else ''}{prefix or ''}{name}"
 
 

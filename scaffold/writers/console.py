@@ -1,3 +1,5 @@
+"""Metrics and messages on the console."""
+
 import math
 import os
 import shlex
@@ -17,10 +19,13 @@ class ConsoleWriter(Writer):
         self.seconds = seconds
         self.run: RunInfo | None = None
         self.bar: tqdm | None = None
-        self.started, self.printed = time.monotonic(), -math.inf
+        self.started_at = time.monotonic()
+        self.printed_at = -math.inf
 
     def start(self, run: RunInfo) -> None:
-        self.run, self.started = run, time.monotonic()
+        """Print the config and the modules' sizes, and open the progress bar."""
+        self.run = run
+        self.started_at = time.monotonic()
         settings = [(key, str(value)) for key, value in run.config.items() if value not in (None, [], {})]
         sizes = [(name, *counts) for name, counts in run.sizes.items()]
         say(tabulate(settings, ["config", "value"], disable_numparse=True) + "\n")
@@ -30,6 +35,7 @@ class ConsoleWriter(Writer):
             self.bar = tqdm(total=run.steps, initial=run.step, bar_format=layout, file=sys.stdout, dynamic_ncols=True)
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
+        """Advance the bar for a training log, and print any other scalars as a line."""
         speed = scalars.get("perf/samples_per_second")
         if self.run is None or speed is None:
             say(f"step {step}  {_pairs(scalars)}")
@@ -37,24 +43,28 @@ class ConsoleWriter(Writer):
             losses = {tag: value for tag, value in scalars.items() if tag.endswith("loss")}
             self.bar.set_postfix_str(f"{_pairs(losses)}, {speed:,.0f} samples/s", refresh=False)
             self.bar.update(step - self.bar.n)
-        elif time.monotonic() >= self.printed + self.seconds or step == self.run.steps:
-            self.printed = time.monotonic()
-            left = (self.printed - self.started) / max(step - self.run.step, 1) * (self.run.steps - step)
+        elif time.monotonic() >= self.printed_at + self.seconds or step == self.run.steps:
+            self.printed_at = time.monotonic()
+            seconds_per_step = (self.printed_at - self.started_at) / max(step - self.run.step, 1)
+            left = seconds_per_step * (self.run.steps - step)
             shown = _pairs({tag: value for tag, value in scalars.items() if not tag.startswith("perf/")})
             say(f"step {step}/{self.run.steps}  {shown}  {speed:,.0f} samples/s  {tqdm.format_interval(left)} left")
 
     def add_text(self, tag: str, text: str, step: int) -> None:
-        say(f"step {step}  {tag}:\n" + "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text))
+        """Print text, without the control characters that a terminal would obey."""
+        printable = "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)
+        say(f"step {step}  {tag}:\n{printable}")
 
     def finish(self, results: dict[str, float]) -> None:
+        """Print the final metrics, and where the run is."""
         self.close()
         say("\n" + tabulate(results.items(), ["result", "value"], floatfmt=".5g"))
         if self.run is not None:
-            say(
-                f"\nRun folder: {self.run.folder}\nCurves:     tensorboard --logdir {shlex.quote(str(self.run.folder))}"
-            )
+            say(f"\nRun folder: {self.run.folder}")
+            say(f"Curves:     tensorboard --logdir {shlex.quote(str(self.run.folder))}")
 
     def close(self) -> None:
+        """Close the progress bar."""
         if self.bar is not None:
             self.bar.close()
             self.bar = None

@@ -1,3 +1,5 @@
+"""Several writers as one."""
+
 import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,31 +18,41 @@ class Writers(Writer):
         self.writers = {str(name): writer for name, writer in named}
 
     def write_scalar(self, *args: Any, **kwargs: Any) -> None:
-        self._each("write_scalar", *args, **kwargs)
+        """Call each writer's `write_scalar`."""
+        self._call_all("write_scalar", *args, **kwargs)
 
     def write_scalar_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._each("write_scalar_dict", *args, **kwargs)
+        """Call each writer's `write_scalar_dict`."""
+        self._call_all("write_scalar_dict", *args, **kwargs)
 
     def write_image(self, *args: Any, **kwargs: Any) -> None:
-        self._each("write_image", *args, **kwargs)
+        """Call each writer's `write_image`."""
+        self._call_all("write_image", *args, **kwargs)
 
     def write_text(self, *args: Any, **kwargs: Any) -> None:
-        self._each("write_text", *args, **kwargs)
+        """Call each writer's `write_text`."""
+        self._call_all("write_text", *args, **kwargs)
 
     def start(self, run: RunInfo) -> None:
-        self._each("start", run)
+        """Call each writer's `start`."""
+        self._call_all("start", run)
 
     def finish(self, results: dict[str, float]) -> None:
-        self._each("finish", results)
+        """Call each writer's `finish`."""
+        self._call_all("finish", results)
 
     def sync(self) -> None:
-        self._each("sync")
+        """Call each writer's `sync`."""
+        self._call_all("sync")
 
     def close(self) -> None:
-        self._each("close")
+        """Call each writer's `close`."""
+        self._call_all("close")
 
-    def _each(self, method: str, *args: Any, **kwargs: Any) -> None:
-        for name, writer in list(self.writers.items()) if is_main() else ():
+    def _call_all(self, method: str, *args: Any, **kwargs: Any) -> None:
+        if not is_main():
+            return
+        for name, writer in list(self.writers.items()):
             try:
                 getattr(writer, method)(*args, **kwargs)
             except Exception as error:

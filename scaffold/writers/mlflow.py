@@ -1,3 +1,5 @@
+"""The MLflow tracker, which needs the `mlflow` extra."""
+
 import os
 import time
 from pathlib import Path
@@ -19,21 +21,24 @@ class MlflowWriter(Writer):
     essential = False
 
     def __init__(self, uri: str | None = None, experiment: str = "scaffold") -> None:
-        self.uri, self.experiment = uri, experiment
+        self.uri = uri
+        self.experiment = experiment
         self.client: Any = None
         self.id = ""
-        self.logged: dict[str, int] = {}  # MLflow cannot forget, so steps that are redone are not sent again.
+        # The last step that MLflow has of each metric. It cannot forget, so steps that are redone are not sent again.
+        self.logged: dict[str, int] = {}
         self.status = "FINISHED"
 
     def start(self, run: RunInfo) -> None:
+        """Create the MLflow run, or reopen the one that an earlier launch created."""
         experiment = self._connect()
         found = self.client.search_runs([experiment], f"tags.scaffold_id = '{run.id}'")
         self.status = "KILLED"  # until `finish` says otherwise
         if not found:
-            self.id = self.client.create_run(
-                experiment, tags={"scaffold_id": run.id}, run_name=run.folder.name
-            ).info.run_id
-            self.client.log_batch(self.id, params=[Param(folder_name(k), str(v)) for k, v in run.config.items()])
+            created = self.client.create_run(experiment, tags={"scaffold_id": run.id}, run_name=run.folder.name)
+            self.id = created.info.run_id
+            params = [Param(folder_name(key), str(value)) for key, value in run.config.items()]
+            self.client.log_batch(self.id, params=params)
             return
         self.id = found[0].info.run_id
         self.client.update_run(self.id, status="RUNNING")
@@ -41,22 +46,28 @@ class MlflowWriter(Writer):
             self.logged[tag] = max(point.step for point in self.client.get_metric_history(self.id, tag))
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
-        run, now = self._run(), int(time.time() * 1000)
+        """Send the points that MLflow does not have yet."""
+        run = self._run()
+        now = int(time.time() * 1000)
         points = [Metric(folder_name(tag), value, now, step) for tag, value in scalars.items()]
-        self.client.log_batch(run, metrics=[each for each in points if step > self.logged.get(each.key, -1)])
+        self.client.log_batch(run, metrics=[point for point in points if step > self.logged.get(point.key, -1)])
 
     def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
+        """Store the image as an artifact."""
         run = self._run()
         self.client.log_image(run, image, f"images/{folder_name(tag)}/{step:08d}.png")
 
     def add_text(self, tag: str, text: str, step: int) -> None:
+        """Store the text as an artifact."""
         run = self._run()
         self.client.log_text(run, text, f"text/{folder_name(tag)}/{step:08d}.txt")
 
     def finish(self, results: dict[str, float]) -> None:
+        """Have `close` mark the run as finished."""
         self.status = "FINISHED"
 
     def close(self) -> None:
+        """End the MLflow run."""
         if self.id:
             self.client.set_terminated(self.id, self.status)
 
@@ -65,8 +76,8 @@ class MlflowWriter(Writer):
         if known := self.client.get_experiment_by_name(self.experiment):
             return known.experiment_id
         store = self.client.tracking_uri
-        beside = Path(store.removeprefix("sqlite:///")).resolve().with_suffix(".artifacts").as_uri()
-        return self.client.create_experiment(self.experiment, beside if store.startswith("sqlite:") else None)
+        artifacts = Path(store.removeprefix("sqlite:///")).resolve().with_suffix(".artifacts").as_uri()
+        return self.client.create_experiment(self.experiment, artifacts if store.startswith("sqlite:") else None)
 
     def _run(self) -> str:
         if not self.id:

@@ -1,3 +1,5 @@
+"""TensorBoard event files."""
+
 import os
 import textwrap
 import time
@@ -24,39 +26,48 @@ class TensorboardWriter(Writer):
         self.step = 0
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
+        """Write the scalars as one event."""
         self._add(Summary(value=[{"tag": tag, "simple_value": value} for tag, value in scalars.items()]), step)
 
     def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
+        """Write an image event."""
         self._add(summary.image(tag, image, dataformats="HWC"), step)
 
     def add_text(self, tag: str, text: str, step: int) -> None:
-        # Indented, TensorBoard's Markdown shows it as it is.
+        """Write a text event, indented so that TensorBoard does not read it as Markdown."""
         self._add(summary.text(tag, textwrap.indent("\n".join(text.splitlines()), "    ")), step)
 
     def start(self, run: RunInfo) -> None:
-        self.config, self.step = run.config, run.step
+        """Write a new run's config as text."""
+        self.config = run.config
+        self.step = run.step
         if run.step == 0:
             self.add_text("config", "\n".join(f"{key}: {value}" for key, value in run.config.items()), 0)
 
     def finish(self, results: dict[str, float]) -> None:
-        plain = {key: each if isinstance(each, int | float) else str(each) for key, each in self.config.items()}
+        """Write the config and the results for the HParams tab."""
+        plain = {key: value if isinstance(value, int | float) else str(value) for key, value in self.config.items()}
         for part in summary.hparams(plain, results):  # The metrics are the scalars of the same tags.
             self._add(part, self.step)
 
     def mark(self) -> int:
+        """The bytes in all event files."""
         return sum(path.stat().st_size for path in self._files())
 
     def sync(self) -> None:
+        """Wait until the newest event file is on the disk."""
         for path in self._files()[-1:]:
             sync(path)
 
     def rewind(self, mark: int, step: int) -> None:
+        """Cut the event files back to `mark` bytes in all."""
         for path in self._files():
             kept = min(mark, path.stat().st_size)
             os.truncate(path, kept)
             mark -= kept
 
     def close(self) -> None:
+        """Close the event file."""
         if self.records is not None:
             self.records.close()
             self.records = None

@@ -1,3 +1,5 @@
+"""The Weights & Biases tracker, which needs the `wandb` extra."""
+
 import os
 from pathlib import Path
 from typing import Any
@@ -15,23 +17,29 @@ class WandbWriter(Writer):
     essential = False
 
     def __init__(self, save_dir: StrPath, **options: Any) -> None:
-        self.folder, self.options = Path(save_dir), options
+        self.folder = Path(save_dir)
+        self.options = options
         self.client: Any = None
 
     def start(self, run: RunInfo) -> None:
+        """Create the W&B run, or continue the one that an earlier launch created."""
         self._open(id=run.id, name=run.folder.name, resume="allow")
         self.client.config.update(run.config, allow_val_change=True)
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
+        """Log the scalars against our own step."""
         self._log(scalars, step)
 
     def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
+        """Log the image."""
         self._log({tag: wandb.Image(image)}, step)
 
     def add_text(self, tag: str, text: str, step: int) -> None:
+        """Log the text as a table of one cell, which W&B does not read as HTML."""
         self._log({tag: wandb.Table(columns=["text"], data=[[text]])}, step)
 
     def close(self) -> None:
+        """End the W&B run."""
         if self.client is not None:
             self.client.finish()
             self.client = None

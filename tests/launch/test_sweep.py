@@ -121,8 +121,8 @@ def test_a_run_and_a_sweep_never_share_a_folder(lab):
 def test_jobs_work_where_processes_are_spawned_as_on_macos_and_windows(lab, reference):
     script = lab.path / "spawning.py"
     script.write_text(
-        "import scaffold.launch.supervise as supervise, train\n"
-        "supervise.START_METHOD = 'spawn'\n"
+        "import scaffold.launch.supervisor as supervisor, train\n"
+        "supervisor.START_METHOD = 'spawn'\n"
         "if __name__ == '__main__':\n"
         "    train.launch(train.train)\n"
     )

@@ -1,0 +1,104 @@
+"""A run's `checkpoints` folder: which steps it has, which are sound, and where `latest` and `best` point."""
+
+import logging
+import re
+import secrets
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from scaffold.checkpoint.manifest import Damaged, check_files
+from scaffold.errors import Mistake, listed
+from scaffold.files import symlink, sync, write_text
+
+log = logging.getLogger(__name__)
+KEEP = "keep"  # A checkpoint that holds a file of this name is never pruned.
+
+
+@dataclass(frozen=True)
+class CheckpointDirectory:
+    """The `checkpoints` folder. Only rank 0, which holds the run's lock, changes it."""
+
+    folder: Path
+
+    def path(self, step: int) -> Path:
+        """The folder of a step's checkpoint."""
+        return self.folder / f"step_{step:08d}"
+
+    def staging_path(self, step: int) -> Path:
+        """Where a checkpoint is written, until `commit` gives it its name."""
+        return self.folder / f".writing_{step:08d}"
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, in order."""
+        matches = (re.fullmatch(r"step_(\d+)", path.name) for path in self.folder.glob("step_*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def find(self, which: str | int | None, best: int | None) -> Path:
+        """The checkpoint `best`, `latest`, `step_00000600` or 600. By default the best, or else the latest."""
+        steps = self.steps()
+        if not steps:
+            raise Mistake(f"{self.folder.parent} has no checkpoint.")
+        name = str(which or ("best" if best else "latest"))
+        if name == "best" and (self.folder / name).is_symlink():  # In a live run, the link is ahead of `best`.
+            name = (self.folder / name).readlink().name
+        number = str({"best": best, "latest": steps[-1]}.get(name, name.removeprefix("step_")))
+        if not number.isdecimal() or int(number) not in steps:
+            present = listed(map(str, steps), 20)
+            raise Mistake(f"{self.folder.parent} has no checkpoint {name}; it has steps {present}.")
+        return self.path(int(number))
+
+    def fall_back_to_sound(self) -> int:
+        """The newest step whose checkpoint is sound, or 0 if none was saved. Newer ones are renamed `damaged_…`.
+
+        The folders' names decide, so a copy that has lost its links still resumes.
+        """
+        damaged: dict[int, Damaged] = {}
+        for step in reversed(self.steps()):
+            try:
+                check_files(self.path(step))
+            except Damaged as error:
+                damaged[step] = error
+                continue
+            for damaged_step, cause in damaged.items():
+                log.warning("%s It is set aside, and the run goes on from step %d.", cause, step)
+                self.path(damaged_step).rename(self.folder / f"damaged_{damaged_step:08d}_{secrets.token_hex(2)}")
+            return step
+        if damaged:  # They keep their names, so that the next launch is refused too instead of starting over.
+            raise Mistake(f"No checkpoint is sound: {damaged[max(damaged)]} To start over, choose another name.")
+        return 0
+
+    def commit(self, step: int) -> None:
+        """Make a fully written checkpoint count, with one atomic rename."""
+        self.staging_path(step).rename(self.path(step))
+        sync(self.folder)
+
+    def update_links(self, latest: int, best: int | None) -> None:
+        """Point `latest` and `best` at these steps."""
+        for name, step in (("latest", latest), ("best", best)):
+            link = self.folder / name
+            if link.is_dir() and not link.is_symlink():  # A copy that followed the links has left a real folder.
+                self._delete(link)
+            if step is None or not self.path(step).exists():
+                link.unlink(missing_ok=True)
+                continue
+            try:
+                symlink(self.path(step).name, link)
+            except OSError:  # Windows and some mounts refuse links, so a file that holds the name stands in.
+                write_text(link, self.path(step).name + "\n")
+        sync(self.folder)
+
+    def prune(self, step: int) -> None:
+        """Delete a step's checkpoint, unless it is marked to be kept."""
+        if self.path(step).exists() and not (self.path(step) / KEEP).exists():
+            self._delete(self.path(step))
+
+    def clear_leftovers(self) -> None:
+        """Remove what a killed launch had half written or half deleted."""
+        for path in (*self.folder.glob(".writing_*"), *self.folder.glob(".deleting_*")):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _delete(self, path: Path) -> None:
+        # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
+        doomed = path.rename(self.folder / f".deleting_{secrets.token_hex(4)}")
+        shutil.rmtree(doomed, ignore_errors=True)

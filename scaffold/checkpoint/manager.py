@@ -1,0 +1,137 @@
+"""The order in which a save is committed, which checkpoints are kept, and how one reaches every rank."""
+
+import functools
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from scaffold.checkpoint import storage
+from scaffold.checkpoint.async_writer import AsyncWriter
+from scaffold.checkpoint.directory import KEEP, CheckpointDirectory
+from scaffold.checkpoint.manifest import Damaged, check_files
+from scaffold.distributed import is_main
+from scaffold.distributed.collectives import broadcast_object
+from scaffold.distributed.parallel import device_mesh, local_part
+from scaffold.errors import Failure
+from scaffold.training import Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """Which step to save, and what rank 0's background thread is to call around the commit."""
+
+    step: int
+    best_step: int | None = None
+    before_commit: Callable[[], None] = lambda: None
+    after_links: Callable[[], None] = lambda: None
+
+
+class CheckpointManager:
+    """Saves and reads a run's checkpoints. Every rank makes the same calls; only rank 0 commits and prunes."""
+
+    def __init__(
+        self, directory: CheckpointDirectory, task: Task, keep: int, keep_every: int | None, timeout: float
+    ) -> None:
+        self.directory = directory
+        self.task = task
+        self.keep = keep
+        self.keep_every = keep_every
+        self.writer = AsyncWriter()
+        self.saved_step = 0  # the newest step that is saved, or being saved
+        self._prunable = directory.steps()  # listed once, so that many milestones do not slow later saves
+        self._shard_group = None
+        if task.recipe.parallel.sharded:  # The thread's collectives must not cross those of the next steps.
+            self._shard_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+
+    def is_milestone(self, step: int) -> bool:
+        """Whether `checkpoint.keep_every` asks for this step to be saved, and kept for good."""
+        return self.keep_every is not None and step % self.keep_every == 0
+
+    def save(self, state: dict[str, Any], request: SaveRequest) -> None:
+        """Copy `state`, and return while the copy is written."""
+        if is_main() or self._shard_group is not None:
+            self.writer.submit(functools.partial(self._write, request, self._weight_names()), state)
+        self.saved_step = request.step
+
+    def read(self, step: int) -> dict[str, Any]:
+        """A checkpoint's state, on every rank."""
+        if self._shard_group is not None:
+            return storage.read(self.directory.path(step), device_mesh(self.task.recipe.device))
+        # Only rank 0 reads, so that the ranks need no shared disk.
+        return broadcast_object(storage.read(self.directory.path(step)) if is_main() else None)
+
+    def is_sound(self, step: int) -> bool:
+        """Whether a step's checkpoint still matches its checksums. If not, this warns."""
+        try:
+            if is_main():
+                check_files(self.directory.path(step))
+        except Damaged as error:
+            log.warning("The weights of step %d are lost, so they cannot be scored: %s", step, error)
+            return broadcast_object(False)
+        return broadcast_object(True)
+
+    def prune(self, newest_step: int, best_step: int | None) -> None:
+        """Delete all checkpoints but the newest `keep`, the best and the milestones. Rank 0 alone calls it."""
+        steps = sorted({*self._prunable, newest_step})
+        self._prunable = [step for step in steps if step == best_step or step in steps[-self.keep :]]
+        for step in steps:
+            if step not in self._prunable:
+                self.directory.prune(step)
+
+    def add_plain_weights(self, *steps: int | None) -> None:
+        """Wait for the save in progress, and see that these steps' checkpoints have a `model.pt`."""
+        self.writer.wait()
+        if is_main():
+            for step in set(self.directory.steps()).intersection(steps):
+                storage.add_plain_weights(self.directory.path(step))
+
+    def close(self) -> None:
+        """End the background thread. A sharded save is not waited for: after an error, other ranks may never join."""
+        self.writer.close(wait=self._shard_group is None)
+
+    def _write(self, request: SaveRequest, weight_names: dict[str, set[str]], state: dict[str, Any]) -> None:
+        """The background thread's part. In this order, a kill at any point leaves a folder that resumes."""
+        step = request.step
+        _check_finite(state["task"], weight_names, step)
+        staging = self.directory.staging_path(step)
+        try:
+            staging.mkdir(parents=True, exist_ok=True)
+            storage.write(state, staging, self._shard_group)
+            if not is_main():
+                return
+            if self.is_milestone(step):
+                (staging / KEEP).touch()
+            request.before_commit()
+            self.directory.commit(step)
+            self.directory.update_links(step, request.best_step)
+            request.after_links()
+            self.prune(step, request.best_step)
+        except OSError as error:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise Failure(f"Could not save step {step} in {staging.parent}: {error}") from error
+
+    def _weight_names(self) -> dict[str, set[str]]:
+        """For each module of the task, the keys of its state dict that are parameters rather than buffers."""
+        modules = self.task.parts(nn.Module)
+        return {name: {key for key, _ in module.named_parameters()} for name, module in modules.items()}
+
+
+def _check_finite(parts: dict[str, Any], weight_names: dict[str, set[str]], step: int) -> None:
+    """Refuse a NaN in a module, and an infinite parameter. A buffer may be infinite, as attention masks are."""
+    for name, parameter_keys in weight_names.items():
+        for key, value in parts[name].items():
+            is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+            if not (is_dense and value.is_floating_point() and local_part(value).numel()):
+                continue
+            extremes = torch.stack(local_part(value).aminmax())  # A NaN spreads to them, and nothing is allocated.
+            if extremes.isnan().any() or (key in parameter_keys and extremes.isinf().any()):
+                raise Failure(f"{name}.{key} is not finite at step {step}, so that step was not saved.")

@@ -1,0 +1,29 @@
+"""`scaffold report`: an HTML page on a sweep or a run."""
+
+import argparse
+from pathlib import Path
+
+from scaffold.errors import Mistake
+from scaffold.files import write_text
+from scaffold.reports.records import find_runs
+
+
+def main(arguments: list[str]) -> int:
+    """Write one HTML page with the ranking, the curves and the latest images of the runs in a folder."""
+    parser = argparse.ArgumentParser("scaffold report", description=main.__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("-o", "--output", type=Path, help="default: FOLDER/report.html")
+    args = parser.parse_args(arguments)
+
+    try:
+        from scaffold.reports.page import page
+    except ModuleNotFoundError as error:
+        raise Mistake('A report needs an extra; install it with: pip install ".[report]"') from error
+    records = find_runs([args.folder])
+    if not records:
+        raise Mistake(f"There are no runs in {args.folder}.")
+    output = args.output or args.folder / "report.html"
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_text(output, page(args.folder, records))
+    print(output)
+    return 0

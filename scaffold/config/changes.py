@@ -1,0 +1,100 @@
+"""Whether two configs are the same run, and which of their differences a resume can take."""
+
+from inspect import Parameter
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import get_object
+from omegaconf import DictConfig, OmegaConf
+
+from scaffold.config.check import OwnKeys
+from scaffold.config.dotted import fill_missing, flatten
+from scaffold.config.schema import FREE, KEYS, LAUNCH_ONLY, ON_REQUEST, UNLESS_SCHEDULER, on_resume
+from scaffold.config.targets import argument_defaults
+from scaffold.config.values import as_written
+from scaffold.errors import Mistake, listed
+from scaffold.training.recipe import is_scheduler
+
+Changes = dict[str, list[Any]]  # [old value, new value] by dotted key
+
+
+def as_stored(config: DictConfig) -> dict[str, Any]:
+    """What a run's `config.yaml` holds."""
+    return as_written(config) | {name: None for name, key in KEYS.items() if key.on_resume is LAUNCH_ONLY}
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> Changes:
+    """The keys whose values differ. A key that one config lacks counts as null there."""
+    old_values = flatten(old)
+    new_values = flatten(new)
+    pairs = {key: [old_values.get(key), new_values.get(key)] for key in old_values | new_values}
+    return {key: pair for key, pair in pairs.items() if not _same(*pair)}
+
+
+def describe(changes: Changes) -> str:
+    """Such as "optimizer.lr (0.02 -> 0.5), steps (10 -> 20)"."""
+    return listed(f"{key} ({old} -> {new})" for key, (old, new) in changes.items())
+
+
+def accepted_changes(stored: dict[str, Any], config: DictConfig, own_keys: OwnKeys, folder: Path) -> Changes:
+    """How `config` differs from that of the run in `folder`, or a Mistake if that run cannot go on with it."""
+    stored = fill_missing(stored, own_keys.defaults)
+    changes = differences(stored, as_stored(config))
+    if changes:
+        changes = _without_new_arguments(changes, stored, config)
+    if changes:
+        changes |= _changed_through_interpolations(stored, config, changes)
+    allowed = {FREE}
+    if config.resume is not None:
+        allowed.add(ON_REQUEST)
+        schedules = (stored["schedule"]["_target_"], config.schedule._target_)
+        if not any(is_scheduler(get_object(schedule)) for schedule in schedules):
+            allowed.add(UNLESS_SCHEDULER)
+    refused = {key: pair for key, pair in changes.items() if on_resume(key) not in allowed}
+    if refused and config.resume is not None:
+        raise Mistake(f"A resume cannot change {describe(refused)}. Start a new run with init_from=.")
+    if refused:
+        raise Mistake(
+            f"{folder} holds a different run: {describe(refused)}. "
+            "Choose another name, or change that run with resume=FOLDER."
+        )
+    if "epochs" in changes and config.steps is not None and "steps" not in changes:
+        raise Mistake(f"epochs has no effect while steps={config.steps}; change steps, or add steps=null.")
+    return changes
+
+
+def asks_for_more(changes: Changes) -> bool:
+    """Whether these changes give a finished run anything more to do."""
+    return any(on_resume(key) is not FREE for key in changes)
+
+
+def _without_new_arguments(changes: Changes, stored: dict[str, Any], config: DictConfig) -> Changes:
+    """Drop the arguments that a target's YAML has gained since the run was stored, if they change nothing.
+
+    The stored run had the default in the target's signature. An argument that has none is new in the code too.
+    """
+    stored_keys = flatten(stored)
+    defaults = argument_defaults(config)
+    kept = {}
+    for key, (old, new) in changes.items():
+        target_changed = f"{key.rpartition('.')[0]}._target_" in changes
+        is_new = key in defaults and key not in stored_keys and not target_changed
+        if not (is_new and (defaults[key] is Parameter.empty or _same(defaults[key], new))):
+            kept[key] = [old, new]
+    return kept
+
+
+def _changed_through_interpolations(stored: dict[str, Any], config: DictConfig, changes: Changes) -> Changes:
+    """A key such as `T_max: ${steps}` reads the same as before, but changes with the key that it refers to."""
+    earlier = OmegaConf.create(stored)
+    found = {}
+    for key, text in flatten(stored).items():
+        if "${" in str(text) and key not in changes and on_resume(key) is not FREE:
+            old_value = OmegaConf.select(earlier, key, throw_on_resolution_failure=False)
+            if old_value != OmegaConf.select(config, key):
+                found[key] = [text, text]
+    return found
+
+
+def _same(first: Any, second: Any) -> bool:
+    return repr(first) == repr(second) or (first == second) is True  # by repr too, so that NaN is NaN

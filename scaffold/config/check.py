@@ -1,0 +1,100 @@
+"""Mistakes that show in a config alone, found before anything is built."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from scaffold.config.dotted import flatten
+from scaffold.config.schema import ARGUMENT_TYPES, BUILT, KEYS
+from scaffold.config.targets import check_targets
+from scaffold.config.values import as_written, convert
+from scaffold.errors import Mistake, listed, nearest
+from scaffold.loading.batches import samples_per_rank
+
+FROM_DATA = ("task", "model")  # In these sections, an argument left as ??? is the data's attribute of that name.
+PRESETS = ("experiment", "debug")  # groups whose files set keys of other sections
+
+
+@dataclass
+class OwnKeys:
+    """The keys that the user has declared beside the library's. Any other key is taken for a typo."""
+
+    defaults: dict[str, Any] = field(default_factory=dict)  # nested, as conf/config.yaml gives them
+    sections: set[str] = field(default_factory=set)  # that may hold any keys: the user's own config groups
+
+
+def checked(config: DictConfig, own_keys: OwnKeys, processes: int) -> DictConfig:
+    """A copy of `config` with each value in its plain form, or else a Mistake."""
+    config = copy.deepcopy(config)
+    tree = as_written(config)
+    _check_sections(tree)
+    _check_key_names(tree, own_keys)
+    _check_resolvable(config, tree)
+    for key, entry in KEYS.items():
+        convert(config, key, entry.type)
+    for key, kind in ARGUMENT_TYPES.items():
+        if OmegaConf.select(config, key) is not None:
+            convert(config, key, kind)
+    check_targets(config)
+    _check_combinations(config, processes)
+    return config
+
+
+def _check_sections(tree: dict[str, Any]) -> None:
+    for preset in PRESETS:
+        if isinstance(tree.get(preset), dict):
+            raise Mistake(f"The {preset} file needs `# @package _global_` as its first line.")
+    if absent := [section for section in BUILT if tree.get(section) is None]:
+        raise Mistake(f"The config has no {listed(absent)}; choose each, or start from a copy of conf/config.yaml.")
+    if "_target_" in tree["writers"]:
+        raise Mistake("A writer's YAML file nests its keys under a name, as conf/writers/local.yaml does.")
+    nodes = {section: tree[section] for section in ("task", "model", "optimizer", "schedule")}
+    nodes |= {f"writers.{name}": node for name, node in tree["writers"].items()}
+    for key, node in nodes.items():
+        if not isinstance(node, dict) or "_target_" not in node:
+            raise Mistake(f"{key} has no _target_, the class or function that builds it.")
+
+
+def _check_key_names(tree: dict[str, Any], own_keys: OwnKeys) -> None:
+    known = {*KEYS, *BUILT, *flatten(own_keys.defaults), *own_keys.sections}
+    for key, value in flatten(tree).items():
+        if any(key == name or key.startswith(f"{name}.") for name in known):
+            continue
+        if inside := [name for name in KEYS if name.startswith(f"{key}.")]:
+            raise Mistake(f"{key}={value} is a section, not a value; set {listed(inside)}.")
+        advice = nearest(key, {*known, *flatten(tree)} - {key}) or " Declare your own keys in conf/config.yaml."
+        raise Mistake(f"Unknown key {key}.{advice}")
+
+
+def _check_resolvable(config: DictConfig, tree: dict[str, Any]) -> None:
+    for key, value in flatten(tree).items():
+        if value == "???" and key.split(".")[0] not in FROM_DATA:
+            raise Mistake(f"{key} has no value; add {key}=… to the command.")
+    try:
+        OmegaConf.to_container(config, resolve=True)
+    except OmegaConfBaseException as error:
+        raise Mistake(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+
+
+def _check_combinations(config: DictConfig, processes: int) -> None:
+    if config.steps is None and config.epochs is None:
+        raise Mistake("Both steps and epochs are null; set one.")
+    if config.monitor.patience and not config.monitor.metric:
+        raise Mistake("monitor.patience needs a monitor.metric to wait on.")
+    share = samples_per_rank(config.batch.size, processes)
+    if config.determinism != "exact":
+        return
+    if config.distributed.strategy == "fsdp" or config.distributed.sync_batchnorm:
+        culprit = "distributed.sync_batchnorm" if config.distributed.sync_batchnorm else "distributed=fsdp"
+        raise Mistake(f"determinism=exact cannot hold with {culprit}; use determinism=repeatable.")
+    if processes.bit_count() != 1:
+        raise Mistake(f"determinism=exact needs a power of two of processes, not {processes}.")
+    micro = config.batch.micro
+    if processes > 1 and (micro is None or share % micro):
+        raise Mistake(
+            f"determinism=exact on {processes} processes needs a batch.micro that divides "
+            f"{share}, each one's share; it is {micro or 'null'}."
+        )

@@ -1,0 +1,142 @@
+"""Every config key of the library: its type and range, its default, and whether a resume may change it.
+
+To add a key, add a line to `KEYS`, and a commented line with the same default to `conf/config.yaml`.
+Runs that were stored before the key existed get the default, so it must mean "as it was without the key".
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from scaffold.config.dotted import fill_missing, unflatten
+from scaffold.config.types import (
+    Choice,
+    DictOf,
+    Flag,
+    FolderName,
+    Integer,
+    ListOf,
+    Number,
+    OrNull,
+    Pattern,
+    Text,
+    Type,
+)
+
+
+class OnResume(Enum):
+    """What happens when a later launch of a run has another value for a key."""
+
+    LAUNCH_ONLY = "It belongs to one launch, and is stored as null."
+    FREE = "Any launch may change it."
+    ON_REQUEST = "It changes the weights, so it takes effect only with resume=FOLDER."
+    UNLESS_SCHEDULER = "As ON_REQUEST, but refused under a torch scheduler, whose saved state would override it."
+    FIXED = "The launch is refused."
+
+
+LAUNCH_ONLY, FREE, ON_REQUEST, UNLESS_SCHEDULER, FIXED = OnResume
+
+
+@dataclass(frozen=True)
+class Key:
+    """One entry of the schema."""
+
+    type: Type
+    default: Any
+    on_resume: OnResume
+
+
+COUNT = Integer(least=1)
+POSITIVE = Number(above=0)
+NOT_NEGATIVE = Number(least=0)
+NAMES = ListOf(Text(), example="[head]")
+
+KEYS = {
+    "name": Key(FolderName(), None, FREE),
+    "resume": Key(FolderName(), None, LAUNCH_ONLY),
+    "stop_at": Key(OrNull(COUNT), None, LAUNCH_ONLY),
+    "stop_on_failure": Key(Flag(), False, FREE),
+    "seed": Key(OrNull(Integer()), 0, FIXED),
+    "determinism": Key(Choice("fast", "repeatable", "exact"), "repeatable", ON_REQUEST),
+    "steps": Key(OrNull(COUNT), None, ON_REQUEST),
+    "epochs": Key(OrNull(POSITIVE), 30, ON_REQUEST),
+    "batch.size": Key(COUNT, 60, FIXED),
+    "batch.micro": Key(OrNull(COUNT), None, ON_REQUEST),
+    "batch.workers": Key(Integer(least=0), 0, FREE),
+    "every.log": Key(OrNull(COUNT), 10, FREE),
+    "every.eval": Key(OrNull(COUNT), 100, FREE),
+    "every.save": Key(OrNull(COUNT), 200, FREE),
+    "checkpoint.keep": Key(COUNT, 3, FREE),
+    "checkpoint.keep_every": Key(OrNull(COUNT), None, FREE),
+    "checkpoint.minutes": Key(OrNull(POSITIVE), 30, FREE),
+    "monitor.metric": Key(OrNull(Text()), "val/loss", FIXED),
+    "monitor.mode": Key(Choice("min", "max"), "min", FIXED),
+    "monitor.patience": Key(OrNull(COUNT), None, ON_REQUEST),
+    "clip_norm": Key(OrNull(POSITIVE), None, ON_REQUEST),
+    "decay_biases_and_norms": Key(Flag(), True, FIXED),
+    "ema": Key(OrNull(Number(above=0, below=1)), None, FIXED),
+    "init_from": Key(OrNull(Text()), None, FIXED),
+    "init_skip": Key(NAMES, [], FIXED),
+    "freeze": Key(NAMES, [], FIXED),
+    "lr_factors": Key(DictOf(NOT_NEGATIVE, example="{head:10}"), {}, FIXED),
+    "device": Key(Pattern(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, cuda, cuda:N or mps"), "auto", ON_REQUEST),
+    "precision": Key(Choice("fp32", "bf16", "fp16"), "fp32", FIXED),
+    "compile": Key(Choice(False, True, "dynamic"), False, ON_REQUEST),
+    "threads": Key(OrNull(COUNT), None, ON_REQUEST),
+    "diagnose.overfit": Key(Flag(), False, FIXED),
+    "diagnose.eval_batches": Key(OrNull(COUNT), None, ON_REQUEST),
+    "diagnose.anomaly": Key(Flag(), False, FREE),
+    "diagnose.profile": Key(Flag(), False, FREE),
+    # These have their commented lines in conf/distributed/ddp.yaml.
+    "distributed.strategy": Key(Choice("ddp", "fsdp"), "ddp", FREE),
+    "distributed.nproc": Key(COUNT, 1, FREE),
+    "distributed.timeout": Key(POSITIVE, 1800, FREE),
+    "distributed.unused_parameters": Key(Flag(), False, FREE),
+    "distributed.sync_batchnorm": Key(Flag(), False, FIXED),
+    "distributed.blocks": Key(NAMES, [], FREE),
+    "distributed.activation_checkpointing": Key(Flag(), False, FREE),
+}
+
+# The keys in these sections are the arguments of a `_target_`, whose signature says which there are.
+BUILT = ("task", "model", "data", "optimizer", "schedule", "writers")
+
+# What the library knows of some such arguments, for the targets that take them.
+ARGUMENT_TYPES: dict[str, Type] = {
+    "optimizer.lr": NOT_NEGATIVE,
+    "optimizer.weight_decay": NOT_NEGATIVE,
+    "schedule.warmup": Integer(least=0),
+    "schedule.every": COUNT,
+    "schedule.floor": NOT_NEGATIVE,
+}
+
+# The resume policy of what is not in `KEYS`: arguments, and keys that a user adds to a section. The rest is FIXED.
+SECTION_POLICIES = {
+    "every": FREE,
+    "checkpoint": FREE,
+    "distributed": FREE,
+    "writers": FREE,
+    "data": ON_REQUEST,
+    "schedule": UNLESS_SCHEDULER,
+    "optimizer.lr": UNLESS_SCHEDULER,
+    "optimizer.weight_decay": UNLESS_SCHEDULER,
+    "optimizer.betas": UNLESS_SCHEDULER,
+    "optimizer.eps": UNLESS_SCHEDULER,
+}
+
+DEFAULTS = unflatten({name: key.default for name, key in KEYS.items()})
+
+
+def on_resume(name: str) -> OnResume:
+    """The policy of a dotted key: its own, or that of the nearest section above it."""
+    while name:
+        if name in KEYS:
+            return KEYS[name].on_resume
+        if name in SECTION_POLICIES:
+            return SECTION_POLICIES[name]
+        name = name.rpartition(".")[0]
+    return FIXED
+
+
+def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `config` in which each library key that it lacked has its default."""
+    return fill_missing(config, DEFAULTS)

@@ -1,0 +1,183 @@
+"""Running a job's ranks as child processes, and seeing that they all end when one fails.
+
+A child is forked from a parent that has imported torch but never used it. So it starts at once, and whatever
+it changes, leaks or crashes goes with it. Under torchrun or srun, each rank has a supervisor of its own, and
+the supervisors talk through the ranks' key-value store.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple
+
+from scaffold.distributed.rendezvous import RankInfo
+from scaffold.runs.job import FAILED, REFUSED, Outcome
+from scaffold.signals import Signals, blocked, catching, die_with_parent, unblock
+
+Work = Callable[[RankInfo | None, Signals], Outcome]
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+GRACE_SECONDS = 5.0  # for the other ranks to end by themselves after one has failed
+EXCHANGE_SECONDS = 20.0  # to wait for word from the other supervisors, once this one's child has ended
+
+# One rank's failure makes the others fail too, so failures are ordered, and the first is reported as the cause.
+# Errors count from 1, in the order in which they were raised.
+DIED = 0
+KILLED_BY_SUPERVISOR = sys.maxsize
+
+
+class LostContact(Exception):
+    """Another rank's supervisor is gone, so no further job can run."""
+
+
+class _Ending(NamedTuple):
+    order: int
+    outcome: Outcome
+
+
+def supervise(work: Work, ranks: Sequence[RankInfo | None], stop_signal: Callable[[], int]) -> Outcome:
+    """Run `work` in a child for each of these ranks, passing on the signal that `stop_signal` returns.
+
+    The outcome is that of the whole job, and is the same for the supervisors of all its ranks.
+    """
+    children = [_Child(work, rank_info) for rank_info in ranks]
+    first_rank = ranks[0]
+    store = first_rank.store() if first_rank else None
+    try:
+        _watch(children, store, stop_signal)
+        endings = [child.ending() for child in children]
+        if first_rank and len(ranks) < first_rank.world_size:
+            endings = _exchange_endings(store, first_rank, endings[0])
+    except (OSError, RuntimeError) as error:  # The store has gone with its node.
+        raise LostContact(f"Lost contact with the other ranks: {str(error).splitlines()[0]}") from error
+    finally:
+        for child in children:
+            child.kill()
+    return _job_outcome(endings)
+
+
+class _Child:
+    def __init__(self, work: Work, rank_info: RankInfo | None) -> None:
+        context: Any = multiprocessing.get_context(START_METHOD)
+        self.pipe, sending_end = context.Pipe(duplex=False)
+        self.process = context.Process(target=_child_main, args=(work, rank_info, sending_end, os.getpid()))
+        self.reported: _Ending | None = None
+        self.was_killed = False
+        with blocked():  # until the child has handlers of its own
+            self.process.start()
+        sending_end.close()
+
+    def handles(self) -> list[Any]:
+        """What becomes ready when the child reports or ends."""
+        return [self.process.sentinel] if self.pipe.closed else [self.process.sentinel, self.pipe]
+
+    def receive_report(self) -> None:
+        if not self.pipe.closed and self.pipe.poll():
+            with suppress(EOFError), self.pipe:
+                self.reported = self.pipe.recv()
+
+    def has_failed(self) -> bool:
+        has_ended = self.process.exitcode is not None  # asked first: a child reports before it ends
+        self.receive_report()
+        return _is_failure(self.reported.outcome) if self.reported else has_ended
+
+    def send(self, signal_number: int) -> None:
+        if sys.platform == "win32":  # There, any signal would kill it.
+            return
+        if self.reported is None and self.process.is_alive():
+            os.kill(self.process.pid, signal_number)
+
+    def kill(self) -> None:
+        if self.process.is_alive():
+            self.was_killed = True
+            self.process.kill()
+        self.process.join()
+
+    def ending(self) -> _Ending:
+        self.receive_report()
+        if self.reported:
+            return self.reported
+        if self.was_killed:
+            return _Ending(KILLED_BY_SUPERVISOR, Outcome(FAILED, message="did not end by itself, and was killed"))
+        code = self.process.exitcode
+        cause = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        return _Ending(DIED, Outcome(FAILED, message=f"The training process {cause}."))
+
+
+def _child_main(work: Work, rank_info: RankInfo | None, pipe: Any, parent_pid: int) -> None:
+    die_with_parent()
+    if os.getppid() != parent_pid:  # The parent died before the line above took effect.
+        return
+    if rank_info:
+        os.environ["RANK"] = str(rank_info.rank)
+        os.environ["WORLD_SIZE"] = str(rank_info.world_size)
+        os.environ["LOCAL_RANK"] = str(rank_info.local_rank)
+    # A Ctrl-C arrives twice, from the terminal and from the supervisor, so a second one must not end the child.
+    with catching(impatient=False) as signals:
+        unblock()
+        outcome = work(rank_info, signals)
+        order = rank_info.store().add("failures", 1) if rank_info and _is_failure(outcome) else 1
+        pipe.send(_Ending(order, outcome))
+
+
+def _watch(children: list[_Child], store: Any, stop_signal: Callable[[], int]) -> None:
+    """Return when all children have ended. Those still alive a while after any rank's failure are killed."""
+    deadline = None
+    while alive := [child for child in children if child.process.is_alive()]:
+        wait([handle for child in alive for handle in child.handles()], timeout=0.1)
+        failed = [child for child in children if child.has_failed()]
+        if store and deadline is None and (failed or store.check(["failed"])):
+            store.set("failed", "")
+            deadline = time.monotonic() + GRACE_SECONDS
+        for child in alive:
+            if deadline is not None and time.monotonic() > deadline:
+                child.kill()
+            elif signal_number := stop_signal():
+                child.send(signal_number)
+
+
+def _exchange_endings(store: Any, rank_info: RankInfo, own: _Ending) -> list[_Ending]:
+    """Every rank's ending, from the supervisors of the other ranks."""
+    if _is_failure(own.outcome):
+        store.set("failed", "")
+    store.set(f"end/{rank_info.rank}", json.dumps([own.order, asdict(own.outcome)]))
+    keys = [f"end/{rank}" for rank in range(rank_info.world_size)]
+    deadline = time.monotonic() + EXCHANGE_SECONDS
+    while not store.check(keys):
+        if time.monotonic() > deadline:
+            silent_rank = next(rank for rank, key in enumerate(keys) if not store.check([key]))
+            raise LostContact(f"Rank {silent_rank} is gone. {own.outcome.message}")
+        time.sleep(0.02)
+    endings = [_Ending(order, Outcome(**fields)) for order, fields in map(json.loads, store.multi_get(keys))]
+    store.add("read", 1)
+    if rank_info.rank == 0:  # It may be serving the store, so it stays until the others have read it too.
+        while store.add("read", 0) < rank_info.world_size and time.monotonic() < deadline:
+            time.sleep(0.02)
+    return endings
+
+
+def _job_outcome(endings: list[_Ending]) -> Outcome:
+    """Rank 0's outcome or, if any rank failed, the first failure, with its rank named unless all share it."""
+    failed_ranks = [rank for rank, ending in enumerate(endings) if _is_failure(ending.outcome)]
+    if not failed_ranks or len(endings) == 1:
+        return endings[0].outcome
+    first_rank = min(failed_ranks, key=lambda rank: endings[rank].order)
+    cause = endings[first_rank].outcome
+    is_shared = cause.message == endings[first_rank - 1].outcome.message
+    if is_shared or (cause.code == REFUSED and first_rank == 0):
+        return cause
+    if cause.code == REFUSED:
+        return replace(cause, message=f"Rank {first_rank}: {cause.message}")
+    stuck_ranks = [rank for rank in failed_ranks if endings[rank].order == KILLED_BY_SUPERVISOR]
+    lines = [f"Rank {rank} {endings[rank].outcome.message}." for rank in stuck_ranks]
+    return replace(cause, message="\n".join([*lines, f"Rank {first_rank} failed first:", cause.message]))
+
+
+def _is_failure(outcome: Outcome) -> bool:
+    return outcome.code != 0 and not outcome.interrupted

@@ -1,0 +1,82 @@
+"""From the values of steps and evaluations to the writers."""
+
+import inspect
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from scaffold.config.targets import bind_target
+from scaffold.runs.speed import SpeedMeter
+from scaffold.runs.state import Progress
+from scaffold.training import Learner
+from scaffold.training.evaluation import is_media, numbers_in
+from scaffold.training.metrics import RunningMeans
+from scaffold.writers import Writer, Writers
+
+log = logging.getLogger(__name__)
+
+
+class MetricLogger:
+    """Averages the training values, writes them and the evaluations, and keeps the latest of each in `progress`."""
+
+    def __init__(self, progress: Progress, speed: SpeedMeter) -> None:
+        self.progress = progress
+        self.speed = speed
+        self.means = RunningMeans()
+        self.writers = Writers()  # Ranks other than 0 never get any.
+
+    def open_writers(self, nodes: DictConfig, folder: Path) -> None:
+        """Build the config's writers, and take each back to where it was at the restored step."""
+        writers: dict[str, Writer] = {}
+        for name, node in nodes.items():
+            make = bind_target(node)
+            save_dir = folder / node.get("save_dir", ".")
+            writer = make(save_dir=save_dir) if "save_dir" in inspect.signature(make).parameters else make()
+            if save_dir.resolve().is_relative_to(folder.resolve()):  # Files elsewhere may be other runs' too.
+                writer.rewind(self.progress.marks.get(str(name), 0), self.progress.step)
+            writers[str(name)] = writer
+        self.writers = Writers(writers)
+
+    def track(self, values: Mapping[str, Any]) -> None:
+        """Add values of the current step to the running means. A step's first values also end its timing."""
+        self.means.add(values, self.progress.step)
+        self.speed.end_step()
+
+    def synchronize(self) -> None:
+        """Fetch the tracked values from the device and the other ranks. Every rank must call it."""
+        with self.speed.computing():
+            self.means.synchronize()
+
+    def write_training_means(self, learners: list[Learner]) -> None:
+        """Write the means since the last call, the learning rates and the speed. Every rank must call it."""
+        values = self.means.flush()
+        values |= {f"{learner.prefix}lr": float(learner.lr) for learner in learners}
+        values = {f"train/{name}": value for name, value in values.items()}
+        self.progress.metrics |= values
+        self.writers.write_scalar_dict(values | self.speed.flush(), self.progress.step)
+
+    def write_evaluation(self, split: str, results: Mapping[str, Any]) -> dict[str, float]:
+        """Write an evaluation's numbers, text and images. Returns the numbers, by their full names."""
+        step = self.progress.step
+        numbers = numbers_in(results, f"{split}/")
+        log.debug("Step %d: %s", step, numbers)
+        self.progress.metrics |= numbers
+        self.writers.write_scalar_dict(numbers, step)
+        for name, value in results.items():
+            if isinstance(value, str):
+                self.writers.write_text(name, value, step, split)
+            elif is_media(value):
+                self.writers.write_image(name, value, step, split)
+        return numbers
+
+    def store_position(self) -> None:
+        """Put what a resume needs into `progress`: the sums since the last log, and how much each writer has."""
+        self.progress.window = self.means.sums
+        self.progress.marks |= {name: writer.mark() for name, writer in self.writers.writers.items()}
+
+    def restore_position(self) -> None:
+        """Go on from the sums that `store_position` left in `progress`."""
+        self.means.sums = self.progress.window

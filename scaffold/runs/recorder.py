@@ -1,0 +1,96 @@
+"""Writing `status.json`, and the record of each launch."""
+
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from scaffold.config.changes import Changes, describe
+from scaffold.distributed import main_only, world_size
+from scaffold.files import write_text
+from scaffold.runs import provenance
+from scaffold.runs.drift import describe_drift, load_code
+from scaffold.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+REFRESH_SECONDS = 2
+
+
+@main_only
+class RunRecorder:
+    """Keeps the run folder's records up to date. On ranks other than 0, its methods do nothing."""
+
+    def __init__(self, folder: RunFolder, status: dict[str, Any], changes: Changes, env: str) -> None:
+        self.folder = folder
+        self.status = status
+        self.changes = changes  # in the config, since the last launch
+        self.env = env  # the text of env.txt
+        self._refreshed_at = 0.0
+        # Both the loop and the thread that saves report here, so one more thread puts their writes in order.
+        self._thread = ThreadPoolExecutor(1, "status")
+
+    def begin_launch(self, config: dict[str, Any], step: int, **fields: Any) -> None:
+        """Record this launch's config, environment and code, and warn of what differs from the last launch's."""
+        earlier_launches = self.status["launches"]
+        number = len(earlier_launches) + 1
+        self.folder.launch(number).mkdir(parents=True, exist_ok=True)
+        launch = {
+            "time": datetime.now().astimezone().isoformat(timespec="seconds"),
+            "step": step,
+            "processes": world_size(),
+            "threads": torch.get_num_threads(),
+            "changes": self.changes,
+        }
+        self._record_code(launch, number)
+        if self.changes:
+            log.info("Changed after step %d: %s", step, describe(self.changes))
+        config_text = OmegaConf.to_yaml(config)
+        folders = [self.folder.launch(number)] if earlier_launches else [self.folder.launch(number), self.folder.path]
+        for folder in folders:
+            write_text(folder / "env.txt", self.env)
+            write_text(folder / "config.yaml", config_text)
+        self.status.pop("error", None)
+        self.update(status="running", step=step, launches=[*earlier_launches, launch], **fields)
+        if earlier_launches:  # Only now, so that a kill cannot leave a changed config in a run marked as finished.
+            write_text(self.folder.path / "config.yaml", config_text)
+
+    def update(self, **fields: Any) -> None:
+        """Change fields of `status.json`, and wait until they are on the disk."""
+        self._thread.submit(self._write, fields).result()
+
+    def refresh(self, **fields: Any) -> None:
+        """Like `update`, for those who watch a run: only every few seconds, and without waiting."""
+        if time.monotonic() - self._refreshed_at > REFRESH_SECONDS:
+            self._refreshed_at = time.monotonic()
+            self._thread.submit(self._write, fields)
+
+    def close(self) -> None:
+        """Wait for the last write."""
+        self._thread.shutdown()
+
+    def _record_code(self, launch: dict[str, Any], number: int) -> None:
+        """Store the code unless it is the last launch's. Give `launch` its place, and all that has drifted."""
+        code = provenance.snapshot(self.status["import_paths"])
+        if number == 1:
+            provenance.store(code, self.folder.path / "code")
+            launch.update(code="code", drift=[])
+            return
+        last_launch = self.status["launches"][-1]
+        drift = describe_drift(load_code(self.folder.path / last_launch["code"]), code)
+        launch["code"] = f"launches/{number}/code" if drift else last_launch["code"]
+        if drift:
+            provenance.store(code, self.folder.path / launch["code"])
+        for key in ("processes", "threads"):
+            if last_launch[key] != launch[key]:
+                drift.append(f"{key}: {last_launch[key]} -> {launch[key]}")
+        for line in drift:
+            log.warning("Changed since the last launch, %s", line)
+        launch["drift"] = drift
+
+    def _write(self, fields: dict[str, Any]) -> None:
+        self.status |= fields
+        self.folder.write_status(self.status)

@@ -1,0 +1,157 @@
+import json
+import os
+import shutil
+import subprocess
+import threading
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from scaffold.checkpoint import storage
+from scaffold.checkpoint.directory import CheckpointDirectory
+from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
+from scaffold.errors import Failure
+from scaffold.training import Recipe, Task
+from tests.harness import ROOT, Process, assert_same_run, contents, status, weights
+
+
+def steps(run):
+    return sorted(int(path.name[5:]) for path in run.glob("checkpoints/step_*"))
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_the_newest_the_best_and_milestones_are_kept(lab):
+    lab.train("name=a", "checkpoint.keep=2", "checkpoint.keep_every=7", "monitor.mode=max", "stop_at=15", expect=75)
+    lab.resume("a", "checkpoint.keep_every=null")
+    assert steps(lab["a"]) == [5, 7, 14, 16, 20]
+    links = [str((lab["a"] / "checkpoints" / name).readlink()) for name in ("latest", "best")]
+    assert links == ["step_00000020", "step_00000005"]
+
+
+def test_saves_also_come_by_the_clock(lab):
+    lab.train("name=a", "steps=3", "checkpoint.minutes=1e-9")
+    assert steps(lab["a"]) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("file", ["model.pt", "training.pt", "checkpoint.json"])
+@pytest.mark.parametrize("damage", [flip, Path.unlink, lambda path: os.truncate(path, 40)], ids=["flip", "gone", "cut"])
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(lab, reference, file, damage):
+    lab.train("name=a", "stop_at=13", expect=75)
+    damage(lab["a"] / "checkpoints/latest" / file)
+    output = lab.resume("a").output
+    assert "damaged" in output
+    assert "goes on from step 12" in output
+    assert len(list(lab["a"].glob("checkpoints/damaged_00000013*"))) == 1
+    assert_same_run(lab["a"], reference())
+
+
+def test_with_no_sound_checkpoint_it_never_starts_over(lab):
+    lab.train("name=a", "stop_at=5", expect=75)
+    for path in lab["a"].glob("checkpoints/step_*/model.pt"):
+        flip(path)
+    before = contents(lab["a"])
+    for _ in range(2):
+        assert "No checkpoint is sound" in lab.train("name=a", expect=2).output
+    assert contents(lab["a"]) == before
+    shutil.rmtree(lab["a"] / "checkpoints")
+    assert "saved at step 5, but has no checkpoint" in lab.train("name=a", expect=2).output
+
+
+@pytest.mark.parametrize("file", ["status.json", "checkpoints/latest/checkpoint.json"])
+def test_a_newer_format_is_refused(lab, file):
+    lab.train("name=a", "stop_at=5", expect=75)
+    (lab["a"] / file).write_text(json.dumps({"format": 2}))
+    assert "has format 2, newer than" in lab.resume("a", expect=2).output
+    assert steps(lab["a"]) == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("trip", "message"),
+    [("nan@7", "train/loss is not finite at step 7"), ("poison@8", "head.bias is not finite at step 8")],
+)
+def test_what_is_not_finite_stops_the_run_and_is_never_saved(lab, trip, message):
+    output = lab.train("name=a", TRIP=trip, expect=1).output
+    assert message in output
+    assert "Traceback" not in output
+    assert (status(lab["a"])["status"], steps(lab["a"])) == ("failed", [4, 5])
+    assert weights(lab["a"])["head.bias"].isfinite().all()
+
+
+def test_a_full_disk_ends_the_run_with_the_cause_and_keeps_earlier_checkpoints(lab, reference):
+    lab.outputs.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", lab.outputs], capture_output=True).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    try:
+        lab.train("name=a", "model.width=128", "stop_at=6", expect=75)
+        (lab.outputs / "filler").write_bytes(bytes(shutil.disk_usage(lab.outputs).free - 200_000))
+        output = lab.resume("a", expect=1).output
+        assert output.splitlines()[-1].startswith("Could not ")  # save, or log: the two race for the last bytes
+        assert "No space left on device" in output
+        assert (steps(lab["a"]), status(lab["a"])["status"]) == ([4, 5, 6], "failed")
+        (lab.outputs / "filler").unlink()
+        lab.resume("a")
+        assert_same_run(lab["a"], reference("model.width=128"))
+    finally:
+        subprocess.run(["umount", "--lazy", lab.outputs], check=True)
+
+
+def test_a_pointer_file_stands_in_where_links_are_refused(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    directory = CheckpointDirectory(tmp_path)
+    directory.path(3).mkdir()
+    directory.update_links(3, 3)
+    assert (tmp_path / "latest").read_text() == "step_00000003\n"
+    assert directory.find("latest", best=3) == tmp_path / "step_00000003"
+
+
+@pytest.fixture
+def manager(tmp_path):
+    task = Task(torch.nn.Linear(2, 1), Recipe(partial(torch.optim.SGD, lr=1)))
+    manager = CheckpointManager(CheckpointDirectory(tmp_path), task, keep=3, keep_every=None, timeout=10)
+    yield manager
+    manager.close()
+
+
+def test_the_loop_goes_on_while_its_copy_is_written(manager, tmp_path):
+    task, writer = manager.task, manager.writer
+    release, expected = threading.Event(), task.model.weight.tolist()
+    writer.thread.submit(release.wait)
+    manager.save({"task": task.state_dict()}, SaveRequest(1))
+    task.model.weight.data += 1
+    first = [each.data_ptr() for each in writer.buffers.values()]
+    assert list(tmp_path.iterdir()) == []
+    release.set()
+    manager.save({"task": task.state_dict()}, SaveRequest(2))
+    assert torch.load(tmp_path / "step_00000001/model.pt")["weight"].tolist() == expected
+    assert [each.data_ptr() for each in writer.buffers.values()] == first
+
+
+def test_a_sparse_buffer_is_saved(manager, tmp_path):
+    manager.task.model.register_buffer("graph", torch.eye(2).to_sparse())
+    manager.save({"task": manager.task.state_dict()}, SaveRequest(1))
+    manager.writer.wait()
+    assert storage.read(tmp_path / "step_00000001")["task"]["model"]["graph"].to_dense().tolist() == [[1, 0], [0, 1]]
+
+
+def test_state_that_could_not_be_loaded_fails_when_it_is_saved(manager):
+    manager.save({"task": manager.task.state_dict() | {"mine": np.ones(1)}}, SaveRequest(1))
+    with pytest.raises(Failure, match="numpy"):
+        manager.writer.wait()
+
+
+@pytest.mark.slow
+def test_a_short_crash_test(lab):
+    assert (
+        "all bit-identical" in Process("-m", "benchmarks.crash", "--kills=25", cwd=ROOT, cold=True).wait(0, 600).output
+    )

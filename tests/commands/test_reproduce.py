@@ -1,0 +1,87 @@
+"""These work in a clone of their own, with its own history."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests.harness import ROOT, Process, contents, status
+
+pytestmark = pytest.mark.slow
+OWN = "--config-dir", "lab/conf", "experiment=lab"
+
+
+@pytest.fixture
+def clone(tmp_path):
+    for name in ("scaffold", "conf", "tests/lab"):
+        shutil.copytree(ROOT / name, tmp_path / name.removeprefix("tests/"), ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("train.py", "pyproject.toml", ".gitignore"):
+        shutil.copy(ROOT / name, tmp_path)
+    git(tmp_path, "init")
+    git(tmp_path, "remote", "add", "origin", "https://me:hunter2@example.org/project.git")
+    git(tmp_path, "config", "diff.noprefix", "true")
+    commit(tmp_path)
+    return tmp_path
+
+
+def git(folder, *args):
+    return subprocess.check_output(["git", "-c", "user.name=t", "-c", "user.email=t@example.org", *args], cwd=folder)
+
+
+def commit(folder):
+    git(folder, "add", "-A")
+    git(folder, "commit", "-m", "work")
+
+
+def python(clone, *args, expect=0, **env):
+    return Process(*args, cwd=clone, env={"PYTHONPATH": "", **env}, cold=True).wait(expect).output
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_a_run_from_a_dirty_tree_reproduces_after_the_tree_has_changed(clone):
+    run, parts = clone / "outputs/a", clone / "lab/parts.py"
+    (clone / "lab/squash.py").write_text("from torch.nn import GELU as Squash\n")
+    edit(parts, "nn.Tanh()", "__import__('squash').Squash()")
+    (clone / "large.py").write_text("#" * 2**21)
+    (clone / ".env").write_text("hunter2")
+    (clone / "data").mkdir()
+    (clone / "data/ignored.py").write_text("hunter2")
+    python(clone, "train.py", *OWN, "name=a", "steps=7")
+    assert (run / "code/commit.txt").read_bytes() == git(clone, "rev-parse", "HEAD")
+    assert [path.name for path in contents(run / "code/untracked")] == ["squash.py"]
+    assert not any(b"hunter2" in data for data in contents(run).values())
+
+    edit(clone / "lab/squash.py", "GELU", "SiLU")
+    assert "Changed since the last launch, code: untracked/lab/squash.py" in python(
+        clone, "train.py", "resume=outputs/a", "steps=20", "optimizer.lr=0.005", "distributed.nproc=2"
+    )
+    assert status(run)["launches"][1]["drift"] == ["code: untracked/lab/squash.py", "processes: 1 -> 2"]
+
+    edit(clone / "lab/squash.py", "SiLU", "ReLU")
+    edit(clone / "scaffold/loading/shuffle.py", "ROUNDS = 12", "ROUNDS = 11")
+    commit(clone)
+    before = git(clone, "status", "--porcelain"), git(clone, "rev-parse", "HEAD"), contents(run)
+    assert "bit-identical" in python(clone, "-m", "scaffold", "reproduce", run)
+    assert (git(clone, "status", "--porcelain"), git(clone, "rev-parse", "HEAD"), contents(run)) == before
+
+
+def test_a_difference_is_reported_with_its_step_and_the_drift(clone):
+    python(clone, "train.py", *OWN, "name=a", TRIP="")
+    edit(clone / "outputs/a/code/packages.txt", "numpy==", "numpy==0.")
+    output = python(clone, "-m", "scaffold", "reproduce", "outputs/a", expect=1, SHORTER=1)
+    assert "Differs first at step 3: train/" in output
+    assert "numpy 0." in output
+
+
+def test_outside_git_it_says_so_and_examples_can_be_deleted(clone):
+    for name in (".git", "scaffold/tasks", "scaffold/models", "scaffold/datasets"):
+        shutil.rmtree(clone / name)
+    python(clone, "train.py", *OWN, "name=a")
+    assert "not in a git commit" in (clone / "outputs/a/code/commit.txt").read_text()
+    assert "not made in a git repository" in python(clone, "-m", "scaffold", "reproduce", "outputs/a", expect=2)
+    assert json.loads(python(clone, "-m", "scaffold", "eval", "outputs/a", "--json"))["val/counted"] == 101

@@ -1,0 +1,196 @@
+import pytest
+import torch
+import yaml
+
+from tests.harness import LAB, TRAIN, Process, assert_same_run, status
+
+MISTAKES = {
+    "optimizer.rl=1": "Unknown key optimizer.rl. Did you mean optimizer.lr?",
+    "Steps=1": "Did you mean steps?",
+    "+batch.sise=1": "Unknown key batch.sise. Did you mean batch.size?",
+    "+mine=1": "Declare your own keys in conf/config.yaml",
+    "optimizer.eps=1e-6": "write +optimizer.eps=",
+    "model=covnet": "Did you mean convnet?",
+    "writers=[console,tensorbord]": "Did you mean tensorboard?",
+    "optimizer.lr=abc": "optimizer.lr=abc must be a number",
+    "optimizer.lr=-1": "optimizer.lr=-1 must be a number, at least 0",
+    "optimizer.betas=[2,0.9]": "optimizer: Invalid beta",
+    "+optimizer.eps=abc": "optimizer.eps=abc must be a number",
+    "model.width=wide": "model.width=wide must be a whole number",
+    "batch.size=0": "batch.size=0 must be a whole number, at least 1",
+    "batch=3": "batch=3 is a section, not a value; set batch.size, batch.micro",
+    "steps=2.5": "steps=2.5 must be",
+    "steps=true": "steps=True must be",
+    "steps=null epochs=null": "set one",
+    "steps=1,2": "needs -m",
+    "steps=[": "Cannot read the override steps=[",
+    "steps": "Cannot read the override steps: write it as key=value.",
+    "steps=${nothing}": "steps: Interpolation key 'nothing' not found",
+    "~seed": "has no seed",
+    "~model": "The config has no model",
+    "monitor.mode=maximum": "monitor.mode=maximum must be one of min, max",
+    "ema=1": "ema=1 must be null or a number above 0 and below 1",
+    "steps=inf": "steps=inf must be",
+    "clip_norm=nan": "clip_norm=nan must be",
+    "freeze=head": "freeze=head must be a list such as [head]",
+    "precision=fp8": "one of fp32, bf16, fp16",
+    "distributed.nproc=two": "distributed.nproc=two must be",
+    "+model.widht=3": "model.widht: parts.Net takes no such argument. Did you mean width?",
+    "~model.width": "needs the argument width",
+    "model._target_=parts.Nett": "cannot import parts.Nett",
+    "model._target_=nowhere.Net": "No module named 'nowhere'",
+    "monitor.metric=val/acuracy": "which gives val/loss, val/accuracy, train/loss, train/accuracy, val/samples",
+    "data.train=0": "data.train is empty",
+    "data.val=0": "data.val is empty",
+    "data=streams steps=null": "set steps=",
+    "freeze=[haed]": "haed matches no parameter",
+    "init_from=nowhere": "no such file",
+    "resume=nowhere": "nowhere is not a run folder",
+    "name=../up": "not a folder inside outputs",
+    "batch.size=50 distributed.nproc=4": "batch.size=50 does not divide among 4 processes; use 48 or 52.",
+    "determinism=exact distributed.nproc=3 batch.micro=2": "power of two",
+    "determinism=exact distributed.nproc=2": "needs a batch.micro that divides 12",
+    "determinism=exact distributed=fsdp": "cannot hold with distributed=fsdp",
+    "determinism=exact distributed.sync_batchnorm=true": "cannot hold with distributed.sync_batchnorm",
+    "distributed.sync_batchnorm=true distributed.nproc=2": "only on CUDA",
+    "distributed=fsdp distributed.blocks=[Blok]": "names Blok",
+    "-m optimizer.lr=0.1,abc": "optimizer.lr=abc",
+    "-m data.train=50,0": "data.train is empty",
+    "-m monitor.metric=val/loss,val/lost": "val/lost is not produced",
+    "-m model=net,nett": "Did you mean net?",
+}
+if not torch.cuda.is_available():
+    MISTAKES["device=cuda"] = "finds no such GPU"
+
+
+def assert_refused(lab, process, message):
+    assert message in process.output
+    assert len(process.output.splitlines()) <= 2
+    assert not lab.outputs.exists()
+
+
+@pytest.mark.parametrize("args", MISTAKES)
+def test_a_mistake_gets_a_short_message_and_leaves_no_folder(lab, args):
+    assert_refused(lab, lab.train(*args.split(), expect=2), MISTAKES[args])
+
+
+def own_debug_file(lab, content):
+    """The lab's experiment, with a file of the user's on top."""
+    (lab.path / "conf/debug").mkdir(parents=True)
+    (lab.path / "conf/debug/mine.yaml").write_bytes(content)
+    searched = f"hydra.searchpath=[file://{lab.path}/conf]"
+    return *LAB, searched, "debug=mine"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"# @package _global_\nevery: {evl: 1}", "Unknown key every.evl. Did you mean every.eval?"),
+        (b"# @package _global_\nstep: 1", "Did you mean steps?"),
+        (b"steps: 1", "needs `# @package _global_`"),
+        (b"steps: 1\n# @package _global_", "needs `# @package _global_`"),
+        (b"defaults: [override /model: mlp]", "debug/mine.yaml needs `# @package _global_` as its first line"),
+        (b"# @package _global_\nsteps: [1", 'mine.yaml", line 2'),
+        (b"# @package _global_\nsteps: 1\nsteps: 2", "duplicate key steps"),
+        ("steps: 1".encode("utf-16"), "mine.yaml is not UTF-8"),
+    ],
+)
+def test_a_mistake_in_a_yaml_file(lab, content, message):
+    assert_refused(lab, lab.train(preset=own_debug_file(lab, content), expect=2), message)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\xef\xbb\xbf# @package _global_\r\nsteps: 1e1\r\nmonitor: {mode: max}\r\n",
+        b"# @author: me and you\n"
+        + b"# a long story\n" * 50
+        + b"\n#@package _global_ # all\nsteps: 10\nmonitor: {mode: max}",
+        b"---\n# @package _global_\nsteps: '10'\nmonitor: {mode: MAX}\nclip_norm: None\ncompile: 'False'\ndevice: CPU",
+        b"# @package _global_\nsteps: 10\nmonitor: {mode: Max}\nmodel: {width: '16'}\noptimizer: {lr: '2e-2'}",
+    ],
+    ids=["windows", "comments", "spellings", "arguments"],
+)
+def test_a_file_as_people_save_it_means_the_same_as_a_clean_one(lab, reference, content):
+    lab.train("name=a", preset=own_debug_file(lab, content))
+    clean = reference("steps=10", "monitor.mode=max")
+    assert_same_run(lab["a"], clean)
+    ours, theirs = (yaml.safe_load((run / "config.yaml").read_text()) for run in (lab["a"], clean))
+    assert ours | {"name": None} == theirs | {"name": None}
+
+
+def test_a_number_from_the_environment_is_read_and_never_stored(lab):
+    for expect in (75, 0):
+        lab.train("name=a", "steps=${oc.env:STEPS}", f"stop_at={3 if expect else 'null'}", STEPS=17, expect=expect)
+    assert status(lab["a"])["step"] == 17
+    assert "oc.env:STEPS" in yaml.safe_load((lab["a"] / "config.yaml").read_text())["steps"]
+
+
+def test_a_missing_extra_names_its_install_command(lab):
+    (lab.path / "hide.py").write_text(
+        "import runpy, sys\nsys.modules['wandb'] = None\n"
+        "del sys.argv[0]\nrunpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    process = Process("hide.py", TRAIN, *LAB, "writers=[wandb]", cwd=lab.path).wait(2)
+    assert_refused(lab, process, 'pip install ".[wandb]"')
+
+
+def test_hydras_own_flags_work(lab):
+    assert "lr: 0.02" in lab.train("--cfg", "job").output
+    assert "experiment:" in lab.train("--help").output
+    assert not lab.outputs.exists()
+
+
+def test_a_config_group_of_the_users_own_needs_no_declaring(lab):
+    (lab.path / "conf/loss").mkdir(parents=True)
+    (lab.path / "conf/loss/focal.yaml").write_text("gamma: 2\n")
+    lab.train("name=a", "--config-dir=conf", "+loss=focal", "steps=1", preset=())
+    lab.resume("a", "steps=2")
+    assert "gamma: 2" in (lab["a"] / "config.yaml").read_text()
+
+
+def test_a_file_in_config_dir_wins_over_one_of_the_same_name(lab):
+    (lab.path / "conf/model").mkdir(parents=True)
+    (lab.path / "conf/model/mlp.yaml").write_text("_target_: mine.Net\n")
+    assert "mine.Net" in lab.train("--config-dir=conf", "model=mlp", "--cfg=job", preset=()).output
+    (lab.path / "conf/config.yaml").write_text("alpha: 1\n")
+    assert_refused(lab, lab.train("--config-dir=conf", preset=(), expect=2), "from a copy of conf/config.yaml")
+
+
+MINE = """
+import parts, torch
+
+class Headed(parts.Tripwire):
+    def __init__(self, model, recipe):
+        super().__init__(model, recipe)
+        self.head, self.frozen = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1).requires_grad_(False)
+
+class EvalOnly(parts.Tripwire):
+    def forward(self, batch):
+        return super().forward(batch) | ({} if self.model.training else {"extra": 1})
+
+def lazy(**_):
+    return torch.nn.LazyLinear(3)
+
+def loaders(**_):
+    return dict.fromkeys(["train", "val"], torch.utils.data.DataLoader([1]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("args", "code", "message"),
+    [
+        ("task._target_=mine.Headed", 0, "Nothing trains the task's head"),
+        ("monitor.metric=val/accuracy name=nan", 0, "you may want monitor.mode=max"),
+        ("task._target_=mine.EvalOnly monitor.metric=train/extra", 1, "train/extra is not among"),
+        ("model._target_=mine.lazy monitor.metric=null", 0, "Run folder"),
+        ("model._target_=mine.lazy ema=0.9", 2, "lazy module"),
+        ("data._target_=mine.loaders", 2, "data.train is a DataLoader"),
+    ],
+)
+def test_a_set_up_that_would_not_do_what_was_meant_says_so(lab, args, code, message):
+    (lab.path / "mine.py").write_text(MINE)
+    output = lab.train("steps=5", *args.split(), expect=code).output
+    assert output.count(message) == 1
+    assert "Traceback" not in output
+    assert "frozen:" not in output

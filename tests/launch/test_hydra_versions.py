@@ -1,0 +1,24 @@
+"""The other tests run on the pinned Hydra 1.3. This runs those that lean on Hydra most on the newest 1.4."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import ROOT
+
+
+@pytest.mark.slow
+def test_configs_sweeps_and_commands_work_on_hydra_1_4(tmp_path):
+    install = "pip", "install", "--quiet", "--target", tmp_path / "site", "hydra-core>=1.4.0rc1,<1.5"
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    tests = "tests/config", "tests/launch/test_sweep.py", "tests/commands/test_tools.py"
+    script = (
+        "import os, sys, pytest\n"
+        f"os.environ['PYTHONPATH'] = sys.path[0] = {str(tmp_path / 'site')!r}\n"
+        "import hydra\n"
+        "assert hydra.__version__.startswith('1.4')\n"
+        f"sys.exit(pytest.main([*{tests}, '-m', 'not slow', '-q', '--basetemp', {str(tmp_path / 'runs')!r}]))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr

@@ -1,0 +1,99 @@
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import Subset, TensorDataset
+
+from scaffold.loading.shuffle import shuffled
+from scaffold.seeding import derive
+from scaffold.training import TrainBatches
+
+
+def samples(batches, after=0):
+    return [torch.cat([micro.data for micro in batch.micros]).tolist() for _, batch in batches.after(after)]
+
+
+@given(st.integers(1, 300), st.integers(0, 2**40), st.integers(0, 10**6))
+def test_every_epoch_is_a_permutation(length, seed, epoch):
+    assert sorted(shuffled(np.arange(length) + epoch * length, length, seed)) == list(range(length))
+
+
+def test_all_orders_are_about_equally_likely():
+    orders = Counter(map(tuple, shuffled(np.arange(5 * 24000), 5, seed=0).reshape(-1, 5)))
+    assert len(orders) == 120
+    assert sum((count - 200) ** 2 / 200 for count in orders.values()) < 173  # chi-squared, 119 degrees, p = 0.001
+
+
+def test_batches_span_epochs_and_drop_nothing():
+    flat = [index for batch in samples(TrainBatches(range(10), 4, steps=5, micro=3)) for index in batch]
+    assert sorted(flat[:10]) == sorted(flat[10:]) == list(range(10))
+    assert flat[:10] != flat[10:]
+    assert flat != [index for batch in samples(TrainBatches(range(10), 4, steps=5, seed=1)) for index in batch]
+
+
+def test_any_step_can_be_reached_directly():
+    batches = TrainBatches(range(1000), 5000, steps=9)
+    assert samples(batches, after=4) == samples(batches)[4:]
+
+
+def test_a_billion_samples_and_a_late_step_need_no_more_memory():
+    def peak(length, after):
+        tracemalloc.start()
+        next(TrainBatches(range(length), 8, steps=10**7).after(after))
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return used
+
+    assert peak(10**9, 10**6) < 1.1 * peak(10**3, 10)
+
+
+@pytest.mark.parametrize("wrap", [lambda d: d, lambda d: Subset(Subset(d, [9, 7, 5, 3, 1]), [4, 0, 2])])
+def test_tensors_read_at_once_match_those_read_one_by_one(wrap):
+    dataset = wrap(TensorDataset(torch.arange(20).view(10, 2), torch.arange(10)))
+    fast, slow = (next(TrainBatches(each, 4, 1).after())[1].micros[0].data for each in (dataset, list(dataset)))
+    torch.testing.assert_close(fast, slow)
+
+
+def test_getitems_and_the_users_collate_fn_are_used():
+    class Bulk(list):
+        def __getitems__(self, indices):
+            return [len(indices)] * len(indices)
+
+    assert next(TrainBatches(Bulk(range(9)), 3, 1, collate_fn=tuple).after())[1].micros[0].data == (3, 3, 3)
+
+
+@pytest.mark.slow
+def test_a_hugging_face_stream_continues_from_its_state():
+    datasets = pytest.importorskip("datasets")
+
+    def stream():
+        rows = datasets.Dataset.from_dict({"n": range(10)}).to_iterable_dataset(2)
+        return TrainBatches(rows, 4, steps=9, collate_fn=lambda rows: torch.tensor([row["n"] for row in rows]))
+
+    stopped, resumed = stream(), stream()
+    for step, _ in stopped.after():
+        if step == 3:
+            break
+    resumed.load_state_dict(stopped.state_dict())
+    whole = samples(stream())  # From its second pass on, the stream reorders its shards.
+    assert samples(resumed, after=3) == whole[3:]
+    assert sorted(n for batch in whole[:5] for n in batch) == sorted([*range(10)] * 2)
+
+
+def test_any_leaf_with_a_to_method_is_moved():
+    class Graph:
+        def to(self, device):
+            return str(device)
+
+    batches = TrainBatches(range(2), 2, 1, collate_fn=lambda _: (Graph(), torch.ones(1), "text"), device="meta")
+    graph, tensor, text = next(batches.after())[1].micros[0].data
+    assert (graph, tensor.is_meta, text) == ("meta", True, "text")
+
+
+def test_the_order_and_the_seeds_are_those_that_stored_runs_began_with():
+    assert shuffled(np.arange(995, 1005), 1000, seed=7).tolist() == [7, 89, 67, 108, 614, 374, 570, 127, 691, 407]
+    assert derive(7, "train", 1, 1, 0) == (3857396563, 1902095930, 403468024, 3164608407)
