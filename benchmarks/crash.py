@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from tests.harness import LAB, ROOT, TRAIN, Process, assert_same_run, processes_in, status, until
+from tests.harness import LAB, ROOT, TRAIN, Process, assert_same_run, processes_in, status, until, verified
 
 BASE = "name=run", "steps=120", "model.width=192", "threads=1", "checkpoint.keep=2"
 SETTINGS = [
@@ -37,10 +37,12 @@ def launches(run):
     return len(status(run)["launches"]) if (run / "status.json").exists() else 0
 
 
-def kill_once(folder, setting, span, rng):
+def kill_once(folder, setting, span, rng, resumes):
     """Launch, kill, and say what was cut; None if the run finished first."""
     run = folder / "outputs/run"
     before = launches(run)
+    newest = max(run.glob("checkpoints/step_*"), default=None)
+    comparable = newest is not None and (newest / "next_step.json").exists()
     (folder / "evaluating").unlink(missing_ok=True)
     process = launch(folder, setting, f"batch.workers={rng.choice([0, 0, 1])}")
     aim = rng.choice(["start-up", "any", "any", "any", *AMBUSHES])
@@ -55,6 +57,14 @@ def kill_once(folder, setting, span, rng):
     process.wait(None)
     until(lambda: not processes_in(folder))
     assert process.code in (0, -signal.SIGKILL), process.output
+    if launches(run) > before and newest is not None:
+        got_further = max(run.glob("checkpoints/step_*")) > newest
+        if verified(run)[-1] is None:
+            assert not (comparable and got_further), "A resume that had a fingerprint to compare with did not."
+            resumes["killed before its first step ended" if comparable else "had no fingerprint yet"] += 1
+        else:
+            assert verified(run)[-1], process.output
+            resumes["verified"] += 1
     if process.code == 0:
         return None
     if launches(run) == before:
@@ -68,7 +78,7 @@ def main():
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng, kills, runs = random.Random(args.seed), Counter(), 0
+    rng, kills, resumes, runs = random.Random(args.seed), Counter(), Counter(), 0
     with tempfile.TemporaryDirectory() as scratch:
         for seed, setting in enumerate(itertools.cycle(SETTINGS)):
             if kills.total() >= args.kills:
@@ -80,12 +90,13 @@ def main():
             began = time.monotonic()
             process.wait()
             span = (time.monotonic() - began) / 8
-            while phase := kill_once(victim, setting, span, rng):
+            while phase := kill_once(victim, setting, span, rng, resumes):
                 kills[phase] += 1
             assert_same_run(victim / "outputs/run", reference / "outputs/run")
             runs += 1
             print(f"{kills.total():4} kills so far; same bits with {setting}", flush=True)
     print(tabulate(kills.most_common(), ["killed during", "times"]))
+    print(tabulate(resumes.most_common(), ["resumes", "times"]))
     print(
         f"{kills.total()} kills over {runs} runs, all bit-identical to their references, with each point logged once."
     )

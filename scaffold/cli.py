@@ -9,6 +9,7 @@ from scaffold.errors import Failure, Mistake
 # Each is a module in commands/, with a function `main(arguments)` that returns the exit status.
 COMMANDS = {
     "train": "what `python train.py` does",
+    "check": "test whether an experiment repeats and resumes bit for bit",
     "runs": "a table of runs",
     "diff": "how two runs differ in config, code, packages and results",
     "report": "an HTML page on a sweep or a run",

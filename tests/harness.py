@@ -104,6 +104,10 @@ def status(folder):
     return json.loads((folder / "status.json").read_text())
 
 
+def verified(folder):
+    return [launch.get("verified") for launch in status(folder)["launches"]]
+
+
 def logged(folder):
     """`metrics.jsonl` as (step, name, value), timings aside."""
 
@@ -150,9 +154,10 @@ def assert_same_run(folder, reference):
     assert status(folder)["status"] == "finished"
     assert bits(weights(folder)) == bits(weights(reference))
     assert bits(weights(folder, "best")) == bits(weights(reference, "best"))
-    ours, theirs = (weights(each, file="training.pt")["task"] for each in (folder, reference))
+    ours, theirs = (weights(each, file="training.pt") for each in (folder, reference))
     if not (folder / "checkpoints/latest/shards").exists():
-        assert bits(ours) == bits(theirs)
+        assert bits(ours["task"]) == bits(theirs["task"])
+    assert False not in verified(folder), "A faithful resume raised a false alarm."
     for key in ("step", "best", "metrics"):
         assert status(folder)[key] == status(reference)[key]
     assert logged(folder) == logged(reference)

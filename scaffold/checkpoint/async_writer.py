@@ -25,6 +25,10 @@ class AsyncWriter:
         self.wait()  # The last save may still be reading the buffers.
         self.pending = self.thread.submit(write, self._copy(state))
 
+    def run_after_save(self, function: Callable[[], None]) -> None:
+        """Have the thread call a function once the write in progress has ended. Only `close` waits for it."""
+        self.thread.submit(function)
+
     def wait(self) -> None:
         """Let the write in progress end, and raise its error if it had one."""
         pending = self.pending

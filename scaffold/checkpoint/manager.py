@@ -31,8 +31,8 @@ class SaveRequest:
 
     step: int
     best_step: int | None = None
-    before_commit: Callable[[], None] = lambda: None
-    after_links: Callable[[], None] = lambda: None
+    flush_metric_files: Callable[[], None] = lambda: None  # before: a checkpoint records how long those files are
+    record_in_status: Callable[[], None] = lambda: None  # after, once the links point to it
 
 
 class CheckpointManager:
@@ -47,7 +47,7 @@ class CheckpointManager:
         self.keep_every = keep_every
         self.writer = AsyncWriter()
         self.saved_step = 0  # the newest step that is saved, or being saved
-        self._prunable = directory.steps()  # listed once, so that many milestones do not slow later saves
+        self._retained = directory.steps()  # what pruning looks at; milestones drop out, so they do not slow it
         self._shard_group = None
         if task.recipe.parallel.sharded:  # The thread's collectives must not cross those of the next steps.
             self._shard_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
@@ -81,10 +81,10 @@ class CheckpointManager:
 
     def prune(self, newest_step: int, best_step: int | None) -> None:
         """Delete all checkpoints but the newest `keep`, the best and the milestones. Rank 0 alone calls it."""
-        steps = sorted({*self._prunable, newest_step})
-        self._prunable = [step for step in steps if step == best_step or step in steps[-self.keep :]]
+        steps = sorted({*self._retained, newest_step})
+        self._retained = [step for step in steps if step == best_step or step in steps[-self.keep :]]
         for step in steps:
-            if step not in self._prunable:
+            if step not in self._retained:
                 self.directory.prune(step)
 
     def add_plain_weights(self, *steps: int | None) -> None:
@@ -110,14 +110,17 @@ class CheckpointManager:
                 return
             if self.is_milestone(step):
                 (staging / KEEP).touch()
-            request.before_commit()
+            request.flush_metric_files()
             self.directory.commit(step)
-            self.directory.update_links(step, request.best_step)
-            request.after_links()
-            self.prune(step, request.best_step)
         except OSError as error:
             shutil.rmtree(staging, ignore_errors=True)
             raise Failure(f"Could not save step {step} in {staging.parent}: {error}") from error
+        try:
+            self.directory.update_links(step, request.best_step)
+            request.record_in_status()
+            self.prune(step, request.best_step)
+        except OSError as error:
+            raise Failure(f"Could not update {staging.parent} after saving step {step}: {error}") from error
 
     def _weight_names(self) -> dict[str, set[str]]:
         """For each module of the task, the keys of its state dict that are parameters rather than buffers."""

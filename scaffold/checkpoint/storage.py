@@ -19,7 +19,7 @@ OWN_FILE = ("model", "ema")  # These parts of the task get a file each. All othe
 
 
 def write(state: dict[str, Any], folder: Path, shard_group: "dist.ProcessGroup | None" = None) -> None:
-    """Write a checkpoint into an empty folder. If the state is sharded, every rank of the group must call this."""
+    """Write an encoded state into an empty folder. If it is sharded, every rank of the group must call this."""
     checksums = {}
     if shard_group is not None:
         checksums = _write_shards(state, folder, shard_group)
@@ -37,7 +37,7 @@ def write(state: dict[str, Any], folder: Path, shard_group: "dist.ProcessGroup |
 
 
 def read(folder: Path, mesh: DeviceMesh | None = None) -> dict[str, Any]:
-    """A checkpoint's state. What was saved sharded comes back cut for `mesh`, or else whole, on the CPU."""
+    """A checkpoint's state, still encoded. Sharded tensors come back cut for `mesh`, or else whole, on the CPU."""
     state = _load(folder / "training.pt")
     if (folder / "shards").exists():
         return _read_shards(state, folder, mesh)
@@ -68,9 +68,7 @@ def _save(content: Any, path: Path) -> None:
     except RuntimeError as error:
         raise error.__context__ or error from None
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
-        raise Failure(
-            f"A state_dict holds {listed(unsafe)}, which a resume could not load; use tensors and plain types."
-        )
+        raise Failure(f"A tensor of the task holds {listed(unsafe)}, which a resume could not load safely.")
     sync(path)
 
 

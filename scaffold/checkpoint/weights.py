@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from scaffold.checkpoint import storage
+from scaffold.checkpoint.encoding import decode
 from scaffold.checkpoint.manifest import check_files
 from scaffold.errors import Mistake, listed
 from scaffold.patterns import matches, matches_any
@@ -20,7 +21,7 @@ def scored_weights(checkpoint: Path, ema: bool = True) -> dict[str, Any]:
     """The weights that evaluations score: the averaged ones, if the run keeps an EMA."""
     check_files(checkpoint)
     parts = storage.read(checkpoint)["task"]
-    return parts["ema" if ema and "ema" in parts else "model"]
+    return decode(parts["ema" if ema and "ema" in parts else "model"])
 
 
 def load_initial_weights(model: nn.Module, source: Path, skip: list[str]) -> None:
@@ -65,4 +66,4 @@ def _read_file(source: Path) -> dict[str, Any]:
         raise Mistake(f"init_from={source} is not a state dict that torch.load can read safely.") from error
     if not isinstance(weights, dict):
         raise Mistake(f"init_from={source} holds a {type(weights).__name__}, not a state dict.")
-    return weights
+    return decode(weights)

@@ -94,14 +94,19 @@ def _rerun_stretch(run: RunFolder, stretch: Stretch, rerun: RunFolder) -> None:
         rerun.write_status(rerun.status() | {"status": "interrupted"})
 
     project = in_tree(source["project"])
+    script = in_tree(source.get("script") or str(project / "train.py"))
+    if (tree / "outside" / script.name).exists():
+        script = tree / "outside" / script.name
     is_installed = project.name == "scaffold" and not (project / "pyproject.toml").exists()
-    program = ["-P", "-m", "scaffold", "train"] if is_installed else [str(project / "train.py")]
+    program = ["-P", "-m", "scaffold", "train"] if is_installed and script.parent == project else [str(script)]
     import_paths = [str(tree / "outside"), *run.status().get("import_paths", [])]
     import_paths += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    rebuilt_paths = [str(in_tree(path)) for path in ([] if is_installed else [source["project"]]) + import_paths]
     done = subprocess.run(
         [sys.executable, *program, path_override("resume", rerun.path), f"stop_at={stretch.last_step}"],
         cwd=source["cwd"] if Path(source["cwd"]).is_dir() else None,  # Relative data paths lead from there.
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(str(in_tree(path)) for path in import_paths)},
+        env=os.environ
+        | {"PYTHONPATH": os.pathsep.join(rebuilt_paths + import_paths)},  # Ignored modules are only there.
         capture_output=True,
         text=True,
     )

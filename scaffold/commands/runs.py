@@ -38,6 +38,8 @@ def main(arguments: list[str]) -> int:
 
 def _row(record: Record, keys: list[str]) -> dict[str, Any]:
     row: dict[str, Any] = {"run": str(record.folder.path), "status": record.status, "step": record.step}
+    if record.failed_verification:
+        row["verified"] = False
     row |= {key: record.config.get(key) for key in keys}
     row |= record.results()
     if record.error:

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.check import OwnKeys
 from scaffold.config.dotted import fill_missing, flatten
-from scaffold.config.schema import FREE, KEYS, LAUNCH_ONLY, ON_REQUEST, UNLESS_SCHEDULER, on_resume
+from scaffold.config.schema import FREE, KEYS, LAUNCH_ONLY, UNLESS_SCHEDULER, WITH_RESUME, on_resume
 from scaffold.config.targets import argument_defaults
 from scaffold.config.values import as_written
 from scaffold.errors import Mistake, listed
@@ -46,7 +46,7 @@ def accepted_changes(stored: dict[str, Any], config: DictConfig, own_keys: OwnKe
         changes |= _changed_through_interpolations(stored, config, changes)
     allowed = {FREE}
     if config.resume is not None:
-        allowed.add(ON_REQUEST)
+        allowed.add(WITH_RESUME)
         schedules = (stored["schedule"]["_target_"], config.schedule._target_)
         if not any(is_scheduler(get_object(schedule)) for schedule in schedules):
             allowed.add(UNLESS_SCHEDULER)

@@ -1,6 +1,6 @@
 """Every config key of the library: its type and range, its default, and whether a resume may change it.
 
-To add a key, add a line to `KEYS`, and a commented line with the same default to `conf/config.yaml`.
+A new key needs a line in `KEYS` and one in `conf/config.yaml`; docs/internals.md has the steps.
 Runs that were stored before the key existed get the default, so it must mean "as it was without the key".
 """
 
@@ -29,12 +29,12 @@ class OnResume(Enum):
 
     LAUNCH_ONLY = "It belongs to one launch, and is stored as null."
     FREE = "Any launch may change it."
-    ON_REQUEST = "It changes the weights, so it takes effect only with resume=FOLDER."
-    UNLESS_SCHEDULER = "As ON_REQUEST, but refused under a torch scheduler, whose saved state would override it."
+    WITH_RESUME = "It changes the weights, so it takes effect only with resume=FOLDER."
+    UNLESS_SCHEDULER = "As WITH_RESUME, but refused under a torch scheduler, whose saved state would override it."
     FIXED = "The launch is refused."
 
 
-LAUNCH_ONLY, FREE, ON_REQUEST, UNLESS_SCHEDULER, FIXED = OnResume
+LAUNCH_ONLY, FREE, WITH_RESUME, UNLESS_SCHEDULER, FIXED = OnResume
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,11 @@ KEYS = {
     "stop_at": Key(OrNull(COUNT), None, LAUNCH_ONLY),
     "stop_on_failure": Key(Flag(), False, FREE),
     "seed": Key(OrNull(Integer()), 0, FIXED),
-    "determinism": Key(Choice("fast", "repeatable", "exact"), "repeatable", ON_REQUEST),
-    "steps": Key(OrNull(COUNT), None, ON_REQUEST),
-    "epochs": Key(OrNull(POSITIVE), 30, ON_REQUEST),
+    "determinism": Key(Choice("fast", "repeatable", "exact"), "repeatable", WITH_RESUME),
+    "steps": Key(OrNull(COUNT), None, WITH_RESUME),
+    "epochs": Key(OrNull(POSITIVE), 30, WITH_RESUME),
     "batch.size": Key(COUNT, 60, FIXED),
-    "batch.micro": Key(OrNull(COUNT), None, ON_REQUEST),
+    "batch.micro": Key(OrNull(COUNT), None, WITH_RESUME),
     "batch.workers": Key(Integer(least=0), 0, FREE),
     "every.log": Key(OrNull(COUNT), 10, FREE),
     "every.eval": Key(OrNull(COUNT), 100, FREE),
@@ -71,20 +71,20 @@ KEYS = {
     "checkpoint.minutes": Key(OrNull(POSITIVE), 30, FREE),
     "monitor.metric": Key(OrNull(Text()), "val/loss", FIXED),
     "monitor.mode": Key(Choice("min", "max"), "min", FIXED),
-    "monitor.patience": Key(OrNull(COUNT), None, ON_REQUEST),
-    "clip_norm": Key(OrNull(POSITIVE), None, ON_REQUEST),
+    "monitor.patience": Key(OrNull(COUNT), None, WITH_RESUME),
+    "clip_norm": Key(OrNull(POSITIVE), None, WITH_RESUME),
     "decay_biases_and_norms": Key(Flag(), True, FIXED),
     "ema": Key(OrNull(Number(above=0, below=1)), None, FIXED),
     "init_from": Key(OrNull(Text()), None, FIXED),
     "init_skip": Key(NAMES, [], FIXED),
     "freeze": Key(NAMES, [], FIXED),
     "lr_factors": Key(DictOf(NOT_NEGATIVE, example="{head:10}"), {}, FIXED),
-    "device": Key(Pattern(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, cuda, cuda:N or mps"), "auto", ON_REQUEST),
+    "device": Key(Pattern(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, cuda, cuda:N or mps"), "auto", WITH_RESUME),
     "precision": Key(Choice("fp32", "bf16", "fp16"), "fp32", FIXED),
-    "compile": Key(Choice(False, True, "dynamic"), False, ON_REQUEST),
-    "threads": Key(OrNull(COUNT), None, ON_REQUEST),
+    "compile": Key(Choice(False, True, "dynamic"), False, WITH_RESUME),
+    "threads": Key(OrNull(COUNT), None, WITH_RESUME),
     "diagnose.overfit": Key(Flag(), False, FIXED),
-    "diagnose.eval_batches": Key(OrNull(COUNT), None, ON_REQUEST),
+    "diagnose.eval_batches": Key(OrNull(COUNT), None, WITH_RESUME),
     "diagnose.anomaly": Key(Flag(), False, FREE),
     "diagnose.profile": Key(Flag(), False, FREE),
     # These have their commented lines in conf/distributed/ddp.yaml.
@@ -115,7 +115,7 @@ SECTION_POLICIES = {
     "checkpoint": FREE,
     "distributed": FREE,
     "writers": FREE,
-    "data": ON_REQUEST,
+    "data": WITH_RESUME,
     "schedule": UNLESS_SCHEDULER,
     "optimizer.lr": UNLESS_SCHEDULER,
     "optimizer.weight_decay": UNLESS_SCHEDULER,

@@ -64,6 +64,14 @@ def all_gather_object(value: T) -> list[T]:
     return values
 
 
+def gather_object(value: T) -> list[T]:
+    """On rank 0, each rank's picklable `value`, in rank order; on the other ranks, []."""
+    values = [value] * world_size() if is_main() else []
+    if world_size() > 1:
+        dist.gather_object(value, values or None)
+    return values
+
+
 def broadcast_object(value: T | None) -> T:
     """Rank 0's picklable `value`. What the other ranks pass is ignored."""
     box = [value if is_main() else None]

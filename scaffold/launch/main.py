@@ -60,6 +60,8 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace) -> int:
     if args.cfg:
         composer.hydra.show_cfg(composer.name, overrides, args.cfg, args.package, args.resolve)
         return 0
+    if "writers" not in config:
+        raise Mistake("The primary config has no writers; start it from a copy of conf/config.yaml.")
 
     rank_info = None
     if external_world_size():

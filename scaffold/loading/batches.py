@@ -1,6 +1,6 @@
 """The batch of each training step, which follows from the seed and the step's number."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -10,11 +10,12 @@ from torch.utils.data import IterableDataset, default_collate
 
 from scaffold.distributed import rank, world_size
 from scaffold.errors import Mistake
+from scaffold.loading.generators import Generators
 from scaffold.loading.loader import Collate, DeviceMover, Loader, MicroBatch, ReadRequest
 from scaffold.loading.shuffle import shuffled
 from scaffold.loading.streams import Stream
-from scaffold.seeding import reseed
 
+GLOBAL_GENERATORS = Generators()
 INDICES_AT_ONCE = 16384  # Computing the order for many steps together spreads NumPy's overhead over them.
 
 
@@ -37,6 +38,9 @@ class Batch:
     seed: int
     step: int
     updates: int = 0  # how many optimizer updates have used it; each gets random draws of its own
+    generators: Generators = GLOBAL_GENERATORS  # what to seed before each forward pass; `Task.step` adds the task's
+    stepped: bool = False  # whether `Task.step` has been through it
+    after_step: Callable[[Mapping[str, Any]], None] | None = None  # for `Task.step` to call, with its values
 
 
 def samples_per_rank(batch_size: int, processes: int) -> int:
@@ -66,7 +70,7 @@ class TrainBatches:
         self.share = samples_per_rank(self.size, world_size())
         self.spans = self._spans_of(rank())
         self.move = DeviceMover(self.device)
-        self.stream = Stream(self.dataset) if isinstance(self.dataset, IterableDataset) else None
+        self.stream = Stream(self.dataset, self.collate_fn) if isinstance(self.dataset, IterableDataset) else None
         self.length = None if self.stream else len(self.dataset)
         self.loader = Loader(self.dataset, self.collate_fn, self.workers, self.move.device)
 
@@ -127,7 +131,7 @@ class TrainBatches:
         for step in range(first_step, self.steps + 1):
             micros = []
             for span in spans:
-                reseed(self.seed, "read", step, span.start)
+                stream.generators.reseed(self.seed, "read", step, span.start)
                 samples = stream.take(len(span))
                 if step > done and span in self.spans:
                     micros.append(MicroBatch(span.start, len(span), collate(samples)))

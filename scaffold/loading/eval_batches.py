@@ -14,7 +14,6 @@ from scaffold.distributed import rank, world_size
 from scaffold.distributed.collectives import all_gather_object
 from scaffold.loading.loader import Collate, DeviceMover, Loader, MicroBatch, ReadRequest
 from scaffold.loading.streams import Stream
-from scaffold.seeding import reseed
 
 
 @dataclass
@@ -32,7 +31,7 @@ class EvalBatches:
 
     def __post_init__(self) -> None:
         self.move = DeviceMover(self.device)
-        self.stream = Stream(self.dataset) if isinstance(self.dataset, IterableDataset) else None
+        self.stream = Stream(self.dataset, self.collate_fn) if isinstance(self.dataset, IterableDataset) else None
         self.loader = Loader(self.dataset, self.collate_fn, self.workers, self.move.device)
 
     def __iter__(self) -> Iterator[MicroBatch]:
@@ -61,11 +60,11 @@ class EvalBatches:
 
     def _read_stream(self, stream: Stream, shared: bool) -> Iterator[MicroBatch]:
         collate = self.collate_fn or default_collate
-        reseed(self.seed, "read-eval")
+        stream.generators.reseed(self.seed, "read-eval")
         stream_samples = stream.one_pass()
         for number in count() if shared else count(rank(), world_size()):
             start = number * self.size
-            reseed(self.seed, "read-eval", start)
+            stream.generators.reseed(self.seed, "read-eval", start)
             samples = list(islice(stream_samples, self.size))
             if not samples:
                 return

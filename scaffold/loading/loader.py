@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from scaffold import signals
+from scaffold.loading.generators import Generators
 from scaffold.nested import map_leaves
-from scaffold.seeding import reseed
 from scaffold.torch_adapter import stop_workers
 
 Collate = Callable[[list[Any]], Any]
@@ -40,6 +40,7 @@ class Reader(Dataset):
     def __init__(self, dataset: Any, collate_fn: Collate | None) -> None:
         self.dataset = dataset
         self.collate = collate_fn or default_collate
+        self.generators = Generators([dataset, collate_fn])
         # A TensorDataset, or a Subset of one, is indexed once for each micro-batch instead of once for each sample.
         self.tensors = None
         self.subset_rows = None
@@ -50,13 +51,17 @@ class Reader(Dataset):
         if collate_fn is None and type(dataset).__getitem__ is TensorDataset.__getitem__:
             self.tensors = dataset.tensors
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker looks for the generators itself: those of a class or a module are new objects there.
+        return Reader, (self.dataset, None if self.collate is default_collate else self.collate)
+
     def __getitem__(self, request: ReadRequest) -> MicroBatch:
         seed_key, start, indices = request
         if self.tensors is not None:
             rows = torch.from_numpy(indices if self.subset_rows is None else self.subset_rows[indices])
             columns = [tensor.index_select(0, rows) if tensor.is_cpu else tensor[rows] for tensor in self.tensors]
             return MicroBatch(start, len(indices), columns)
-        reseed(*seed_key, start)
+        self.generators.reseed(*seed_key, start)
         if read_many := getattr(self.dataset, "__getitems__", None):
             samples = read_many(indices.tolist())
         else:

@@ -1,9 +1,7 @@
 """IterableDatasets: samples that have an order but no index."""
 
 import copy
-import hashlib
 import logging
-import pickle
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
@@ -12,8 +10,8 @@ from typing import Any
 from scaffold.distributed import rank, world_size
 from scaffold.distributed.collectives import all_gather_object
 from scaffold.errors import Mistake
-from scaffold.nested import to_numpy
-from scaffold.seeding import reseed
+from scaffold.loading.generators import Generators, set_state, state_of
+from scaffold.nested.digest import digest
 
 log = logging.getLogger(__name__)
 
@@ -21,23 +19,33 @@ log = logging.getLogger(__name__)
 class Stream:
     """Passes over an IterableDataset, in this process, with a position that can be saved."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, collate_fn: Any = None) -> None:
         self.dataset = dataset
         self.stateful = hasattr(dataset, "state_dict")
         self.initial_state = copy.deepcopy(dataset.state_dict()) if self.stateful else None
         self.epoch = 0
         self.taken = 0  # samples of this epoch
         self.samples: Iterator[Any] | None = None
+        self.generators = Generators(dataset, dataset.state_dict if self.stateful else None)
+        if self.generators.own:
+            # One that reading does not draw from is only copied, as Hugging Face does to get each epoch's order.
+            _, drawn_from = self._peek()
+            self.generators.keep_only(lambda generator: generator in drawn_from)
+        self.generators.own += [(f"collate{name}", generator) for name, generator in Generators(collate_fn).own]
 
     @cached_property
     def shared(self) -> bool:
         """Whether all ranks see one stream, to be dealt out, rather than a shard each. Every rank must ask."""
         if world_size() == 1:
             return True
-        reseed("peek")
-        first_sample = pickle.dumps(to_numpy(list(islice(self.one_pass(), 1))))
-        digests = all_gather_object(hashlib.sha256(first_sample).digest())
-        return len(set(digests)) == 1
+        first_samples, _ = self._peek()
+        if len(set(all_gather_object(digest(first_samples)))) == 1:
+            return True
+        # A generator that starts alike on all ranks may be how they agree on the shards, so it is left alone.
+        states = {digest(state_of(generator)) for _, generator in self.generators.own}
+        on_all_ranks = set.intersection(*all_gather_object(states))
+        self.generators.keep_only(lambda generator: digest(state_of(generator)) not in on_all_ranks)
+        return False
 
     def one_pass(self, epoch: int = 0, state: Any = None) -> Iterator[Any]:
         """The samples of one epoch, from its start or from a `state` of the dataset."""
@@ -85,3 +93,17 @@ class Stream:
         self.epoch = position["epoch"]
         self.taken = position["taken"]
         self.samples = self.one_pass(self.epoch, position["place"])
+
+    def _peek(self) -> tuple[list[Any], list[Any]]:
+        """A list of the first sample, and the generators that reading it drew from. They are left as they were."""
+        generators = [generator for _, generator in self.generators.own]
+        original_states = list(map(state_of, generators))
+        self.generators.reseed("peek")
+        seeded = [digest(state_of(generator)) for generator in generators]
+        samples = list(islice(self.one_pass(), 1))
+        drawn_from = []
+        for generator, original_state, before in zip(generators, original_states, seeded, strict=True):
+            if digest(state_of(generator)) != before:
+                drawn_from.append(generator)
+            set_state(generator, original_state)
+        return samples, drawn_from

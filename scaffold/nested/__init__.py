@@ -1,6 +1,7 @@
 """Functions over nested containers of tensors.
 
 `tree.py` is the one traversal, `convert.py` changes leaves with it, and `merge.py` is `gather`.
+For the library's own use, `digest.py` fingerprints a structure, and `reachable.py` looks into any object.
 """
 
 from scaffold.nested.convert import detach, to_device, to_float, to_numpy, to_tensor

@@ -23,6 +23,7 @@ class Record:
     metrics: dict[str, float | None] = field(default_factory=dict)
     best: dict[str, Any] = field(default_factory=dict)
     error: str = ""
+    failed_verification: bool = False  # whether its steps include a resume that did not continue bit for bit
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Record":
@@ -51,6 +52,7 @@ class Record:
             metrics=_numbers(status["metrics"]),
             best=_numbers(status["best"]),
             error=status.get("error", ""),
+            failed_verification=_has_unfaithful_resume(status.get("launches", [])),
         )
 
     def value(self, key: str) -> Any:
@@ -87,6 +89,14 @@ def _run_folders(root: Path) -> Iterator[RunFolder]:
         if "status.json" in files or ("config.yaml" in files and (".lock" in files or "env.txt" in files)):
             children.clear()
             yield RunFolder(Path(parent))
+
+
+def _has_unfaithful_resume(launches: list[dict[str, Any]]) -> bool:
+    """A launch does not count if a later one went back to its checkpoint, or an earlier one, and redid its steps."""
+    for number, launch in enumerate(launches, 1):
+        if launch.get("verified") is False and all(later["step"] > launch["step"] for later in launches[number:]):
+            return True
+    return False
 
 
 def _numbers(values: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from scaffold.seeding import reseed
 from scaffold.training import Learner, Recipe, Task, evaluate
 from scaffold.training.evaluation import eval_forward, numbers_in
 from scaffold.training.metrics import as_means
+from scaffold.training.task import generators_of
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ def build(config: DictConfig, device: torch.device, fresh: bool) -> tuple[Task, 
     reseed(config.seed, "task", device=device)
     task = bind_target(config.task)(model=model, recipe=recipe, **_arguments_from_data(config, "task", source))
     _place_untrained_modules(task, device)
+    generators_of(task)  # They are looked for now, when every launch's task is in the same state.
     return task, data
 
 
@@ -125,6 +127,8 @@ def _place_untrained_modules(task: Task, device: torch.device) -> None:
     """Move the modules that no learner has, such as a teacher or a metric, and warn if one looks trainable."""
     learners = task.parts(Learner).values()
     trained = {parameter for learner in learners for parameter in learner.module.parameters()}
+    for optimizer in task.parts(torch.optim.Optimizer).values():  # The task steps these itself.
+        trained.update(parameter for group in optimizer.param_groups for parameter in group["params"])
     others = {name: [value] for name, value in vars(task).items() if isinstance(value, nn.Parameter)}
     for name, module in task.parts(nn.Module).items():
         if all(module is not learner.module for learner in learners):

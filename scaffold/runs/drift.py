@@ -1,10 +1,12 @@
-"""How two records of code differ. Each is the files of a `code/` folder, by name."""
+"""How the code and the machines of two launches differ."""
 
 from pathlib import Path
+from typing import Any
 
 from scaffold.errors import listed
 
-Code = dict[str, bytes]
+Code = dict[str, bytes]  # the files of a `code/` folder, by name
+MACHINE_FACTS = {"processes": "processes", "threads": "threads", "cpu_kernels": "the CPU's kernels", "gpu": "the GPU"}
 
 
 def load_code(folder: Path) -> Code:
@@ -31,8 +33,22 @@ def changed_files(old: Code, new: Code) -> list[str]:
 
 def describe_drift(old: Code, new: Code) -> list[str]:
     """A line for the code and a line for the packages, if they differ."""
-    found = {"code": changed_files(old, new), "packages": package_changes(old, new)}
+    # These two folders hold only the modules that had been imported, which depends on what the launch did first.
+    unpaired = {name for name in old.keys() ^ new.keys() if name.startswith(("outside/", "ignored/"))}
+    files = [name for name in changed_files(old, new) if name not in unpaired]
+    found = {"code": files, "packages": package_changes(old, new)}
     return [f"{kind}: {listed(changes)}" for kind, changes in found.items() if changes]
+
+
+def describe_machine_drift(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """A line for each fact that differs between two launches' entries in `status.json`, and that both have."""
+    lines = []
+    for key, label in MACHINE_FACTS.items():
+        if key in old and old[key] != new[key]:
+            lines.append(f"{label}: {old[key]} -> {new[key]}")
+    old_digests = old.get("environment", {})
+    variables = [name for name, text in new["environment"].items() if old_digests.get(name, text) != text]
+    return [*lines, f"the environment: {listed(variables)}"] if variables else lines
 
 
 def _versions(code: Code) -> dict[str, str]:

@@ -25,6 +25,7 @@ from scaffold.files import write_text
 from scaffold.runs.devices import set_up_torch
 from scaffold.runs.folder import CONTENTS, RunFolder, lock_folder
 from scaffold.runs.logs import log_path, logging_to
+from scaffold.runs.loop import describe_early_end
 from scaffold.runs.recorder import RunRecorder
 from scaffold.runs.run import Run
 from scaffold.runs.stopping import Interrupted
@@ -74,7 +75,7 @@ def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
         with ExitStack() as stack:
             return Outcome(score=_execute(job, rank_info, signals, stack))
     except Interrupted as stop:
-        return Outcome(stop.code, message=f"Stopped after step {stop.step}.", interrupted=True)
+        return Outcome(stop.code, message=f"Stopped after step {stop.summary['step']}.", interrupted=True)
     except Mistake as error:
         return Outcome(REFUSED, message=str(error))
     except Failure as error:
@@ -119,6 +120,8 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
     found: _Continuation = broadcast_object(_inspect_folder(job, config) if is_main() else None)
     if found.finished:
         log.info("%s is already finished, at step %d.", job.folder, found.status["step"])
+        if found.status.get("loop_left_at") == found.status["step"]:
+            log.info("%s", describe_early_end(job.folder, found.status["step"], found.status["steps"]))
         return found.status["best"].get(config.monitor.metric)
     config.seed = found.seed
     if config.distributed.strategy == "fsdp":
@@ -147,11 +150,12 @@ def _inspect_folder(job: Job, config: DictConfig) -> _Continuation:
     if config.seed is None or config.seed < 0:
         config.seed = folder.config().get("seed") if has_begun else draw_seed()
     changes = accepted_changes(folder.config(), config, job.own_keys, folder.path) if has_begun else {}
+    goes_past_early_end = status.get("loop_left_at") is not None and config.resume is not None
     return _Continuation(
         seed=config.seed,
         status={"id": secrets.token_hex(8), "launches": []} | status | job.origin,
         changes=changes,
-        finished=status.get("status") == "finished" and not asks_for_more(changes),
+        finished=status.get("status") == "finished" and not asks_for_more(changes) and not goes_past_early_end,
     )
 
 

@@ -45,6 +45,11 @@ class MetricLogger:
         self.means.add(values, self.progress.step)
         self.speed.end_step()
 
+    @property
+    def has_tracked_step(self) -> bool:
+        """Whether `track` has been called since the current step's batch was fetched."""
+        return self.speed.step_began is None
+
     def synchronize(self) -> None:
         """Fetch the tracked values from the device and the other ranks. Every rank must call it."""
         with self.speed.computing():

@@ -1,12 +1,16 @@
 """Recording the code that a launch ran: commit, diff, untracked source and package versions."""
 
+import hashlib
 import os
+import re
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 from typing import Any
 
+from scaffold.config.dotted import flatten
+from scaffold.config.schema import FREE, on_resume
 from scaffold.env import git, packages, project_folder, source_folder, without_credentials
 from scaffold.files import strict_json
 from scaffold.runs.drift import Code
@@ -25,6 +29,7 @@ def snapshot(import_paths: list[str]) -> Code:
     """The files of a `code/` folder for this process, by name."""
     texts = {"packages.txt": "".join(f"{name}=={version}\n" for name, version in packages().items())}
     source: dict[str, Any] = {"python": sys.version.split()[0], "cwd": Path.cwd(), "project": project_folder()}
+    source["script"] = _imported_files().get("__main__")
     root = repository_root(source_folder())
     untracked = {}
     if root is not None:
@@ -36,7 +41,24 @@ def snapshot(import_paths: list[str]) -> Code:
     texts["commit.txt"] = (source.get("commit") or "This code is not in a git commit.") + "\n"
     texts["source.json"] = strict_json(source, indent=1) + "\n"
     files = {name: text.encode(errors="surrogateescape") for name, text in texts.items()}
-    return files | untracked | _modules_outside(root, [*import_paths, str(project_folder())])
+    files |= untracked
+    if root is not None:
+        files |= _digests_of_ignored_modules(root, untracked)
+    return files | _modules_outside(root, [*import_paths, str(project_folder())])
+
+
+def environment_digests(config: dict[str, Any], salt: str) -> dict[str, str]:
+    """A digest of each `${oc.env:…}` value that can affect training, by a name such as "RATE (for optimizer.lr)".
+
+    The value may be a secret. So the digest is salted, slow to compute, and too short to confirm a guess with.
+    """
+    digests = {}
+    for key, text in flatten(config).items():
+        variables = re.findall(r"\$\{\s*oc\.env:\s*['\"]?(\w+)", str(text)) if on_resume(key) is not FREE else []
+        for variable in variables:
+            value = repr(os.environ.get(variable)).encode()
+            digests[f"{variable} (for {key})"] = hashlib.pbkdf2_hmac("sha256", value, salt.encode(), 50_000, 3).hex()
+    return digests
 
 
 def store(code: Code, folder: Path) -> None:
@@ -60,20 +82,41 @@ def _untracked_source(root: Path, has_commit: bool) -> Code:
     return {f"untracked/{name}": (root / name).read_bytes() for name in names if _is_source(root, Path(name))}
 
 
-def _modules_outside(root: Path | None, import_paths: list[str]) -> Code:
-    """The user's modules that have been imported from beyond the repository, such as those of --config-dir."""
-    own_folders = tuple(f"{path}{os.sep}" for path in import_paths)
-    excluded_folders = (sysconfig.get_path("stdlib"), *([f"{root}{os.sep}"] if root else []))
-    found = {}
+def _imported_files() -> dict[str, Path]:
+    """By module name, the imported Python files that are neither Python's own nor in an installed package."""
+    files = {}
     for name, module in list(sys.modules.items()):
         file = str(getattr(module, "__dict__", {}).get("__file__"))
-        is_own = file.startswith(own_folders) and not file.startswith(excluded_folders) and "-packages" not in file
-        if not is_own or not file.endswith(".py") or name.startswith("__"):
-            continue
-        path = Path(file)
-        if path.is_file() and path.stat().st_size <= LARGEST_FILE:
-            stem = name.replace(".", "/") + ("/__init__" if path.stem == "__init__" else "")
-            found[f"outside/{stem}.py"] = path.read_bytes()
+        is_installed = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+        if file.endswith(".py") and not is_installed and name != "__mp_main__" and Path(file).is_file():
+            files[name] = Path(file).absolute()
+    return files
+
+
+def _digests_of_ignored_modules(root: Path, untracked: Code) -> Code:
+    """The imported modules in the repository that git does not record. They may hold secrets, so no text is kept."""
+    tracked = set((git(root, "ls-files", "-z") or "").split("\0"))
+    found = {}
+    for path in map(Path.resolve, _imported_files().values()):
+        name = path.relative_to(root).as_posix() if path.is_relative_to(root) else None
+        if name is not None and name not in tracked and f"untracked/{name}" not in untracked:
+            found[f"ignored/{name}.sha256"] = hashlib.sha256(path.read_bytes()).hexdigest().encode() + b"\n"
+    return found
+
+
+def _modules_outside(root: Path | None, import_paths: list[str]) -> Code:
+    """The script, and the user's imported modules, that are beyond the repository, such as those of --config-dir."""
+    files = _imported_files()
+    own_folders = [Path(path) for path in import_paths]
+    if "__main__" in files:
+        own_folders.append(files["__main__"].parent)
+    found = {}
+    for name, path in files.items():
+        is_own = any(path.is_relative_to(folder) for folder in own_folders)
+        in_repository = root is not None and path.resolve().is_relative_to(root)
+        if is_own and not in_repository and path.stat().st_size <= LARGEST_FILE:
+            stem = path.stem if name == "__main__" else name.replace(".", "/")
+            found[f"outside/{stem}{'/__init__' if path.stem == '__init__' else ''}.py"] = path.read_bytes()
     return found
 
 

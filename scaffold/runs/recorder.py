@@ -13,37 +13,43 @@ from scaffold.config.changes import Changes, describe
 from scaffold.distributed import main_only, world_size
 from scaffold.files import write_text
 from scaffold.runs import provenance
-from scaffold.runs.drift import describe_drift, load_code
+from scaffold.runs.drift import describe_drift, describe_machine_drift, load_code
 from scaffold.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 REFRESH_SECONDS = 2
 
 
-@main_only
 class RunRecorder:
-    """Keeps the run folder's records up to date. On ranks other than 0, its methods do nothing."""
+    """Keeps the run folder's records up to date. Every rank has one, but only rank 0's writes."""
 
     def __init__(self, folder: RunFolder, status: dict[str, Any], changes: Changes, env: str) -> None:
         self.folder = folder
         self.status = status
         self.changes = changes  # in the config, since the last launch
         self.env = env  # the text of env.txt
+        self.earlier_launches = list(status["launches"])
+        self.launch_number = len(self.earlier_launches) + 1
         self._refreshed_at = 0.0
         # Both the loop and the thread that saves report here, so one more thread puts their writes in order.
         self._thread = ThreadPoolExecutor(1, "status")
 
-    def begin_launch(self, config: dict[str, Any], step: int, **fields: Any) -> None:
+    @main_only
+    def begin_launch(self, config: dict[str, Any], device: torch.device, step: int, **fields: Any) -> None:
         """Record this launch's config, environment and code, and warn of what differs from the last launch's."""
-        earlier_launches = self.status["launches"]
-        number = len(earlier_launches) + 1
+        earlier_launches = self.earlier_launches
+        number = self.launch_number
         self.folder.launch(number).mkdir(parents=True, exist_ok=True)
         launch = {
             "time": datetime.now().astimezone().isoformat(timespec="seconds"),
             "step": step,
             "processes": world_size(),
             "threads": torch.get_num_threads(),
+            "cpu_kernels": torch.backends.cpu.get_cpu_capability(),
+            "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+            "environment": provenance.environment_digests(config, salt=self.status["id"]),
             "changes": self.changes,
+            "verified": None,
         }
         self._record_code(launch, number)
         if self.changes:
@@ -58,15 +64,44 @@ class RunRecorder:
         if earlier_launches:  # Only now, so that a kill cannot leave a changed config in a run marked as finished.
             write_text(self.folder.path / "config.yaml", config_text)
 
+    @main_only
     def update(self, **fields: Any) -> None:
         """Change fields of `status.json`, and wait until they are on the disk."""
         self._thread.submit(self._write, fields).result()
 
+    @main_only
+    def update_launch(self, **fields: Any) -> None:
+        """Change fields of this launch's entry in `status.json`."""
+        self.update(launches=[*self.earlier_launches, self.status["launches"][-1] | fields])
+
+    @main_only
     def refresh(self, **fields: Any) -> None:
         """Like `update`, for those who watch a run: only every few seconds, and without waiting."""
         if time.monotonic() - self._refreshed_at > REFRESH_SECONDS:
             self._refreshed_at = time.monotonic()
             self._thread.submit(self._write, fields)
+
+    def changed_keys_since(self, launch_number: int) -> list[str]:
+        """The config keys whose values now are not those of an earlier launch."""
+        later_changes = [launch["changes"] for launch in self.earlier_launches[launch_number:]] + [self.changes]
+        then: dict[str, Any] = {}
+        now: dict[str, Any] = {}
+        for changes in later_changes:
+            for key, (old, new) in changes.items():
+                then.setdefault(key, old)
+                now[key] = new
+        # A key that changed through an interpolation has the same text as before.
+        return [key for key in now if then[key] != now[key] or "${" in str(now[key])]
+
+    def processes_changed_since(self, launch_number: int) -> bool:
+        """Whether an earlier launch had another number of processes."""
+        return any(launch["processes"] != world_size() for launch in self.earlier_launches[launch_number - 1 :][:1])
+
+    def drift_since(self, launch_number: int) -> list[str]:
+        """On rank 0: what the launches after an earlier one found changed in the code and on the machine."""
+        return list(
+            dict.fromkeys(line for launch in self.status["launches"][launch_number:] for line in launch["drift"])
+        )
 
     def close(self) -> None:
         """Wait for the last write."""
@@ -84,9 +119,7 @@ class RunRecorder:
         launch["code"] = f"launches/{number}/code" if drift else last_launch["code"]
         if drift:
             provenance.store(code, self.folder.path / launch["code"])
-        for key in ("processes", "threads"):
-            if last_launch[key] != launch[key]:
-                drift.append(f"{key}: {last_launch[key]} -> {launch[key]}")
+        drift += describe_machine_drift(last_launch, launch)
         for line in drift:
             log.warning("Changed since the last launch, %s", line)
         launch["drift"] = drift

@@ -1,9 +1,10 @@
 """What `train.py` talks to."""
 
 import copy
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
@@ -13,17 +14,22 @@ from omegaconf import DictConfig
 from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
 from scaffold.config.changes import as_stored
 from scaffold.config.dotted import flatten
+from scaffold.config.schema import FREE, on_resume
 from scaffold.distributed import barrier, is_main
 from scaffold.distributed.collectives import broadcast_object
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.runs.build import build, check_before_training, module_sizes
 from scaffold.runs.data import Data
+from scaffold.runs.fingerprint import batch_digests, fingerprint
+from scaffold.runs.loop import Iteration, LoopWatcher, describe_early_end
 from scaffold.runs.metric_logger import MetricLogger
 from scaffold.runs.profiling import profiled
 from scaffold.runs.recorder import RunRecorder
 from scaffold.runs.speed import SpeedMeter
 from scaffold.runs.state import Progress, RunState
 from scaffold.runs.stopping import PAUSED, Interrupted, StopSignals
+from scaffold.runs.trace import Trace
+from scaffold.runs.verification import ResumeVerifier
 from scaffold.signals import Signals
 from scaffold.training import Batch, Learner, Step, Task
 from scaffold.writers import RunInfo, Writers
@@ -53,15 +59,20 @@ class Run:
         self._progress = Progress()
         self._logger = MetricLogger(self._progress, SpeedMeter(config.batch.size, device))
         self._stop = StopSignals(signals, config.checkpoint.minutes)
+        self._loop = LoopWatcher(config.every.eval)
+        self._restored_step = 0
+        self._ends_where_restored = False  # whether an earlier launch left the loop at the restored step
+        self._pending_stop: Interrupted | None = None
         self._has_written = False
         self._cleanup = ExitStack()
 
     def start(self) -> tuple[Task, Data]:
         """Build the task and its data, in the state of the newest sound checkpoint if there is one."""
         config = self.config
-        saved_step = broadcast_object(self._step_to_continue_after() if is_main() else None)
-        task, data = build(config, self.device, fresh=not saved_step)
+        self._restored_step = broadcast_object(self._step_to_continue_after() if is_main() else None)
+        task, data = build(config, self.device, fresh=not self._restored_step)
         self._cleanup.callback(data.close)
+        self._task = task
         self._state = RunState(task, data.train, self._progress)
         self._learners = list(task.parts(Learner).values())
         self._checkpoints = CheckpointManager(
@@ -71,9 +82,12 @@ class Run:
             keep_every=config.checkpoint.keep_every,
             timeout=config.distributed.timeout,
         )
-        if saved_step:
-            self._restore(saved_step)
+        self._verifier = ResumeVerifier(self._checkpoints, self._recorder, config.determinism)
+        self._trace = Trace.if_requested(task, data.train.dataset)
+        if self._restored_step:
+            self._restore(self._restored_step)
         else:
+            self._state.task_state.check_storable()
             check_before_training(task, data, config.monitor.metric)
         self._has_written = True
         self._open_log_file()
@@ -85,6 +99,13 @@ class Run:
 
     def steps(self) -> Iterator[tuple[Step, Batch]]:
         """The steps still to do. Between two of them, a stop signal or `stop_at` saves and ends the launch."""
+        self._raise_pending_stop()
+        self._loop.was_left = self._ends_where_restored
+        if self._ends_where_restored:
+            self._ends_where_restored = False
+            return
+        if self._progress.cut_short:
+            log.warning("A signal cut step %d's evaluation short; check `run.owes_evaluation` to redo it.", self.step)
         last_step = self._state.train.steps
         stop_at = self.config.stop_at
         batches = self._state.train.after(self.step)
@@ -93,12 +114,13 @@ class Run:
         while self.step < last_step and not self._out_of_patience():
             self._stop.poll_if_due()
             if self._stop.agreed_signal or self.step == stop_at:
-                self._interrupt()
-            if self.step % SYNCHRONIZE_EVERY == 0:
+                stop = self._begin_stop()
+                if self.step == self._restored_step:
+                    raise stop
+                # The loop gets one more step while the save is written. Only its fingerprint is kept.
+            elif self.step % SYNCHRONIZE_EVERY == 0:
                 self._synchronize()
-            step, batch = self._logger.speed.next_batch(batches)
-            self._progress.step = batch.step
-            yield step, batch
+            yield from self._iterate(*self._logger.speed.next_batch(batches))
         if self._out_of_patience():
             log.info("Stopping early, with no improvement since step %s.", self._progress.best_step)
         else:
@@ -133,75 +155,175 @@ class Run:
         return is_best or self._checkpoints.is_milestone(self.step) or self._stop.save_due
 
     def stopping(self) -> bool:
-        """Whether this process has had a stop signal. Pass it to `evaluate`, so that a long one does not delay it."""
-        return self._stop.received
+        """Whether an evaluation should stop now: a stop signal has come, and a resume will redo the evaluation."""
+        if self._pending_stop or not self._stop.received:
+            return self._pending_stop is not None
+        is_saved = self._checkpoints.saved_step == self.step
+        return self._loop.current is None or (self._loop.can_redo_evaluation() and not is_saved)
 
     def track(self, values: Mapping[str, Any]) -> None:
-        """Add a step's values to the means that `log` writes."""
+        """Add a step's values, as they are now, to the means that `log` writes."""
         self._logger.track(values)
 
     def log(self) -> None:
         """Write the training means since the last call."""
+        if self._pending_stop:
+            return
         self._synchronize()
         self._logger.write_training_means(self._learners)
         self._recorder.refresh(step=self.step, metrics=dict(self._progress.metrics))
 
     def report(self, split: str, results: Mapping[str, Any] | None) -> None:
         """Write an evaluation; one of "val" may become the best. None, for one that a signal cut short, stops."""
+        self._raise_pending_stop()
         self._synchronize()
         if results is None:
-            self._progress.cut_short |= split == "val"
-            self._stop.poll()
-            self._interrupt()
+            self._stop_in_evaluation(split)
         numbers = self._logger.write_evaluation(split, results)
+        if self._loop.current:
+            self._loop.current.reported_splits.append(split)
         if split == "val":
             self._monitor(numbers)
 
     def save(self) -> None:
         """Start saving this step in the background, unless it is saved already."""
-        if self.step == self._checkpoints.saved_step:
+        if self.step == self._checkpoints.saved_step or self._pending_stop:
             return
         self._synchronize()
         self._logger.store_position()
+        self._progress.launch = self._recorder.launch_number
         step = self.step
         best = copy.deepcopy(self._progress.best)  # The loop goes on while the background thread reads this.
         request = SaveRequest(
             step,
             best_step=best.get("step"),
-            before_commit=self.writers.sync,
-            after_links=lambda: self._recorder.update(saved=step, best=best),
+            flush_metric_files=self.writers.sync,
+            record_in_status=lambda: self._recorder.update(saved=step, best=best),
         )
         self._checkpoints.save(self._state.state_dict(), request)
         self._stop.restart_save_clock()
 
     def load_best(self) -> bool:
         """Once training is over, give the task its best weights. False if they are lost."""
-        self.save()
+        self._save_last_step()
         self._checkpoints.writer.wait()
         best_step = self._progress.best_step or self.step
         if best_step == self.step:
             return True
         if not self._checkpoints.is_sound(best_step):
             return False
-        self._state.task.load_state_dict(self._checkpoints.read(best_step)["task"])
+        state = self._checkpoints.read(best_step)
+        self._state.task_state.load_state_dict(state, self._follows_config(state))
         return True
 
     def finish(self) -> dict[str, Any]:
         """Save, and mark the run as finished. The launcher calls it when `train` returns."""
-        self.save()
+        self._save_last_step()
         self._checkpoints.add_plain_weights(self.step, self._progress.best_step)
         self.writers.finish(self._progress.metrics)
         self.writers.sync()
-        self._end("finished")
+        self._end("finished", self._progress.summary())
+        barrier()
         return self._progress.summary()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._cleanup.close()
+        with self._cleanup:
+            if self._pending_stop:
+                self._complete_stop(self._pending_stop, error)
         if isinstance(error, Mistake) and self._has_written:  # A refusal promises an untouched folder.
             raise Failure(str(error)) from error
+
+    def _iterate(self, step: Step, batch: Batch) -> Iterator[tuple[Step, Batch]]:
+        """Give the loop one step. If that follows a checkpoint, take its fingerprint when `Task.step` ends."""
+        if self.step == self._checkpoints.saved_step > 0 or self._trace:
+            batch.after_step = functools.partial(self._take_fingerprint, batch, batch_digests(batch))
+        if self._trace:
+            self._trace.before_step()
+        self._progress.step = batch.step
+        self._loop.current = Iteration(step, batch)
+        try:
+            yield step, batch
+        except GeneratorExit:
+            self._leave_loop()
+            raise
+        if batch.after_step:  # The loop has not called `Task.step`.
+            batch.after_step({})
+        self._raise_pending_stop()
+        self._loop.end_iteration()
+
+    def _take_fingerprint(self, batch: Batch, micro_digests: dict[str, str], values: Mapping[str, Any]) -> None:
+        batch.after_step = None
+        found = fingerprint(self._task, micro_digests, values)
+        if self._trace and not self._pending_stop:
+            self._trace.after_step(batch.step, found)
+        if not self._trace:
+            self._verifier.take(batch.step, found)
+        self._raise_pending_stop()
+
+    def _leave_loop(self) -> None:
+        """The loop has been left in the middle of an iteration. If that came before its step, the step is not done."""
+        iteration = self._loop.current
+        if iteration is None:
+            return
+        self._loop.current = None
+        self._loop.was_left = True
+        is_done = iteration.batch.stepped or iteration.batch.updates or self._logger.has_tracked_step
+        if not is_done and self._checkpoints.saved_step != self.step:
+            self._progress.step -= 1
+
+    def _save_last_step(self) -> None:
+        """Training is over. A loop that was left early is recorded first, so that a repeat does not train on."""
+        self._raise_pending_stop()
+        self._leave_loop()
+        self._record_early_end()
+        self.save()
+
+    def _record_early_end(self) -> None:
+        last_step = self._state.train.steps
+        if self._loop.was_left and self.step < last_step:
+            self._recorder.update(loop_left_at=self.step)
+            log.info("%s", describe_early_end(self.folder, self.step, last_step))
+        self._loop.was_left = False
+
+    def _begin_stop(self, save: bool = True) -> Interrupted:
+        """Start the last save. From here on, nothing that the loop does is recorded."""
+        if save:
+            self.save()
+        signal = self._stop.agreed_signal
+        saved_step = self._checkpoints.saved_step
+        summary = self._progress.summary() if saved_step == self.step else {"step": saved_step}
+        self._pending_stop = Interrupted(128 + signal if signal else PAUSED, summary)
+        self.writers = Writers()
+        return self._pending_stop
+
+    def _stop_in_evaluation(self, split: str) -> NoReturn:
+        """A resume redoes a step's validation. For any other evaluation, it must go back to the last checkpoint."""
+        self._stop.poll()
+        iteration = self._loop.current
+        can_redo = split == "val" and not (iteration and iteration.reported_splits)
+        if iteration and self._checkpoints.saved_step == self.step:
+            log.warning("Step %d was saved before its %s evaluation, so a resume will not redo that.", self.step, split)
+        self._progress.cut_short |= can_redo
+        self._record_early_end()
+        raise self._begin_stop(save=can_redo)
+
+    def _raise_pending_stop(self) -> None:
+        if self._pending_stop:
+            raise self._pending_stop
+
+    def _complete_stop(self, stop: Interrupted, error: BaseException | None) -> NoReturn:
+        """Wait for the last save, whatever has become of the one further step."""
+        self._checkpoints.writer.wait()
+        self._end("interrupted", stop.summary)
+        if error is stop:
+            with suppress(RuntimeError):  # Another rank has had an error in that step, and has gone.
+                barrier()
+        else:
+            log.debug("The step after the stop ended with %r, so it has no fingerprint.", error)
+        raise stop
 
     def _step_to_continue_after(self) -> int:
         step = self._recorder.folder.checkpoints.fall_back_to_sound()
@@ -215,23 +337,38 @@ class Run:
     def _restore(self, step: int) -> None:
         if self._state.train.steps < step:
             raise Mistake(f"steps={self._state.train.steps} is fewer than the {step} that this run has done.")
-        self._state.load_state_dict(self._checkpoints.read(step))
+        state = self._checkpoints.read(step)
+        self._state.load_state_dict(state, self._follows_config(state))
         self._checkpoints.saved_step = step
         self._logger.restore_position()
+        self._verifier.expect(step, ranks_differ=any(state.get("ranks", ())))
+        self._ends_where_restored = self._recorder.status.get("loop_left_at") == step and self.config.resume is None
+
+    def _follows_config(self, state: dict[str, Any]) -> bool:
+        """Whether a tensor that the task's constructor makes, and no step changes, is to follow a changed config.
+
+        It may copy a setting. With `init_from` it may copy those weights, which only the first launch loads.
+        """
+        launch = state["progress"].get("launch", 0)
+        changed = [key for key in self._recorder.changed_keys_since(launch) if on_resume(key) is not FREE]
+        return self.config.init_from is None and bool(changed or self._recorder.processes_changed_since(launch))
 
     def _open_folder(self) -> None:
         """On rank 0: record this launch, and take the folder back to how it was at the checkpoint."""
         config = as_stored(self.config)
         last_step = self._state.train.steps
-        self._recorder.begin_launch(config, steps=last_step, **self._progress.summary())
+        self._recorder.begin_launch(config, self.device, steps=last_step, **self._progress.summary())
+        if not self._ends_where_restored and self._recorder.status.get("loop_left_at") is not None:
+            self._recorder.update(loop_left_at=None)
         self._checkpoints.directory.clear_leftovers()
         if self.step:
             self._update_links()
             self._checkpoints.prune(self.step, self._progress.best_step)
         log.info("%s %s", f"Continuing after step {self.step} in" if self.step else "Starting in", self.folder)
-        self._logger.open_writers(self.config.writers, self.folder)
+        if not self._trace:
+            self._logger.open_writers(self.config.writers, self.folder)
         self._cleanup.enter_context(self.writers)
-        sizes = module_sizes(self._state.task)
+        sizes = module_sizes(self._task)
         run_id = self._recorder.status["id"]
         self.writers.start(RunInfo(run_id, self.folder, flatten(config), sizes, self.step, last_step))
 
@@ -271,15 +408,7 @@ class Run:
     def _out_of_patience(self) -> bool:
         return self._patience is not None and self._progress.stale >= self._patience
 
-    def _interrupt(self) -> NoReturn:
-        self.save()
-        self._checkpoints.writer.wait()
-        self._end("interrupted")
-        signal = self._stop.agreed_signal
-        raise Interrupted(128 + signal if signal else PAUSED, self.step)
-
-    def _end(self, status: str) -> None:
-        log.debug("The run is %s at step %d.", status, self.step)
-        self._recorder.update(status=status, **self._progress.summary())
+    def _end(self, status: str, summary: dict[str, Any]) -> None:
+        log.debug("The run is %s at step %d.", status, summary["step"])
+        self._recorder.update(status=status, **summary)
         self._cleanup.close()
-        barrier()

@@ -4,7 +4,14 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from scaffold.training import Task, TrainBatches
+from torch import nn
+
+from scaffold.checkpoint.attributes import TaskAttributes
+from scaffold.checkpoint.encoding import Unstorable, decode, encode
+from scaffold.checkpoint.rank_state import apply_differences, gather_differences
+from scaffold.errors import Mistake
+from scaffold.training import Learner, Task, TrainBatches
+from scaffold.training.ema import Ema
 
 
 @dataclass
@@ -19,6 +26,7 @@ class Progress:
     cut_short: bool = False  # whether a stop signal ended this step's evaluation
     window: dict[str, list[float]] = field(default_factory=dict)  # training sums and counts since the last log
     marks: dict[str, int] = field(default_factory=dict)  # how much each writer had written
+    launch: int = 0  # the number of the launch that saved it; 0 if that was not recorded
 
     @property
     def best_step(self) -> int | None:
@@ -40,20 +48,58 @@ class Progress:
         return {"step": self.step, "metrics": dict(self.metrics), "best": self.best}
 
 
-@dataclass
+class TaskState:
+    """All state of a task: its parts that have a `state_dict`, its plain attributes, and what differs by rank.
+
+    Make it right after the task. Every rank must make the same calls.
+    """
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.attributes = TaskAttributes(task)
+
+    def check_storable(self) -> None:
+        """Raise a Mistake that names any state which is already of a kind that cannot be stored."""
+        try:
+            self._own_state()
+        except Unstorable as error:
+            raise Mistake(str(error)) from None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The keys `task`, `attributes` and `ranks` of a checkpoint."""
+        state = self._own_state()
+        trained = {learner.module for learner in self.task.parts(Learner).values()}
+        kept_alike = {name for name, module in self.task.parts(nn.Module).items() if module in trained}
+        kept_alike |= {*self.task.parts(Learner), *self.task.parts(Ema)}
+        return state | {"ranks": gather_differences(state, kept_alike)}
+
+    def load_state_dict(self, state: dict[str, Any], follow_config: bool = False) -> None:
+        """Give the task this rank's saved state. `follow_config` is that of `TaskAttributes.load_state_dict`."""
+        apply_differences(state)
+        if "attributes" in state:  # Checkpoints of the first release have none.
+            self.attributes.load_state_dict(decode(state["attributes"]), follow_config)
+        self.task.load_state_dict(decode(state["task"]))
+
+    def _own_state(self) -> dict[str, Any]:
+        parts = encode(self.task.state_dict(), "task")
+        return {"task": parts, "attributes": encode(self.attributes.state_dict(), "task")}
+
+
 class RunState:
     """Everything that a resume needs. No generator or loader is among it: those follow from the seed and the step."""
 
-    task: Task
-    train: TrainBatches
-    progress: Progress
+    def __init__(self, task: Task, train: TrainBatches, progress: Progress) -> None:
+        self.task_state = TaskState(task)
+        self.train = train
+        self.progress = progress
 
     def state_dict(self) -> dict[str, Any]:
-        """The state to save. Every rank must call it."""
-        return {"task": self.task.state_dict(), "data": self.train.state_dict(), "progress": asdict(self.progress)}
+        """The state to save, encoded. Every rank must call it."""
+        data = encode(self.train.state_dict(), "data.train")
+        return self.task_state.state_dict() | {"data": data, "progress": asdict(self.progress)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], follow_config: bool) -> None:
         """Go back to a saved state. Every rank must call it."""
-        self.train.load_state_dict(state["data"])
-        self.task.load_state_dict(state["task"])
+        self.train.load_state_dict(decode(state["data"]))
+        self.task_state.load_state_dict(state, follow_config)
         vars(self.progress).update(state["progress"])

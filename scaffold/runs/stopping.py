@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import Any
 
 from scaffold.distributed import world_size
 from scaffold.distributed.collectives import all_reduce_max
@@ -17,9 +18,9 @@ POLL_STEPS = 32
 class Interrupted(BaseException):
     """The run has saved, and leaves the loop. It is no Exception, so that the loop's own handlers let it pass."""
 
-    def __init__(self, code: int, step: int) -> None:
-        self.code = code
-        self.step = step
+    def __init__(self, code: int, summary: dict[str, Any]) -> None:
+        self.code = code  # the exit status
+        self.summary = summary  # for status.json
 
 
 class StopSignals:

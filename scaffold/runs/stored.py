@@ -11,11 +11,13 @@ from torch import nn
 from scaffold.checkpoint import storage
 from scaffold.checkpoint.manifest import check_files
 from scaffold.checkpoint.weights import scored_weights
+from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys, checked
 from scaffold.runs.build import build, build_model
 from scaffold.runs.data import build_source
 from scaffold.runs.devices import set_up_torch
 from scaffold.runs.folder import RunFolder
+from scaffold.runs.state import TaskState
 from scaffold.seeding import generators_kept
 from scaffold.training import evaluate
 from scaffold.training.evaluation import numbers_in
@@ -45,7 +47,8 @@ def score(run: RunFolder, config: DictConfig, own_keys: OwnKeys, checkpoint: str
     config = checked(config, own_keys, processes=1)
     task, data = build(config, set_up_torch(config, torch.get_num_threads()), fresh=False)
     state = storage.read(path)
-    task.load_state_dict(state["task"])
+    state.pop("ranks", None)  # Rank 0's state is scored.
+    TaskState(task).load_state_dict(state, follow_config=config.init_from is None and as_stored(config) != run.config())
     scores = {"step": state["progress"]["step"]}
     for split, batches in (("val", data.val), ("test", data.test)):
         if batches is not None:

@@ -10,9 +10,8 @@ from scaffold.distributed.collectives import all_gather_object, all_reduce_max
 from scaffold.loading.eval_batches import EvalBatches
 from scaffold.loading.loader import MicroBatch
 from scaffold.nested import gather, to_device, to_numpy
-from scaffold.seeding import reseed
 from scaffold.training.metrics import OUTPUTS, RunningMeans, as_means
-from scaffold.training.task import Task
+from scaffold.training.task import Task, generators_of
 
 
 def evaluate(task: Task, batches: EvalBatches, stop: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
@@ -40,7 +39,7 @@ def evaluate(task: Task, batches: EvalBatches, stop: Callable[[], bool] = lambda
             elif task.recipe.parallel.sharded:  # The other ranks' forward needs this rank's part of the weights.
                 eval_forward(task, batches, batches.move(batches.first))
         all_outputs = _gather_in_order(outputs, device)
-        reseed(batches.seed, "illustrate", device=device)
+        generators_of(task).reseed(batches.seed, "illustrate", device=device)
         pictures = task.illustrate(batches.move(batches.first).data)
         with torch.autocast(device.type, enabled=False):
             summary = task.summarize(all_outputs)
@@ -49,7 +48,7 @@ def evaluate(task: Task, batches: EvalBatches, stop: Callable[[], bool] = lambda
 
 def eval_forward(task: Task, batches: EvalBatches, micro: MicroBatch) -> Mapping[str, Any]:
     """Call `task.forward`, with random draws that are the same in every evaluation."""
-    reseed(batches.seed, "eval", micro.start, device=task.recipe.device)
+    generators_of(task).reseed(batches.seed, "eval", micro.start, device=task.recipe.device)
     return task.forward(micro.data)
 
 

@@ -1,5 +1,6 @@
 """How one optimizer updates one module: accumulation, precision, gradient sync, clipping and schedule."""
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,11 +16,11 @@ from scaffold.distributed.parallel import full_tensor, local_part, shard_like
 from scaffold.errors import Mistake
 from scaffold.loading.batches import Batch
 from scaffold.loading.loader import MicroBatch
-from scaffold.seeding import reseed
 from scaffold.torch_adapter import multiply_all
 from scaffold.training.metrics import Mean, as_means
 from scaffold.training.recipe import PRECISIONS, Recipe
 
+log = logging.getLogger(__name__)
 Forward = Callable[[Any], Mapping[str, Any]]
 Gradients = list[Tensor | None]
 
@@ -33,6 +34,8 @@ class Learner:
         self.recipe = recipe
         self.prefix = f"{name}_" if name else ""
         self.optimizer = recipe.make_optimizer(module)
+        if isinstance(self.optimizer, torch.optim.LBFGS) and recipe.clip_norm is not None:
+            log.warning("clip_norm has no effect on LBFGS, whose line search needs the true gradients.")
         # Each parameter group's settings as the config gives them, before any schedule changes them.
         self.configured = [_settings_of(group) for group in self.optimizer.param_groups]
         self.scheduler = recipe.make_scheduler(self.optimizer)
@@ -122,7 +125,7 @@ class Learner:
 
     def _forward(self, forward: Forward, batch: Batch, micro: MicroBatch, means: dict[str, Mean]) -> Tensor:
         """Run one micro-batch and add its metrics to `means`. Returns its summed loss."""
-        reseed(batch.seed, "train", batch.step, batch.updates, micro.start, device=self.recipe.device)
+        batch.generators.reseed(batch.seed, "train", batch.step, batch.updates, micro.start, device=self.recipe.device)
         with self.autocast():
             values = as_means(forward(micro.data), micro.size)
         if "loss" not in values:

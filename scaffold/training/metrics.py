@@ -63,13 +63,10 @@ class RunningMeans:
         self.first_nonfinite_loss: tuple[int, str] | None = None  # its step and its name
 
     def add(self, values: Mapping[str, Any], step: int) -> None:
-        """Add numbers, 0-d tensors or `Mean`s by name."""
+        """Add numbers, 0-d tensors or `Mean`s by name, as they are now."""
         for name, value in values.items():
             mean = value if isinstance(value, Mean) else Mean(value, 1)
-            total = mean.total
-            if isinstance(total, Tensor) and total.requires_grad:
-                total = total.detach()
-            self.pending.append(_Entry(step, name, total, mean.count))
+            self.pending.append(_Entry(step, name, _snapshot(mean.total), _snapshot(mean.count)))
 
     def synchronize(self) -> None:
         """Fetch the pending values from every rank, and add them in order of step and rank. Every rank must call it."""
@@ -94,3 +91,10 @@ class RunningMeans:
         means = {name: total / count for name, (total, count) in self.sums.items() if count}
         self.sums = {}
         return means
+
+
+def _snapshot(number: Any) -> Any:
+    """A value that later changes to `number` do not reach. One on a GPU stays there, so the loop need not wait."""
+    if isinstance(number, Tensor):
+        return number.item() if number.is_cpu else number.detach().clone()
+    return float(number)

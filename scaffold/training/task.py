@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from scaffold.distributed import world_size
 from scaffold.distributed.gradients import broadcast_tensors
 from scaffold.distributed.parallel import shard_like
 from scaffold.errors import Mistake, listed, one_line
 from scaffold.loading.batches import Batch
-from scaffold.seeding import reseed
+from scaffold.loading.generators import Generators
 from scaffold.training.ema import Ema
 from scaffold.training.learner import Learner
 from scaffold.training.recipe import Recipe
 
 
 class Task:
-    """Subclass it and write `forward`. Every attribute that has a `state_dict` goes into checkpoints."""
+    """Subclass it and write `forward`. A run saves its attributes: modules, tensors, numbers and containers."""
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
         self.model = model
@@ -46,13 +47,17 @@ class Task:
 
     def step(self, batch: Batch) -> Mapping[str, Any]:
         """Run `train_step`, then update the EMA and copy rank 0's buffers to the other ranks."""
+        batch.generators = generators_of(self)
         if type(self).train_step is not Task.train_step:  # A user's own may draw random numbers outside an update.
-            reseed(batch.seed, "step", batch.step, device=self.recipe.device)
+            batch.generators.reseed(batch.seed, "step", batch.step, device=self.recipe.device)
         values = self.train_step(batch)
         if self.ema:
             self.ema.update()
         if self._modules_to_sync:
             broadcast_tensors(buffer for module in self._modules_to_sync for buffer in module.buffers())
+        batch.stepped = True
+        if batch.after_step:
+            batch.after_step(values)
         return values
 
     @contextmanager
@@ -105,6 +110,14 @@ class Task:
         learners = self.parts(Learner).values() if world_size() > 1 else ()
         # As the keys of a dict, because `parts` would take the items of a list for further state to save.
         return dict.fromkeys(learner.module for learner in learners if list(learner.module.buffers()))
+
+
+def generators_of(task: Task) -> Generators:
+    """The generators to seed for a task's steps and evaluations. They are looked for at the first call."""
+    if "_generators_found" not in vars(task):
+        # A stream that the task holds is left to its own reader.
+        vars(task)["_generators_found"] = Generators(task, task.state_dict, stop_at=(IterableDataset,))
+    return vars(task)["_generators_found"]
 
 
 def _with_state_dict(container: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -6,14 +6,12 @@ import threading
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 from scaffold.checkpoint import storage
 from scaffold.checkpoint.directory import CheckpointDirectory
 from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
-from scaffold.errors import Failure
 from scaffold.training import Recipe, Task
 from tests.harness import ROOT, Process, assert_same_run, contents, status, weights
 
@@ -142,12 +140,6 @@ def test_a_sparse_buffer_is_saved(manager, tmp_path):
     manager.save({"task": manager.task.state_dict()}, SaveRequest(1))
     manager.writer.wait()
     assert storage.read(tmp_path / "step_00000001")["task"]["model"]["graph"].to_dense().tolist() == [[1, 0], [0, 1]]
-
-
-def test_state_that_could_not_be_loaded_fails_when_it_is_saved(manager):
-    manager.save({"task": manager.task.state_dict() | {"mine": np.ones(1)}}, SaveRequest(1))
-    with pytest.raises(Failure, match="numpy"):
-        manager.writer.wait()
 
 
 @pytest.mark.slow

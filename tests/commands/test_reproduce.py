@@ -85,3 +85,20 @@ def test_outside_git_it_says_so_and_examples_can_be_deleted(clone):
     assert "not in a git commit" in (clone / "outputs/a/code/commit.txt").read_text()
     assert "not made in a git repository" in python(clone, "-m", "scaffold", "reproduce", "outputs/a", expect=2)
     assert json.loads(python(clone, "-m", "scaffold", "eval", "outputs/a", "--json"))["val/counted"] == 101
+
+
+def test_an_edit_is_noticed_in_a_module_that_git_ignores_and_in_a_script_of_ones_own(clone):
+    (clone / ".git/info/exclude").write_text("private.py\n")
+    (clone / "private.py").write_text("PASSWORD = 'hunter2'\n")
+    (clone / "mine.py").write_text("import private\n" + (clone / "train.py").read_text())
+    edit(clone / "mine.py", "        run.track(", "        task.model.blocks[0][2].p = 0.5\n        run.track(")
+    python(clone, "mine.py", *OWN, "name=a", "stop_at=7", expect=75)
+    assert "bit-identical" in python(clone, "-m", "scaffold", "reproduce", "outputs/a")
+    edit(clone / "private.py", "2", "23")
+    assert "code: ignored/private.py.sha256" in python(clone, "mine.py", "resume=outputs/a", "stop_at=9", expect=75)
+    assert not any(b"hunter2" in data for data in contents(clone / "outputs").values())
+
+    shutil.rmtree(clone / ".git")
+    python(clone, "mine.py", *OWN, "name=b", "stop_at=7", expect=75)
+    edit(clone / "mine.py", "p = 0.5", "p = 0.4")
+    assert "Changed since then: code: outside/mine.py." in python(clone, "mine.py", "resume=outputs/b")

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.harness import assert_same_run, bits, logged, status, weights
+from tests.harness import assert_same_run, bits, logged, status, verified, weights
 
 CALM = "model.dropout=0", "data.noise=0"  # Random draws follow the micro-batches, which follow the ranks.
 FSDP = "distributed=fsdp", "distributed.nproc=2"
@@ -17,6 +17,7 @@ def test_resume_is_exact_on_several_ranks(lab, reference, ranks):
     lab.train("name=a", *args, "stop_at=7", expect=75)
     lab.resume("a")
     assert_same_run(lab["a"], reference(*args))
+    assert verified(lab["a"]) == [None, True]
     scored = json.loads(lab.scaffold("eval", lab["a"], "--json").output)
     assert scored["val/loss"] == status(lab["a"])["best"]["val/loss"]
 
@@ -29,13 +30,15 @@ def test_exact_gives_the_same_bits_on_any_power_of_two_of_ranks(lab, reference, 
     lab.train("name=a", *args, "distributed.nproc=2")
     assert bits(weights(lab["a"])) == bits(weights(reference(*args)))
     assert status(lab["a"])["best"] == status(reference(*args))["best"]
+    assert verified(lab["a"]) == [None, True, True]
 
 
 def test_another_number_of_ranks_repeats_and_skips_no_sample(lab, reference):
     lab.train("name=a", *CALM, "distributed.nproc=3", "stop_at=7", expect=75, READS="parted")
     lab.train("name=a", *CALM, "distributed.nproc=2", READS="parted")
     lab.train("name=b", *CALM, READS="whole")
-    assert sorted((lab.path / "parted").read_text().split()) == sorted((lab.path / "whole").read_text().split())
+    parted, whole = ((lab.path / name).read_text().split() for name in ("parted", "whole"))
+    assert sorted(parted) == sorted(whole + whole[7 * 24 : 8 * 24])  # A stop reads one more step, for its fingerprint.
     torch.testing.assert_close(weights(lab["a"]), weights(lab["b"]), atol=1e-5, rtol=0)
     assert [row[2] for row in logged(lab["a"])] == pytest.approx([row[2] for row in logged(lab["b"])], abs=1e-5)
 

@@ -110,14 +110,20 @@ class Counter:
         self.draws = state["draws"]
 
 
+class Clock:
+    """The latest step of this launch. Being a plain object, it is not saved."""
+
+    at, seed = 0, None
+
+
 class Tripwire(Task):
     def __init__(self, model, recipe):
         super().__init__(model, recipe)
         self.extras = {"counters": [Counter()]}
-        self.at, self.seed = 0, None
+        self.clock = Clock()
 
     def train_step(self, batch):
-        self.at, self.seed = batch.step, batch.seed
+        self.clock.at, self.clock.seed = batch.step, batch.seed
         self.extras["counters"][0].draws.append(random.random())
         values = super().train_step(batch)
         if self.trip(None) == "poison":
@@ -144,10 +150,11 @@ class Tripwire(Task):
 
     def trip(self, phase, only=None):
         wanted = re.fullmatch(r"(group-)?(\w+)@(\d+)(?::(\w+))?(?:#(\d+))?", os.environ.get("TRIP", ""))
-        if not wanted or (int(wanted[3]), wanted[4], int(wanted[5] or rank())) != (self.at, phase, rank()):
+        if not wanted or (int(wanted[3]), wanted[4], int(wanted[5] or rank())) != (self.clock.at, phase, rank()):
             return None
         action, once = wanted[2], Path(os.environ.get("ONCE", ""))
-        if (action == "nan") != (only == "nan") or os.environ.get("TRIP_SEED", str(self.seed)) != str(self.seed):
+        seed = str(self.clock.seed)
+        if (action == "nan") != (only == "nan") or os.environ.get("TRIP_SEED", seed) != seed:
             return None
         if once.name:
             if once.exists():

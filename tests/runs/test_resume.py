@@ -23,6 +23,7 @@ from tests.harness import (
     processes_in,
     status,
     until,
+    verified,
     weights,
 )
 
@@ -85,6 +86,7 @@ def test_resume_is_exact_under_each_setting(lab, reference, setting):
     lab.resume("a", "stop_at=11", expect=75)
     lab.resume("a")
     assert_same_run(lab["a"], reference(*setting.split()))
+    assert verified(lab["a"]) == [None, True, True]
 
 
 def test_an_fp16_overflow_is_skipped_and_is_no_failure(reference):

@@ -1,0 +1,97 @@
+"""Generators that the user's objects hold are seeded with the global ones."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from scaffold.loading.generators import Generators
+from tests.harness import assert_same_run, bits, logged, verified, weights
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["data._target_=research.shaken_data", "data._target_=research.shaken_stream", "model._target_=research.NoisyNet"],
+)
+def test_unseeded_generators_give_the_same_bits_with_a_stop_and_with_workers(lab, reference, setting):
+    args = setting, "task._target_=research.Plain"
+    lab.train("name=a", *args, "stop_at=7", expect=75)
+    lab.train("name=a", *args, "batch.workers=2")
+    assert_same_run(lab["a"], reference(*args))
+    assert verified(lab["a"]) == [None, True]
+
+
+def test_a_generator_that_its_owner_saves_is_left_alone_and_another_draws_anew_each_step(lab):
+    lab.train("name=a", "task._target_=research.Gambler", "every.log=1", "stop_at=7", expect=75)
+    lab.resume("a")
+    generator = torch.Generator().manual_seed(7)
+    saved, own = ([value for _, name, value in logged(lab["a"]) if name == f"train/{key}"] for key in ("saved", "own"))
+    assert saved == [torch.rand((), generator=generator).item() for _ in range(20)]
+    assert len(set(own)) == 20
+
+
+def test_ranks_that_shard_a_stream_by_one_seed_still_get_disjoint_samples(lab):
+    args = "data._target_=research.shuffled_shards", "task._target_=research.Plain", "distributed.nproc=2"
+    lab.train(*args, "steps=4", READS="reads")
+    assert set(map(int, (lab.path / "reads").read_text().split())) == set(range(96))
+
+
+def test_the_search_does_not_grow_with_the_dataset():
+    looked_into = []
+
+    class Samples(list):
+        def __iter__(self):
+            looked_into.append(self)
+            return super().__iter__()
+
+    counts = []
+    for size in (1_000, 100_000):
+        looked_into.clear()
+        dataset = {"samples": [Samples([index]) for index in range(size)], "rng": random.Random()}
+        assert [generator for _, generator in Generators(dataset).own] == [dataset["rng"]]
+        counts.append(len(looked_into))
+    assert counts[0] == counts[1] < 1_000
+
+
+def test_the_global_generators_keep_the_seeds_that_they_had():
+    holder = [np.random.rand, random.choice, torch.default_generator, random.SystemRandom()]
+    assert Generators(holder).own == []
+
+
+AUGMENTED = """
+import albumentations as A, torch
+from scaffold.datasets.digits import Digits
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self, digits):
+        self.digits = digits
+        blur_or_noise = A.OneOf([A.GaussNoise(std_range=(0.05, 0.1), p=1), A.Blur(3, p=1)], p=0.5)
+        self.transform = A.Compose([A.Affine(rotate=(-15, 15), p=0.8), blur_or_noise])
+
+    def __len__(self):
+        return len(self.digits)
+
+    def __getitem__(self, index):
+        image, label = self.digits[index]
+        return torch.from_numpy(self.transform(image=image[0, :, :, None].numpy())["image"]).permute(2, 0, 1), label
+
+def data():
+    digits = Digits()
+    return {"train": Augmented(digits.train), "val": digits.val}
+"""
+
+
+@pytest.mark.slow
+def test_albumentations_gives_the_same_bits_with_a_stop_and_with_workers(lab, monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # It would ask PyPI for its newest version.
+    pytest.importorskip("albumentations")
+    (lab.path / "augmented.py").write_text(AUGMENTED)
+    args = "steps=30", "data._target_=augmented.data"
+    lab.train("name=whole", *args, preset=())
+    lab.train("name=a", *args, "batch.workers=2", "stop_at=11", preset=(), expect=75)
+    lab.train("name=a", *args, "batch.workers=1", preset=())
+    lab.train("name=plain", "steps=30", preset=())
+    assert_same_run(lab["a"], lab["whole"])
+    assert verified(lab["a"]) == [None, True]
+    assert bits(weights(lab["a"])) != bits(weights(lab["plain"]))

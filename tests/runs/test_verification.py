@@ -1,0 +1,183 @@
+"""A resume redoes a step that it knows, and says whether it got the same."""
+
+import json
+import random
+import shutil
+import signal
+
+import pytest
+
+from tests.harness import LAB, ROOT, Process, assert_same_run, contents, logged, status, verified
+
+PLAIN = "task._target_=research.Plain"
+
+
+def test_a_killed_run_is_verified_in_one_line(lab):
+    lab.train("name=a", TRIP="SIGKILL@20:test", expect=-9)
+    shutil.rmtree(lab["a"] / "checkpoints/step_00000020")
+    lines = [line for line in lab.resume("a").output.splitlines() if "bit for bit" in line]
+    assert lines == ["Verified: step 17 was redone with the same result, so the run continues bit for bit."]
+    assert verified(lab["a"]) == [None, True]
+    assert "verified" not in lab.scaffold("runs").output
+
+
+def test_lost_state_is_warned_of_and_shown_but_never_refused(lab):
+    lab.train("name=a", "model._target_=research.Warming", "stop_at=7", expect=75)
+    output = lab.resume("a").output
+    assert "Step 8 was redone, and its batch is the same, but its computation differs, in the loss, weights" in output
+    assert "suspect state that is not saved" in output
+    assert (status(lab["a"])["status"], verified(lab["a"])) == ("finished", [None, False])
+    assert json.loads(lab.scaffold("runs", "--json").output)[0]["verified"] is False
+
+
+@pytest.mark.parametrize("change", [(), ("optimizer.lr=0.5",)])
+def test_other_data_of_the_same_length_is_named_also_beside_a_requested_change(lab, change):
+    lab.train("name=a", PLAIN, "data._target_=research.faulty_data", "+data.note=Points", "stop_at=7", expect=75)
+    assert "its data differs" in lab.resume("a", *change, DATA_SEED=2).output
+    assert verified(lab["a"]) == [None, False]
+
+
+def test_a_failed_resume_that_was_redone_no_longer_marks_the_run(lab):
+    args = "name=a", "data._target_=research.faulty_data", "+data.note=Points"
+    lab.train(*args, "stop_at=7", expect=75)
+    lab.train(*args, "every.save=null", DATA_SEED=2, TRIP="SIGKILL@9", expect=-9)
+    lab.train(*args)
+    assert verified(lab["a"]) == [None, False, True]
+    assert "verified" not in lab.scaffold("runs").output
+
+
+def test_what_is_known_to_have_changed_is_named_and_a_secret_is_not_stored(lab):
+    (lab.path / "mine.py").write_text("from parts import Net\n")
+    args = "name=a", "model._target_=mine.Net", "model.dropout=${oc.env:RATE}"
+    secret = str(random.uniform(0.1, 0.2))
+    lab.train(*args, "stop_at=7", RATE=secret, expect=75)
+    (lab.path / "mine.py").write_text("from parts import Net  # edited\n")
+    recorded = status(lab["a"])
+    recorded["launches"][0] |= {"cpu_kernels": "Z80", "gpu": "Voodoo", "threads": 9}
+    (lab["a"] / "status.json").write_text(json.dumps(recorded))
+    [warning] = [line for line in lab.train(*args, RATE="0.5").output.splitlines() if "does not continue" in line]
+    for words in (
+        "code: outside/mine.py",
+        "RATE (for model.dropout)",
+        "kernels: Z80",
+        "GPU: Voodoo",
+        "threads: 9 -> 1",
+    ):
+        assert words in warning
+    assert not any(secret.encode() in data for data in contents(lab["a"]).values())
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("optimizer.lr=0.5", None),
+        ("steps=40", None),
+        ("data.noise=0.5", None),
+        ("batch.micro=6", None),
+        ("distributed.nproc=2", None),
+        ("distributed=fsdp", None),
+        ("determinism=fast", True),
+        ("monitor.patience=9 every.eval=2 batch.workers=1", True),
+    ],
+)
+def test_a_requested_change_raises_no_alarm_even_a_launch_later(lab, change, expected):
+    lab.train("name=a", "stop_at=7", expect=75)
+    lab.resume("a", *change.split(), "stop_at=7", expect=75)
+    assert "does not continue" not in lab.resume("a", "stop_at=9", expect=75).output
+    assert verified(lab["a"])[-1] is expected
+
+
+@pytest.mark.parametrize("content", ["", "{}", '{"batch": 1, "loss": 1, "weights": 1, "buffers": 1, "launch": 1}'])
+def test_a_damaged_fingerprint_costs_only_the_verification(lab, reference, content):
+    lab.train("name=a", "stop_at=7", expect=75)
+    (lab["a"] / "checkpoints/latest/next_step.json").write_text(content)
+    lab.resume("a")
+    assert_same_run(lab["a"], reference())
+    assert verified(lab["a"]) == [None, None]
+
+
+@pytest.mark.parametrize("trip", ["raise@8", "raise@8#1", "raise@8#0"])
+def test_an_error_in_the_step_after_a_stop_does_not_spoil_the_stop(lab, reference, trip):
+    ranks = f"distributed.nproc={2 if '#' in trip else 1}"
+    assert "Traceback" not in lab.train("name=a", ranks, "stop_at=7", TRIP=trip, expect=75).output
+    assert (status(lab["a"])["status"], status(lab["a"])["step"]) == ("interrupted", 7)
+    lab.resume("a")
+    assert_same_run(lab["a"], reference(ranks))
+
+
+def own_loop(lab, *edits):
+    """train.py, with lines of the user's."""
+    text = (ROOT / "train.py").read_text()
+    for old, new in zip(edits[::2], edits[1::2], strict=True):
+        assert old in text
+        text = text.replace(old, new)
+    (lab.path / "loop.py").write_text(text)
+    return lambda *args, expect=0, **env: Process("loop.py", *LAB, *args, cwd=lab.path, env=env).wait(expect)
+
+
+STEP = "        run.track(task.step(batch))\n"
+
+
+def test_the_step_after_a_stop_leaves_nothing_but_its_fingerprint(lab):
+    before = "        run.writers.write_scalar('mine', step, step)\n        task.model.blocks[0][2].p = run.step / 40\n"
+    train = own_loop(lab, STEP, before + STEP + "        print('did', step)\n")
+    output = train("name=a", "stop_at=7", expect=75).output
+    assert ("did 7" in output, "did 8" in output) == (True, False)
+    assert max(step for step, _, _ in logged(lab["a"])) == status(lab["a"])["step"] == 7
+    train("name=a")
+    assert verified(lab["a"]) == [None, True]
+
+
+def test_a_loop_that_makes_its_own_updates_is_verified_too(lab):
+    train = own_loop(lab, "task.step(batch)", "task.learner.update(task.forward, batch)")
+    train("name=whole")
+    train("name=a", "stop_at=5", expect=75)
+    train("name=a")
+    assert_same_run(lab["a"], lab["whole"])
+    assert verified(lab["a"]) == [None, True]
+
+
+def test_a_tracked_value_is_taken_as_it_is_then(lab):
+    lines = "        total += 1\n        run.track({'array': total, 'mean': Mean(total.sum(), count.add_(1))})\n"
+    setup = "import numpy, torch\nfrom scaffold.training import Mean\ntotal, count = numpy.zeros(()), torch.zeros(())\n"
+    own_loop(lab, STEP, STEP + lines, "def train(run: Run) -> None:\n", setup + "def train(run):\n    global total\n")(
+        "name=a"
+    )
+    assert {(3, "train/array", 2.0), (3, "train/mean", 1.0)} <= set(logged(lab["a"]))
+
+
+SECOND_REPORT = "            validate()\n            run.report('other', evaluate(task, data.test, stop=STOP))\n"
+
+
+@pytest.mark.parametrize("trip", ["SIGTERM@5:eval", "SIGTERM@10:eval", "SIGTERM@10", "SIGTERM@10:test"])
+def test_a_signal_in_either_of_two_evaluations_loses_no_point(lab, trip):
+    train = own_loop(lab, "            validate()\n", SECOND_REPORT.replace("STOP", "run.stopping"))
+    train("name=whole")
+    train("name=a", TRIP=trip, expect=128 + signal.SIGTERM)
+    assert status(lab["a"])["step"] == int(trip.split("@")[1].split(":")[0])
+    train("name=a")
+    assert_same_run(lab["a"], lab["whole"])
+
+
+def test_a_second_evaluation_that_the_user_cuts_short_is_redone_from_the_checkpoint_before(lab):
+    stop = "lambda: step == 10 and 'CUT' in __import__('os').environ"
+    train = own_loop(lab, "            validate()\n", SECOND_REPORT.replace("STOP", stop))
+    train("name=whole")
+    assert "Stopped after step 8" in train("name=a", CUT=1, expect=75).output
+    train("name=a")
+    assert_same_run(lab["a"], lab["whole"])
+
+
+@pytest.mark.parametrize(
+    "lines", [STEP + "        if step == 7 and LEAVE: break\n", "        if step == 8 and LEAVE: break\n" + STEP]
+)
+def test_a_loop_left_early_says_so_stays_ended_through_a_kill_and_goes_on_when_asked(lab, reference, lines):
+    train = own_loop(lab, STEP, lines.replace("LEAVE", "run.config.resume is None"))
+    told = "it ended at step 7 of 20. To go on, launch with resume="
+    assert told in train("name=a", TRIP="SIGKILL@7:test", expect=-9).output
+    for _ in range(2):
+        assert told in train("name=a").output
+        assert (status(lab["a"])["status"], status(lab["a"])["step"]) == ("finished", 7)
+    Process("loop.py", "resume=outputs/a", cwd=lab.path).wait()
+    assert_same_run(lab["a"], reference())
+    assert "left early" not in train("name=a").output
