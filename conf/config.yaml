@@ -21,12 +21,13 @@ stop_on_failure: false      # in a sweep, start no more jobs once one has failed
 seed: 0                     # null or negative: one is drawn and recorded
 determinism: repeatable     # fast, repeatable or exact; see docs/resuming.md
 
-steps: null                 # the length in optimizer steps; wins over epochs
+steps: null                 # the length in optimizer steps; wins over epochs. Any count of steps may be like 3ep
 epochs: 30                  # the length in passes over the training data
 
 batch:
   size: 60                  # samples a step, over all processes
   micro: null               # samples a forward pass; null: a process's whole share
+  eval: null                # samples a forward pass in evaluation; null: as in training
   workers: 0                # loader processes for each split; 0 reads in the training process
 
 every:                      # in steps; the last step does all three, and null means only then

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -27,6 +28,21 @@ def stop_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
     for worker in iterator._workers:
         worker.kill()
+
+
+def set_worker_info(**fields: Any) -> None:
+    """Change what `get_worker_info()` returns in this worker. That object is frozen, and has no public setter."""
+    for name, value in fields.items():
+        object.__setattr__(torch.utils.data.get_worker_info(), name, value)
+
+
+def collectives_so_far() -> int:
+    """How many collectives this process has made, in any group. Nothing public tells whether some code makes one."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return 0
+    groups = dist.distributed_c10d._world.pg_map
+    backends: list[Any] = [group._get_backend(device) for group in groups for device in group._device_types]
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 
 def was_made_from_probs(distribution: Distribution) -> bool:

@@ -2,6 +2,7 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side. torch reads this when it is imported.
 
+import json
 import signal
 from contextlib import suppress
 
@@ -71,3 +72,23 @@ def reference(tmp_path_factory):
         return done[args]
 
     return run
+
+
+@pytest.fixture
+def seen(lab):
+    """Trains on a function of tests/lab/datasets_in_use.py, and returns the samples' numbers by step."""
+
+    def train(data, *args, task="Listing", name="a", **options):
+        parts = f"task._target_=datasets_in_use.{task}", "data._target_=datasets_in_use.make", f"+data.note={data}"
+        train.output = lab.train(f"name={name}", *parts, *args, SEEN=f"{name}.seen", **options).output
+        micros = {}  # A step that is done again takes the place of the first time.
+        listing = lab.path / f"{name}.seen"
+        for line in listing.read_text().splitlines() if listing.exists() else []:
+            step, start, numbers = line.split(" ", 2)
+            micros[int(step), int(start)] = json.loads(numbers)
+        steps = {}
+        for (step, _), numbers in sorted(micros.items()):
+            steps.setdefault(step, []).extend(numbers)
+        return steps
+
+    return train

@@ -25,7 +25,7 @@ from scaffold.training import Recipe, Task
 
 log = logging.getLogger(__name__)
 ABSENT: Any = object()
-LIBRARY_CACHES = ("_modules_to_sync",)
+LIBRARY_CACHES = ("_modules_to_sync", "_frozen_until_then")
 
 # A value is saved in one of these forms:
 #   None                              the constructor's value is to stand

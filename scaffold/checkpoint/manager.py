@@ -20,7 +20,7 @@ from scaffold.distributed import is_main
 from scaffold.distributed.collectives import broadcast_object
 from scaffold.distributed.parallel import device_mesh, local_part
 from scaffold.errors import Failure
-from scaffold.training import Task
+from scaffold.training import Step, Task
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class CheckpointManager:
 
     def is_milestone(self, step: int) -> bool:
         """Whether `checkpoint.keep_every` asks for this step to be saved, and kept for good."""
-        return self.keep_every is not None and step % self.keep_every == 0
+        return Step(step).due(self.keep_every)
 
     def save(self, state: dict[str, Any], request: SaveRequest) -> None:
         """Copy `state`, and return while the copy is written."""

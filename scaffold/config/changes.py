@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.check import OwnKeys
 from scaffold.config.dotted import fill_missing, flatten
+from scaffold.config.lengths import with_stand_in_lengths
 from scaffold.config.schema import FREE, KEYS, LAUNCH_ONLY, UNLESS_SCHEDULER, WITH_RESUME, on_resume
 from scaffold.config.targets import argument_defaults
 from scaffold.config.values import as_written
@@ -86,7 +87,8 @@ def _without_new_arguments(changes: Changes, stored: dict[str, Any], config: Dic
 
 def _changed_through_interpolations(stored: dict[str, Any], config: DictConfig, changes: Changes) -> Changes:
     """A key such as `T_max: ${steps}` reads the same as before, but changes with the key that it refers to."""
-    earlier = OmegaConf.create(stored)
+    earlier = with_stand_in_lengths(OmegaConf.create(stored))
+    config = with_stand_in_lengths(config)
     found = {}
     for key, text in flatten(stored).items():
         if "${" in str(text) and key not in changes and on_resume(key) is not FREE:

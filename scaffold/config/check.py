@@ -8,11 +8,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from scaffold.config.dotted import flatten
+from scaffold.config.lengths import with_stand_in_lengths
 from scaffold.config.schema import ARGUMENT_TYPES, BUILT, KEYS
 from scaffold.config.targets import check_targets
 from scaffold.config.values import as_written, convert
 from scaffold.errors import Mistake, listed, nearest
-from scaffold.loading.batches import samples_per_rank
+from scaffold.loading.batches import deal
 
 FROM_DATA = ("task", "model")  # In these sections, an argument left as ??? is the data's attribute of that name.
 PRESETS = ("experiment", "debug")  # groups whose files set keys of other sections
@@ -28,19 +29,39 @@ class OwnKeys:
 
 def checked(config: DictConfig, own_keys: OwnKeys, processes: int) -> DictConfig:
     """A copy of `config` with each value in its plain form, or else a Mistake."""
-    config = copy.deepcopy(config)
     tree = as_written(config)
     _check_sections(tree)
     _check_key_names(tree, own_keys)
-    _check_resolvable(config, tree)
+    stand_in = with_stand_in_lengths(config)
+    _check_resolvable(stand_in, tree)
+    converted = copy.deepcopy(stand_in)
+    convert_values(converted)
+    _check_combinations(converted, processes)
+    config = copy.deepcopy(config)
+    _take_conversions(config, stand_in, converted)
+    return config
+
+
+def convert_values(config: DictConfig) -> None:
+    """Put each key and argument into the plain form of its type, in place, or raise a Mistake."""
     for key, entry in KEYS.items():
         convert(config, key, entry.type)
     for key, kind in ARGUMENT_TYPES.items():
         if OmegaConf.select(config, key) is not None:
             convert(config, key, kind)
     check_targets(config)
-    _check_combinations(config, processes)
-    return config
+
+
+def _take_conversions(config: DictConfig, stand_in: DictConfig, converted: DictConfig) -> None:
+    """Give `config` what converting has changed in `stand_in`, but for values that rest on a stand-in length."""
+    before = as_written(stand_in)
+    for name, value in as_written(converted).items():
+        if repr(value) == repr(before[name]):
+            continue
+        if isinstance(value, dict) and isinstance(before[name], dict):
+            _take_conversions(config[name], stand_in[name], converted[name])
+        elif OmegaConf.select(config, name, throw_on_resolution_failure=False) == stand_in[name]:
+            config[name] = value
 
 
 def _check_sections(tree: dict[str, Any]) -> None:
@@ -84,17 +105,9 @@ def _check_combinations(config: DictConfig, processes: int) -> None:
         raise Mistake("Both steps and epochs are null; set one.")
     if config.monitor.patience and not config.monitor.metric:
         raise Mistake("monitor.patience needs a monitor.metric to wait on.")
-    share = samples_per_rank(config.batch.size, processes)
+    deal(config.batch.size, config.batch.micro, processes, whole_micros=config.determinism == "exact")
     if config.determinism != "exact":
         return
     if config.distributed.strategy == "fsdp" or config.distributed.sync_batchnorm:
         culprit = "distributed.sync_batchnorm" if config.distributed.sync_batchnorm else "distributed=fsdp"
         raise Mistake(f"determinism=exact cannot hold with {culprit}; use determinism=repeatable.")
-    if processes.bit_count() != 1:
-        raise Mistake(f"determinism=exact needs a power of two of processes, not {processes}.")
-    micro = config.batch.micro
-    if processes > 1 and (micro is None or share % micro):
-        raise Mistake(
-            f"determinism=exact on {processes} processes needs a batch.micro that divides "
-            f"{share}, each one's share; it is {micro or 'null'}."
-        )

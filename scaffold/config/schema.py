@@ -19,6 +19,7 @@ from scaffold.config.types import (
     Number,
     OrNull,
     Pattern,
+    Steps,
     Text,
     Type,
 )
@@ -47,6 +48,7 @@ class Key:
 
 
 COUNT = Integer(least=1)
+STEPS = Steps(OrNull(COUNT))
 POSITIVE = Number(above=0)
 NOT_NEGATIVE = Number(least=0)
 NAMES = ListOf(Text(), example="[head]")
@@ -54,20 +56,21 @@ NAMES = ListOf(Text(), example="[head]")
 KEYS = {
     "name": Key(FolderName(), None, FREE),
     "resume": Key(FolderName(), None, LAUNCH_ONLY),
-    "stop_at": Key(OrNull(COUNT), None, LAUNCH_ONLY),
+    "stop_at": Key(STEPS, None, LAUNCH_ONLY),
     "stop_on_failure": Key(Flag(), False, FREE),
     "seed": Key(OrNull(Integer()), 0, FIXED),
     "determinism": Key(Choice("fast", "repeatable", "exact"), "repeatable", WITH_RESUME),
-    "steps": Key(OrNull(COUNT), None, WITH_RESUME),
+    "steps": Key(STEPS, None, WITH_RESUME),
     "epochs": Key(OrNull(POSITIVE), 30, WITH_RESUME),
     "batch.size": Key(COUNT, 60, FIXED),
     "batch.micro": Key(OrNull(COUNT), None, WITH_RESUME),
+    "batch.eval": Key(OrNull(COUNT), None, WITH_RESUME),
     "batch.workers": Key(Integer(least=0), 0, FREE),
-    "every.log": Key(OrNull(COUNT), 10, FREE),
-    "every.eval": Key(OrNull(COUNT), 100, FREE),
-    "every.save": Key(OrNull(COUNT), 200, FREE),
+    "every.log": Key(STEPS, 10, FREE),
+    "every.eval": Key(STEPS, 100, FREE),
+    "every.save": Key(STEPS, 200, FREE),
     "checkpoint.keep": Key(COUNT, 3, FREE),
-    "checkpoint.keep_every": Key(OrNull(COUNT), None, FREE),
+    "checkpoint.keep_every": Key(STEPS, None, FREE),
     "checkpoint.minutes": Key(OrNull(POSITIVE), 30, FREE),
     "monitor.metric": Key(OrNull(Text()), "val/loss", FIXED),
     "monitor.mode": Key(Choice("min", "max"), "min", FIXED),
@@ -104,8 +107,8 @@ BUILT = ("task", "model", "data", "optimizer", "schedule", "writers")
 ARGUMENT_TYPES: dict[str, Type] = {
     "optimizer.lr": NOT_NEGATIVE,
     "optimizer.weight_decay": NOT_NEGATIVE,
-    "schedule.warmup": Integer(least=0),
-    "schedule.every": COUNT,
+    "schedule.warmup": Steps(Integer(least=0)),
+    "schedule.every": Steps(COUNT),
     "schedule.floor": NOT_NEGATIVE,
 }
 

@@ -174,6 +174,20 @@ class OrNull:
         return None if str(value).lower() in ("none", "null") else self.inner.parse(value)
 
 
+@dataclass(frozen=True)
+class Steps:
+    """Another type, whose numbers count steps. So each may be written in epochs, which `lengths.py` converts."""
+
+    inner: Type
+
+    def __str__(self) -> str:
+        return f"{self.inner}; or epochs, such as 2ep"
+
+    def parse(self, value: Any) -> Any:
+        """The inner type's value."""
+        return self.inner.parse(value)
+
+
 def _number(value: Any) -> Any:
     if isinstance(value, str):
         return int(value) if re.fullmatch(r"\s*[-+]?\d+\s*", value) else float(value)

@@ -5,39 +5,24 @@ launch, which reorders the sum on resume, and it must see one forward for each b
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from scaffold.distributed.exact import finish_tree
+from scaffold.distributed.unused import no_gradient
 from scaffold.distributed.world import world_size
-from scaffold.errors import Mistake
 from scaffold.torch_adapter import copy_all
 
-T = TypeVar("T")
+Gradients = list[Tensor | None]  # one for each parameter
 # Each bucket is twice the size of the one before, up to the largest, so that small models overlap too.
 FIRST_BUCKET_BYTES = 2**20
 LARGEST_BUCKET_BYTES = 2**25
 ALIGNMENT = 64  # elements. Kernels may add in another order on memory that is aligned differently.
-
-
-def tree_sum(items: Sequence[Any], value: Callable[[Any], T], add: Callable[[T, T], T]) -> T:
-    """Add the items' values by halves, so that any power of two of ranks can each take a whole branch."""
-    if len(items) == 1:
-        return value(items[0])
-    half = len(items) // 2
-    return add(tree_sum(items[:half], value, add), tree_sum(items[half:], value, add))
-
-
-def tree_all_reduce(flat: Tensor) -> None:
-    """Sum over ranks in the order of `tree_sum`. Each rank adds one slice, so its traffic does not grow with them."""
-    received = torch.empty_like(flat)
-    dist.all_to_all_single(received, flat)
-    total = tree_sum(received.chunk(world_size()), lambda piece: piece, Tensor.add_)
-    dist.all_gather(list(flat.chunk(world_size())), total)
 
 
 class Bucket:
@@ -82,12 +67,11 @@ def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
 class GradientReducer:
     """Sums gradients, and the count that they are to be divided by, over the ranks.
 
-    A bucket is sent as soon as backward has filled it and those before it, so sending overlaps computing.
+    With `overlap`, a bucket is sent as soon as backward has filled it and those before it.
     """
 
-    def __init__(self, parameters: dict[str, nn.Parameter], exact: bool, allow_unused: bool) -> None:
+    def __init__(self, parameters: dict[str, nn.Parameter], overlap: bool, allow_unused: bool) -> None:
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
-        self.exact = exact
         self.allow_unused = allow_unused
         # The count travels in the first bucket, so that it needs no collective of its own.
         self.count = torch.zeros((), device=next(iter(self.names)).device)
@@ -95,32 +79,52 @@ class GradientReducer:
         self.slots: dict[Tensor, Tensor] = {}
         for bucket in self.buckets:
             self.slots.update(zip(bucket.tensors, bucket.slots, strict=True))
+        self.summed_count = self.slots[self.count]
+        self.flat_gradients = [bucket.flat for bucket in self.buckets]
         self.awaited: list[set[Tensor]] = []  # for each bucket, the parameters whose gradients are still to come
-        self.sent: list[Any] = []  # for each bucket sent, its pending collective or None
+        self.sent: list[Any] = []  # the pending collective of each bucket that has been sent
         self.unused: set[Tensor] = set()
-        if not exact:
-            # The last bucket needs no hooks: it fills as backward ends, so it has nothing to overlap with.
-            for index, bucket in enumerate(self.buckets[:-1]):
-                for parameter in set(bucket.tensors) - {self.count}:
-                    parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+        self.hooks = []
+        # The last bucket needs no hooks: it fills as backward ends, so it has nothing to overlap with.
+        for index, bucket in enumerate(self.buckets[:-1] if overlap else []):
+            for parameter in set(bucket.tensors) - {self.count}:
+                self.hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index)))
 
     def start(self, count: Tensor | float) -> None:
         """Call before a step's last backward, with this rank's count."""
         self.count.fill_(count)
         self.awaited = [set(bucket.tensors) - {self.count} for bucket in self.buckets[:-1]]
 
-    def finish(self) -> tuple[Tensor, list[Tensor]]:
-        """Leave the sums in each `.grad`. Returns the global count, and the flat tensors that hold them all."""
+    def finish(self, has_samples: bool) -> None:
+        """Leave the sums in each `.grad`, and in `summed_count`."""
+        if not has_samples:
+            self.count.zero_()
+        self._check_unused([parameter for parameter in self.names if parameter.grad is None], has_samples)
         while len(self.sent) < len(self.buckets):
             self._send_next_bucket()
-        for collective in filter(None, self.sent):
+        for collective in self.sent:
             collective.wait()
-        if self.allow_unused:
-            self._drop_gradients_that_no_rank_has()
         self.awaited = []
         self.sent = []
-        self.unused = set()
-        return self.slots[self.count], [bucket.flat for bucket in self.buckets]
+        self._drop_gradients_that_no_rank_has()
+
+    def finish_as_tree(
+        self, sums: list[Gradients], subtrees: list[list[range]], count: Tensor | float, has_samples: bool
+    ) -> None:
+        """As `finish`, but in the order of `exact.py`, from this rank's sum for each of its subtrees."""
+        by_parameter = [dict(zip(self.names, gradients, strict=True)) for gradients in sums]
+        unused = [parameter for parameter in self.names if all(part[parameter] is None for part in by_parameter)]
+        self._check_unused(unused, has_samples)
+        by_parameter[0][self.count] = self.count.fill_(count)
+        for bucket in self.buckets:
+            flats = []
+            for gradients in by_parameter:
+                copy_all(bucket.slots, [_or_zeros(gradients.pop(tensor, None), tensor) for tensor in bucket.tensors])
+                flats.append(bucket.flat if len(sums) == 1 else bucket.flat.clone())
+            finish_tree(flats, subtrees, bucket.flat)
+        for parameter in self.names:
+            parameter.grad = self.slots[parameter]
+        self._drop_gradients_that_no_rank_has()
 
     def _on_gradient(self, bucket_index: int, parameter: Tensor) -> None:
         if not self.awaited:  # This is not the step's last backward.
@@ -131,35 +135,31 @@ class GradientReducer:
 
     def _send_next_bucket(self) -> None:
         bucket = self.buckets[len(self.sent)]
-        copy_all(bucket.slots, [self._take_gradient(tensor) for tensor in bucket.tensors])
-        if self.exact:
-            tree_all_reduce(bucket.flat)
-            self.sent.append(None)
-        else:
-            self.sent.append(dist.all_reduce(bucket.flat, async_op=True))
+        sources = [tensor if tensor is self.count else _or_zeros(tensor.grad, tensor) for tensor in bucket.tensors]
+        copy_all(bucket.slots, sources)
+        for tensor, slot in zip(bucket.tensors, bucket.slots, strict=True):
+            if tensor is not self.count:
+                tensor.grad = slot
+        self.sent.append(dist.all_reduce(bucket.flat, async_op=True))
 
-    def _take_gradient(self, tensor: Tensor) -> Tensor:
-        """Return a parameter's own gradient, and make its slot in the bucket its `.grad`."""
-        if tensor is self.count:
-            return tensor
-        gradient = tensor.grad
-        tensor.grad = self.slots[tensor]
-        if gradient is not None:
-            return gradient
-        if not self.allow_unused:
-            raise Mistake(
-                f"{self.names[tensor]} got no gradient; freeze it, or set distributed.unused_parameters=true."
-            )
-        self.unused.add(tensor)
-        return torch.zeros_like(tensor)
+    def _check_unused(self, unused: list[Tensor], has_samples: bool) -> None:
+        if unused and has_samples and not self.allow_unused:
+            raise no_gradient(self.names[unused[-1]])
+        self.unused = set(unused)
 
     def _drop_gradients_that_no_rank_has(self) -> None:
         """As in one process, the optimizer must skip such a parameter, not decay it with a gradient of zero."""
+        if not self.allow_unused:
+            return
         users = self.count.new_tensor([parameter not in self.unused for parameter in self.names])
         dist.all_reduce(users)
         for parameter, user_count in zip(self.names, users.tolist(), strict=True):
             if not user_count:
                 parameter.grad = None
+
+
+def _or_zeros(gradient: Tensor | None, parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter) if gradient is None else gradient
 
 
 def _round_up(number: int, multiple: int) -> int:

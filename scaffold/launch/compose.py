@@ -117,7 +117,7 @@ class Composer:
         if isinstance(error, OverrideParseException):
             reason = text.splitlines()[0] if "=" in error.override else "write it as key=value."
             return f"Cannot read the override {error.override}: {reason}"
-        if headless := re.match(rf"In '(.+)': .*'\w+@({'|'.join(PRESETS)})\.", text):
+        if headless := re.match(rf"In '(.+)': .*'\w+@({'|'.join(PRESETS)})\.", one_line(text)):
             return f"{headless[1]}.yaml needs `# @package _global_` as its first line."
         if unknown := re.match(r"Could not override '([^']+)'\.\s+To append to your config", text):
             return self._explain_unknown_key(unknown[1], overrides)

@@ -1,31 +1,55 @@
 """The batch of each training step, which follows from the seed and the step's number."""
 
+import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from fractions import Fraction
+from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset
 
 from scaffold.distributed import rank, world_size
 from scaffold.errors import Mistake
 from scaffold.loading.generators import Generators
-from scaffold.loading.loader import Collate, DeviceMover, Loader, MicroBatch, ReadRequest
-from scaffold.loading.shuffle import shuffled
+from scaffold.loading.loader import DeviceMover, Loader, LoaderOptions
+from scaffold.loading.mixture import Mixture, MixtureOrder
+from scaffold.loading.order import Order, SamplerOrder
+from scaffold.loading.reader import Collate, MicroBatch, Reader, ReadRequest
 from scaffold.loading.streams import Stream
+from scaffold.loading.train_stream import TrainStream
+from scaffold.nested.reachable import reachable
 
+log = logging.getLogger(__name__)
 GLOBAL_GENERATORS = Generators()
 INDICES_AT_ONCE = 16384  # Computing the order for many steps together spreads NumPy's overhead over them.
+
+
+class Period(int):
+    """A number of steps that need not be whole, such as an epoch's. As an int, it is rounded up."""
+
+    exact: Fraction
+
+    def __new__(cls, exact: Fraction) -> Self:
+        """A period of `exact` steps."""
+        period = super().__new__(cls, math.ceil(exact))
+        period.exact = Fraction(exact)
+        return period
 
 
 class Step(int):
     """A step's number, counted from 1."""
 
     last = False
+    epoch = 0  # the pass over the data that its first sample is from, counted from 0
 
     def due(self, every: int | None) -> bool:
         """Whether to do now what is done `every` so many steps. The last step does everything."""
+        if type(every) is Period:  # It is due on each step that completes one, so rounding does not add up.
+            return self.last or self // every.exact > (self - 1) // every.exact
         return self.last or (every is not None and self % every == 0)
 
 
@@ -38,18 +62,35 @@ class Batch:
     seed: int
     step: int
     updates: int = 0  # how many optimizer updates have used it; each gets random draws of its own
+    skipped_updates: int = 0  # how many of those were left out
+    skipped: int = 0  # this process's samples that were None. A micro-batch of only those is not among `micros`.
+    starts: tuple[tuple[int, ...], ...] = ()  # for each rank, the `start` of each micro-batch that it was dealt
     generators: Generators = GLOBAL_GENERATORS  # what to seed before each forward pass; `Task.step` adds the task's
     stepped: bool = False  # whether `Task.step` has been through it
     after_step: Callable[[Mapping[str, Any]], None] | None = None  # for `Task.step` to call, with its values
 
 
-def samples_per_rank(batch_size: int, processes: int) -> int:
-    """Each process's share of a batch, or a Mistake if the batch does not divide among them."""
-    if batch_size % processes:
-        smaller = batch_size - batch_size % processes
-        sizes = " or ".join(str(size) for size in (smaller, smaller + processes) if size)
-        raise Mistake(f"batch.size={batch_size} does not divide among {processes} processes; use {sizes}.")
-    return batch_size // processes
+def deal(size: int, micro: int | None, processes: int, whole_micros: bool) -> list[list[range]]:
+    """For each rank, the places in a step's batch of the samples of each of its micro-batches.
+
+    With `whole_micros` the batch is cut first, so the micro-batches are the same on any number of processes.
+    Otherwise each rank gets an even share, and cuts it into as many micro-batches as the others.
+    """
+    if whole_micros:
+        spans = _cut(range(size), micro or size)
+        if len(spans) < processes:
+            raise Mistake(
+                f"determinism=exact gives each process whole micro-batches, but batch.size={size} makes only "
+                f"{len(spans)} for {processes} processes; set batch.micro to {max(size // processes, 1)} or less."
+            )
+        return [spans[share.start : share.stop] for share in _even_parts(range(len(spans)), processes)]
+    if size < processes:
+        raise Mistake(f"batch.size={size} is fewer samples than there are processes, {processes}.")
+    shares = _even_parts(range(size), processes)
+    if size % processes == 0:
+        return [_cut(share, micro or len(share)) for share in shares]
+    micros = math.ceil(len(shares[0]) / micro) if micro else 1
+    return [_even_parts(share, min(micros, len(share))) for share in shares]
 
 
 @dataclass
@@ -65,74 +106,125 @@ class TrainBatches:
     seed: int = 0
     collate_fn: Collate | None = None
     device: torch.device | str = "cpu"
+    sampler: Any = None  # one pass over it is an epoch; by default, a shuffle
+    sharded: bool | None = None  # whether a stream gives each rank its own samples; by default, it is found out
+    worker_init_fn: Callable[[int], None] | None = None
+    whole_micros: bool = False  # see `deal`
 
     def __post_init__(self) -> None:
-        self.share = samples_per_rank(self.size, world_size())
-        self.spans = self._spans_of(rank())
+        spans_by_rank = deal(self.size, self.micro, world_size(), self.whole_micros)
+        self.spans = spans_by_rank[rank()]
+        self.starts = tuple(tuple(span.start for span in spans) for spans in spans_by_rank)
         self.move = DeviceMover(self.device)
-        self.stream = Stream(self.dataset, self.collate_fn) if isinstance(self.dataset, IterableDataset) else None
-        self.length = None if self.stream else len(self.dataset)
-        self.loader = Loader(self.dataset, self.collate_fn, self.workers, self.move.device)
+        options = LoaderOptions(self.workers, self.seed, self.collate_fn, self.move.device, self.worker_init_fn)
+        self.stream = None
+        self.order = None
+        if isinstance(self.dataset, IterableDataset):
+            if self.sampler is not None:
+                raise Mistake("data.sampler needs a data.train with indices, but that is a stream.")
+            self.stream = TrainStream(Stream(self.dataset, "data.train", options, self.sharded), spans_by_rank)
+        else:
+            self.order = self._make_order()
+            reader = Reader(self.dataset, self.collate_fn)
+            self.loader = Loader(reader, options, self.workers, requests_ahead=2 * len(self.spans))
 
     def after(self, done: int = 0) -> Iterator[tuple[Step, Batch]]:
         """The steps that follow step `done`, each with its batch."""
-        micros = self._read_stream(self.stream, done) if self.stream else self.loader.read(self._requests(done))
+        for _ in self.replay(done):
+            pass
+        reads = self.loader.read(self._requests(self.order, done)) if self.order else iter(())
         for number in range(done + 1, self.steps + 1):
+            micros = self.stream.next_step() if self.stream else [next(reads) for _ in self.spans]
             step = Step(number)
             step.last = number == self.steps
-            on_device = [self.move(next(micros)) for _ in self.spans]
-            yield step, Batch(on_device, self.size, self.seed, number)
+            if self.order:
+                step.epoch = (number - 1) * self.size // self.order.epoch_length
+            elif self.stream:
+                step.epoch = self.stream.epoch
+            batch = Batch([], self.size, self.seed, number, starts=self.starts)
+            for micro in micros:
+                batch.skipped += micro.skipped
+                if micro.size:
+                    batch.micros.append(self.move(micro))
+            yield step, batch
 
-    def state_dict(self) -> dict[str, Any]:
-        """The dataset's length, or a stream's position. Every rank must call it."""
-        return {"length": self.length, "stream": self.stream.state_dict() if self.stream else None}
+    def replay(self, done: int) -> Iterator[None]:
+        """Bring a stream to the place after step `done`. It yields often, so that the caller can give up."""
+        if self.stream:
+            self.stream.begin(done)
+            yield from self.stream.replay()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Refuse a dataset of another length, and take a stream back to its position."""
-        if state["length"] != self.length:
+    def progress(self, done: int) -> dict[str, float]:
+        """How many epochs have been read after a step: in all, and of each source of a mixture."""
+        return self.order.progress(done * self.size) if self.order else {}
+
+    def state_dict(self, done: int = 0) -> dict[str, Any]:
+        """The dataset's length and order, or a stream's place, after step `done`. Every rank must call it."""
+        if self.stream:
+            return {"length": None, "stream": self.stream.state_dict()}
+        order = self.order.state_dict(done * self.size) if self.order else None
+        return {"length": len(self.dataset), "stream": None, "order": order}
+
+    def load_state_dict(self, state: dict[str, Any], done: int = 0, data_changed: bool = False) -> None:
+        """Go on from the saved place. Unless the config's data has changed, other data is refused."""
+        if self.stream and state["stream"]:
+            self.stream.load_state_dict(state["stream"], done, may_be_another=data_changed)
+            return
+        length = None if self.stream else len(self.dataset)
+        saved_order = state.get("order") or {"kind": Order.__name__}
+        is_mixture = isinstance(self.order, MixtureOrder) and "read" in saved_order  # It compares each source.
+        if state["length"] != length and not is_mixture:
             raise Mistake(
-                f"data.train has length {self.length}, but this run began with {state['length']}; "
+                f"data.train has length {length}, but this run began with {state['length']}; "
                 "put the data back, or start a new run from these weights with init_from=."
             )
-        if self.stream:
-            self.stream.load_state_dict(state["stream"])
+        if self.order:
+            if saved_order["kind"] != type(self.order).__name__:
+                log.warning(
+                    "data.train had another kind of order up to here, so this epoch may repeat or skip samples."
+                )
+            self.order.load_state_dict(saved_order)
 
     def close(self) -> None:
         """End the loader's workers."""
-        self.loader.close()
+        (self.stream.stream if self.stream else self.loader).close()
 
-    def _spans_of(self, process: int) -> list[range]:
-        """For each micro-batch of a process, the places of its samples in a step's batch."""
-        micro = self.micro or self.share
-        first = process * self.share
-        end = first + self.share
-        return [range(start, min(start + micro, end)) for start in range(first, end, micro)]
+    def _make_order(self) -> Order:
+        is_mixture = isinstance(self.dataset, Mixture)
+        if is_mixture and self.sampler is not None:
+            raise Mistake("data.train is a Mixture, which sets its own order, so it cannot have a data.sampler too.")
+        if is_mixture:
+            return MixtureOrder(self.dataset, self.size, self.seed)
+        if self.sampler is not None:
+            return SamplerOrder(self.sampler, len(self.dataset), self.seed)
+        inner = (name for name, value in reachable(self.dataset, "data.train") if isinstance(value, Mixture))
+        if name := next((name for name in inner if name.startswith("data.train.") and "__" not in name), None):
+            raise Mistake(f"{name} is a Mixture, whose weights act only if it is data.train itself; wrap its sources.")
+        return Order(len(self.dataset), self.seed)
 
-    def _requests(self, done: int) -> Iterator[ReadRequest]:
-        places = np.arange(self.spans[0].start, self.spans[-1].stop)
+    def _requests(self, order: Order, done: int) -> Iterator[ReadRequest]:
         offset = self.spans[0].start
-        steps_at_once = max(INDICES_AT_ONCE // self.share, 1)
+        places = np.arange(offset, self.spans[-1].stop)
+        # A sampler is not asked for a pass before that is needed, since its weights may still change.
+        steps_at_once = 1 if self.sampler is not None else max(INDICES_AT_ONCE // len(places), 1)
         for first_step in range(done + 1, self.steps + 1, steps_at_once):
             steps = np.arange(first_step, min(first_step + steps_at_once, self.steps + 1))
             positions = (steps[:, None] - 1) * self.size + places
-            indices = shuffled(positions.ravel(), len(self.dataset), self.seed).reshape(positions.shape)
-            for step, step_indices in enumerate(indices, first_step):
+            indices, epochs = (array.reshape(positions.shape) for array in order.samples_at(positions.ravel()))
+            for row, step in enumerate(steps.tolist()):
                 for span in self.spans:
-                    micro_indices = step_indices[span.start - offset : span.stop - offset]
-                    yield ReadRequest((self.seed, "read", step), span.start, micro_indices)
+                    columns = slice(span.start - offset, span.stop - offset)
+                    yield ReadRequest(
+                        (self.seed, "read", step), span.start, indices[row, columns], epochs[row, columns]
+                    )
 
-    def _read_stream(self, stream: Stream, done: int) -> Iterator[MicroBatch]:
-        collate = self.collate_fn or default_collate
-        # Where all ranks see one stream, each reads the other ranks' samples too, and drops them.
-        readers = range(world_size()) if stream.shared else [rank()]
-        spans = [span for process in readers for span in self._spans_of(process)]
-        # A stream that cannot restore its position is replayed from the first step.
-        first_step = done + 1 if stream.stateful else 1
-        for step in range(first_step, self.steps + 1):
-            micros = []
-            for span in spans:
-                stream.generators.reseed(self.seed, "read", step, span.start)
-                samples = stream.take(len(span))
-                if step > done and span in self.spans:
-                    micros.append(MicroBatch(span.start, len(span), collate(samples)))
-            yield from micros
+
+def _cut(places: range, length: int) -> list[range]:
+    return [places[start : start + length] for start in range(0, len(places), length)]
+
+
+def _even_parts(places: range, parts: int) -> list[range]:
+    """The first parts are longer by one, if they cannot all be as long."""
+    length, remainder = divmod(len(places), parts)
+    edges = [part * length + min(part, remainder) for part in range(parts + 1)]
+    return [places[start:stop] for start, stop in pairwise(edges)]

@@ -1,6 +1,6 @@
 """The micro-batches of an evaluation: each sample exactly once, on any number of processes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import count, islice
@@ -8,17 +8,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset
 
 from scaffold.distributed import rank, world_size
 from scaffold.distributed.collectives import all_gather_object
-from scaffold.loading.loader import Collate, DeviceMover, Loader, MicroBatch, ReadRequest
-from scaffold.loading.streams import Stream
+from scaffold.loading.loader import DeviceMover, Loader, LoaderOptions
+from scaffold.loading.reader import Collate, MicroBatch, Reader, ReadRequest, copied
+from scaffold.loading.stream_reader import Piece
+from scaffold.loading.streams import Stream, in_turn
 
 
 @dataclass
 class EvalBatches:
-    """A split in order, in micro-batches of `size` that are dealt to the processes in turn."""
+    """A split in order, in micro-batches of `size` that are dealt to the processes in turn.
+
+    A micro-batch whose samples were all None has size 0 and no data.
+    """
 
     dataset: Any
     size: int
@@ -28,45 +33,76 @@ class EvalBatches:
     collate_fn: Collate | None = None
     device: torch.device | str = "cpu"
     limit: int | None = None  # micro-batches for each process
+    sharded: bool | None = None  # whether a stream gives each rank its own samples; by default, it is found out
+    worker_init_fn: Callable[[int], None] | None = None
+    name: str = "The split"  # for messages
 
     def __post_init__(self) -> None:
         self.move = DeviceMover(self.device)
-        self.stream = Stream(self.dataset, self.collate_fn) if isinstance(self.dataset, IterableDataset) else None
-        self.loader = Loader(self.dataset, self.collate_fn, self.workers, self.move.device)
+        options = LoaderOptions(self.workers, self.seed, self.collate_fn, self.move.device, self.worker_init_fn)
+        self.stream = None
+        if isinstance(self.dataset, IterableDataset):
+            self.stream = Stream(self.dataset, self.name, options, self.sharded)
+        else:
+            self.loader = Loader(Reader(self.dataset, self.collate_fn), options, self.workers)
 
     def __iter__(self) -> Iterator[MicroBatch]:
         if self.stream:
-            micros = self._read_stream(self.stream, self.stream.shared)
+            micros = self._read_stream(self.stream)
         else:
             starts = range(rank() * self.size, len(self.dataset), world_size() * self.size)
             micros = self.loader.read(map(self._request, starts[: self.limit]))
         return map(self.move, islice(micros, self.limit))
 
-    @cached_property
+    @property
     def first(self) -> MicroBatch | None:
-        """The split's first micro-batch, on the CPU and on every rank; None if it is empty. Every rank must ask."""
-        if self.stream:
-            firsts = all_gather_object(next(self._read_stream(self.stream, self.stream.shared), None))
-            return next((micro for micro in firsts if micro is not None), None)
-        return self.loader.reader[self._request(0)] if len(self.dataset) else None
+        """A copy of the first micro-batch that has samples, on the CPU, or None. All ranks ask first together."""
+        return copied(self._first)
+
+    def check_pass(self) -> None:
+        """After a whole pass, fail if the ranks did not see the one stream that they were taken to."""
+        if self.stream and self.limit is None:
+            self.stream.check_still_shared()
 
     def close(self) -> None:
         """End the loader's workers."""
-        self.loader.close()
+        (self.stream or self.loader).close()
+
+    @cached_property
+    def _first(self) -> MicroBatch | None:
+        # It is read by the workers, if there are any. A file that this process opened would be shared by them all.
+        if self.stream:
+            own_first = next((micro for micro in self._read_stream(self.stream) if micro.size), None)
+            firsts = [micro for micro in all_gather_object(own_first) if micro is not None]
+            return min(firsts, key=lambda micro: micro.start, default=None)
+        for start in range(0, len(self.dataset), self.size):
+            micro = next(self.loader.read(iter([self._request(start)])))
+            if micro.size:
+                return micro
+        return None
 
     def _request(self, start: int) -> ReadRequest:
         indices = np.arange(start, min(start + self.size, len(self.dataset)))
-        return ReadRequest((self.seed, "read-eval"), start, indices)
+        return ReadRequest((self.seed, "read-eval"), start, indices, epochs=np.zeros_like(indices))
 
-    def _read_stream(self, stream: Stream, shared: bool) -> Iterator[MicroBatch]:
-        collate = self.collate_fn or default_collate
-        stream.generators.reseed(self.seed, "read-eval")
-        stream_samples = stream.one_pass()
-        for number in count() if shared else count(rank(), world_size()):
+    def _read_stream(self, stream: Stream) -> Iterator[MicroBatch]:
+        stream.open()
+        stream.call_all("restart", (self.seed, "read-eval"))
+        stream.forget_notes()
+        return self._chunks_of(stream)
+
+    def _chunks_of(self, stream: Stream) -> Iterator[MicroBatch]:
+        answers = [loader.read(self._stream_requests(stream, reader)) for reader, loader in enumerate(stream.loaders)]
+        for chunk in in_turn(answers):
+            stream.note(chunk.sample_digest)
+            yield from chunk.micros
+
+    def _stream_requests(self, stream: Stream, reader: int) -> Iterator[tuple[str, Piece]]:
+        """The readers' micro-batches are numbered in turn, and so are the ranks' if each has its own."""
+        for turn in count(reader, len(stream.loaders)):
+            number = turn if stream.shared else turn * world_size() + rank()
             start = number * self.size
-            stream.generators.reseed(self.seed, "read-eval", start)
-            samples = list(islice(stream_samples, self.size))
-            if not samples:
-                return
-            if number % world_size() == rank():
-                yield MicroBatch(start, len(samples), collate(samples))
+            yield (
+                "read_to_end",
+                Piece((self.seed, "read-eval", start), start, self.size, number % world_size() == rank()),
+            )

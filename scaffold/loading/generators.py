@@ -40,6 +40,10 @@ class Generators:
     def reseed(self, *key: int | str, device: torch.device | None = None) -> None:
         """Seed every generator from a key such as (seed, purpose, step)."""
         reseed(*key, device=device)
+        self.reseed_own(*key)
+
+    def reseed_own(self, *key: int | str) -> None:
+        """Seed only the object's own generators."""
         for name, generator in self.own:
             _seed(generator, derive(*key, name)[0])
 

@@ -1,87 +1,58 @@
-"""From indices to collated samples on the device, read in this process or in workers."""
+"""Serving a reader's requests, in this process or in workers, and moving micro-batches to the device."""
 
+import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, get_worker_info
 
 from scaffold import signals
-from scaffold.loading.generators import Generators
+from scaffold.loading.reader import Collate, MicroBatch
 from scaffold.nested import map_leaves
-from scaffold.torch_adapter import stop_workers
+from scaffold.torch_adapter import set_worker_info, stop_workers
 
-Collate = Callable[[list[Any]], Any]
 CPU = torch.device("cpu")
 
 
-class MicroBatch(NamedTuple):
-    """The samples of one forward pass."""
+class LoaderOptions(NamedTuple):
+    """How a split is to be read."""
 
-    start: int  # the place of its first sample in the step's batch, or in the split being evaluated
-    size: int
-    data: Any
-
-
-class ReadRequest(NamedTuple):
-    """Which samples make a micro-batch, and how to seed the generators before reading them."""
-
-    seed_key: tuple[int | str, ...]
-    start: int
-    indices: np.ndarray
-
-
-class Reader(Dataset):
-    """Reads one micro-batch. Its random draws follow from the request, whichever process serves it."""
-
-    def __init__(self, dataset: Any, collate_fn: Collate | None) -> None:
-        self.dataset = dataset
-        self.collate = collate_fn or default_collate
-        self.generators = Generators([dataset, collate_fn])
-        # A TensorDataset, or a Subset of one, is indexed once for each micro-batch instead of once for each sample.
-        self.tensors = None
-        self.subset_rows = None
-        while type(dataset) is Subset:
-            rows = np.asarray(dataset.indices)
-            self.subset_rows = rows if self.subset_rows is None else rows[self.subset_rows]
-            dataset = dataset.dataset
-        if collate_fn is None and type(dataset).__getitem__ is TensorDataset.__getitem__:
-            self.tensors = dataset.tensors
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned worker looks for the generators itself: those of a class or a module are new objects there.
-        return Reader, (self.dataset, None if self.collate is default_collate else self.collate)
-
-    def __getitem__(self, request: ReadRequest) -> MicroBatch:
-        seed_key, start, indices = request
-        if self.tensors is not None:
-            rows = torch.from_numpy(indices if self.subset_rows is None else self.subset_rows[indices])
-            columns = [tensor.index_select(0, rows) if tensor.is_cpu else tensor[rows] for tensor in self.tensors]
-            return MicroBatch(start, len(indices), columns)
-        self.generators.reseed(*seed_key, start)
-        if read_many := getattr(self.dataset, "__getitems__", None):
-            samples = read_many(indices.tolist())
-        else:
-            samples = [self.dataset[index] for index in indices.tolist()]
-        return MicroBatch(start, len(indices), self.collate(samples))
+    workers: int
+    seed: int
+    collate_fn: Collate | None
+    device: torch.device
+    worker_init_fn: Callable[[int], None] | None
 
 
 class Loader:
-    """Serves read requests in order. Its workers live until `close`, across epochs and evaluations."""
+    """Answers requests with `reader[request]`, in order. Its workers live until `close`, across epochs.
 
-    def __init__(self, dataset: Any, collate_fn: Collate | None, workers: int, device: torch.device) -> None:
-        self.reader = Reader(dataset, collate_fn)
+    A stream's worker `poses_as` (its number, how many there are), since each has a loader to itself.
+    """
+
+    def __init__(
+        self,
+        reader: Any,
+        options: LoaderOptions,
+        workers: int,
+        requests_ahead: int = 0,
+        poses_as: tuple[int, int] | None = None,
+    ) -> None:
+        self.reader = reader
+        self.options = options
         self.workers = workers
-        self.pin_memory = device.type == "cuda"
+        self.requests_ahead = requests_ahead  # over all workers; each has at least two
+        self.poses_as = poses_as
         self._sampler = _SwappableSampler()
         self._data_loader: DataLoader | None = None
         self._stop_workers: Callable[[], object] = lambda: None
 
-    def read(self, requests: Iterator[ReadRequest]) -> Iterator[MicroBatch]:
-        """A micro-batch for each request. Calling it again abandons the earlier requests."""
+    def read(self, requests: Iterator[Any]) -> Iterator[Any]:
+        """An answer for each request. Calling it again abandons the earlier requests."""
         if not self.workers:
             return map(self.reader.__getitem__, requests)
         self._sampler.requests = requests
@@ -93,16 +64,17 @@ class Loader:
             sampler=self._sampler,
             collate_fn=_unchanged,
             num_workers=self.workers,
+            prefetch_factor=max(math.ceil(self.requests_ahead / self.workers), 2),
             persistent_workers=True,
-            pin_memory=self.pin_memory,
-            worker_init_fn=signals.outlast_signals,
+            pin_memory=self.options.device.type == "cuda",
+            worker_init_fn=functools.partial(_set_up_worker, self.options.worker_init_fn, self.poses_as),
             multiprocessing_context="fork" if sys.platform == "linux" else None,
-            generator=torch.Generator(),  # Without one of its own, it would draw from the global generator.
+            generator=torch.Generator().manual_seed(self.options.seed),  # or it would draw from the global one
         )
         with signals.blocked():  # A stop signal must not reach a worker before it has come to ignore them.
-            micros = iter(self._data_loader)
-        self._stop_workers = Finalize(self, stop_workers, (micros,), exitpriority=0)
-        return micros
+            answers = iter(self._data_loader)
+        self._stop_workers = Finalize(self, stop_workers, (answers,), exitpriority=0)
+        return answers
 
     def close(self) -> None:
         """End the workers."""
@@ -142,11 +114,21 @@ class DeviceMover:
 class _SwappableSampler:
     """A sampler whose requests can be replaced while the workers live on."""
 
-    requests: Iterator[ReadRequest]
+    requests: Iterator[Any]
 
-    def __iter__(self) -> Iterator[ReadRequest]:
+    def __iter__(self) -> Iterator[Any]:
         return self.requests
 
 
-def _unchanged(micro: Any) -> Any:
-    return micro
+def _set_up_worker(worker_init_fn: Callable[[int], None] | None, poses_as: tuple[int, int] | None, worker: int) -> None:
+    """Have `get_worker_info()` tell the user's code what it would under a DataLoader of the user's own."""
+    signals.outlast_signals(worker)
+    info: Any = get_worker_info()
+    number, workers = poses_as or (worker, info.num_workers)
+    set_worker_info(id=number, num_workers=workers, seed=info.seed + number - worker, dataset=info.dataset.dataset)
+    if worker_init_fn is not None:
+        worker_init_fn(number)
+
+
+def _unchanged(answer: Any) -> Any:
+    return answer

@@ -52,7 +52,12 @@ def _children(value: Any) -> Any:
         return enumerate(value.flat if isinstance(value, np.ndarray) else value)
     if node := split(value):
         return node.children.items()
-    return () if callable(value) else getattr(value, "__dict__", {}).items()
+    if callable(value):
+        return ()
+    try:  # What pickle would take of it: the arguments that rebuild it, and its state.
+        return enumerate(value.__reduce_ex__(4)[1:3])
+    except Exception:  # An object may refuse in any way, and then only its type counts.
+        return ()
 
 
 def _tensor_pieces(tensor: Tensor) -> Iterator[str | bytes]:

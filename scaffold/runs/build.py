@@ -11,6 +11,7 @@ from torch import nn
 
 from scaffold.checkpoint.manifest import MANIFEST
 from scaffold.checkpoint.weights import load_initial_weights
+from scaffold.config.schema import KEYS
 from scaffold.config.targets import bind_target
 from scaffold.distributed.parallel import Parallel
 from scaffold.errors import Mistake, listed, nearest
@@ -18,18 +19,20 @@ from scaffold.patterns import matches, matches_any
 from scaffold.runs.data import Data, build_batches, build_source
 from scaffold.runs.folder import RunFolder
 from scaffold.seeding import reseed
-from scaffold.training import Learner, Recipe, Task, evaluate
-from scaffold.training.evaluation import eval_forward, numbers_in
+from scaffold.training import EvalBatches, Learner, Recipe, Task, evaluate
+from scaffold.training.evaluation import eval_forward, first_on_device, illustrate, images_in, numbers_in, sets_of
 from scaffold.training.metrics import as_means
 from scaffold.training.task import generators_of
 
 log = logging.getLogger(__name__)
 
 
-def build(config: DictConfig, device: torch.device, fresh: bool) -> tuple[Task, Data]:
+def build(config: DictConfig, device: torch.device, fresh: bool, source: Any = None) -> tuple[Task, Data]:
     """The task and its data. Only a `fresh` run reads `init_from`: any other is about to load a checkpoint."""
-    source = build_source(config)
+    source = build_source(config) if source is None else source
     data = build_batches(source, config, device)
+    if data.val is None:
+        _monitor_without_validation(config)
     model = build_model(config, source)
     if fresh and config.init_from is not None:
         load_initial_weights(model, _weights_path(config.init_from), list(config.init_skip))
@@ -56,16 +59,19 @@ def build_model(config: DictConfig, source: Any) -> nn.Module:
 
 
 def check_before_training(task: Task, data: Data, metric: str | None) -> None:
-    """Evaluate one micro-batch, so that an empty split or a wrong `monitor.metric` shows before the first step."""
-    if data.val.first is None:
-        raise Mistake("data.val is empty.")
-    with task.evaluating():
-        means = as_means(eval_forward(task, data.val, data.val.move(data.val.first)), 1)
-    produced = [f"{split}/{name}" for split in ("val", "train") for name in means]
-    if metric is None or metric in produced:
+    """Evaluate one micro-batch, so that an empty split, a wrong picture or metric shows before the first step."""
+    sets = sets_of(data.val)
+    produced = []
+    for prefix, batches in sets.items():
+        first = first_on_device(batches)
+        with task.evaluating():
+            names = list(as_means(eval_forward(task, batches, first), 1))
+            _check_pictures(task, batches)
+        produced += [f"val/{prefix}{name}" for name in names] + [f"train/{name}" for name in names]
+    if metric is None or metric in produced or not sets:
         return
     # It may be one that `summarize` computes from the whole split.
-    produced += [name for name in numbers_in(evaluate(task, data.val) or {}, "val/") if name not in produced]
+    produced = list(dict.fromkeys([*produced, *numbers_in(evaluate(task, data.val) or {}, "val/")]))
     if metric not in produced:
         raise Mistake(f"monitor.metric={metric} is not produced by the task, which gives {listed(produced, 20)}.")
 
@@ -78,6 +84,27 @@ def module_sizes(task: Task) -> dict[str, tuple[int, int]]:
         trainable = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
         sizes[name] = total, trainable
     return sizes
+
+
+def _monitor_without_validation(config: DictConfig) -> None:
+    metric = config.monitor.metric
+    if metric == KEYS["monitor.metric"].default and config.monitor.patience is None:
+        log.info("There is no validation split, so no checkpoint is ranked as the best.")
+        config.monitor.metric = None
+    elif metric is not None and not metric.startswith("train/"):
+        raise Mistake(f"monitor.metric={metric}, but data.val is None; set monitor.metric=null, or train/loss.")
+
+
+def _check_pictures(task: Task, batches: EvalBatches) -> None:
+    try:
+        pictures = illustrate(task, batches)
+    except AttributeError as error:
+        if error.obj is not task and error.obj is not None:
+            raise
+        log.warning("`illustrate` fails before the first step, which is fine if a step sets what it lacks: %s", error)
+        return
+    images_in(pictures)
+    numbers_in(pictures)
 
 
 def _weights_path(init_from: str) -> Path:

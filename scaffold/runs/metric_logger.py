@@ -12,7 +12,7 @@ from scaffold.config.targets import bind_target
 from scaffold.runs.speed import SpeedMeter
 from scaffold.runs.state import Progress
 from scaffold.training import Learner
-from scaffold.training.evaluation import is_media, numbers_in
+from scaffold.training.evaluation import images_in, numbers_in
 from scaffold.training.metrics import RunningMeans
 from scaffold.writers import Writer, Writers
 
@@ -55,10 +55,11 @@ class MetricLogger:
         with self.speed.computing():
             self.means.synchronize()
 
-    def write_training_means(self, learners: list[Learner]) -> None:
-        """Write the means since the last call, the learning rates and the speed. Every rank must call it."""
+    def write_training_means(self, learners: list[Learner], epochs: dict[str, float]) -> None:
+        """Write the means since the last call, the learning rates, the epochs and the speed, from every rank."""
         values = self.means.flush()
         values |= {f"{learner.prefix}lr": float(learner.lr) for learner in learners}
+        values |= {name: value for name, value in epochs.items() if name not in values}
         values = {f"train/{name}": value for name, value in values.items()}
         self.progress.metrics |= values
         self.writers.write_scalar_dict(values | self.speed.flush(), self.progress.step)
@@ -73,8 +74,8 @@ class MetricLogger:
         for name, value in results.items():
             if isinstance(value, str):
                 self.writers.write_text(name, value, step, split)
-            elif is_media(value):
-                self.writers.write_image(name, value, step, split)
+        for name, image in images_in(results).items():
+            self.writers.write_image(name, image, step, split)
         return numbers
 
     def store_position(self) -> None:

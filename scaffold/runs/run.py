@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
 from scaffold.config.changes import as_stored
@@ -18,6 +18,8 @@ from scaffold.config.schema import FREE, on_resume
 from scaffold.distributed import barrier, is_main
 from scaffold.distributed.collectives import broadcast_object
 from scaffold.errors import Failure, Mistake, listed
+from scaffold.loading.batches import Period
+from scaffold.patterns import matches
 from scaffold.runs.build import build, check_before_training, module_sizes
 from scaffold.runs.data import Data
 from scaffold.runs.fingerprint import batch_digests, fingerprint
@@ -32,6 +34,7 @@ from scaffold.runs.trace import Trace
 from scaffold.runs.verification import ResumeVerifier
 from scaffold.signals import Signals
 from scaffold.training import Batch, Learner, Step, Task
+from scaffold.training.metrics import SKIPPED
 from scaffold.writers import RunInfo, Writers
 
 log = logging.getLogger(__name__)
@@ -52,14 +55,18 @@ class Run:
         self.config = config
         self.folder = recorder.folder.path
         self.device = device
-        self.every = SimpleNamespace(**config.every)  # A look-up in the config is too slow for every step.
+        # A look-up in the config is too slow for every step. What rests on the data's length is set by `start`.
+        periods = {
+            name: OmegaConf.select(config.every, name, throw_on_resolution_failure=False) for name in config.every
+        }
+        self.every = SimpleNamespace(**periods)
         self._patience = config.monitor.patience
         self._recorder = recorder
         self._open_log_file = open_log_file
         self._progress = Progress()
         self._logger = MetricLogger(self._progress, SpeedMeter(config.batch.size, device))
         self._stop = StopSignals(signals, config.checkpoint.minutes)
-        self._loop = LoopWatcher(config.every.eval)
+        self._loop = LoopWatcher(None)
         self._restored_step = 0
         self._ends_where_restored = False  # whether an earlier launch left the loop at the restored step
         self._pending_stop: Interrupted | None = None
@@ -70,8 +77,14 @@ class Run:
         """Build the task and its data, in the state of the newest sound checkpoint if there is one."""
         config = self.config
         self._restored_step = broadcast_object(self._step_to_continue_after() if is_main() else None)
+        stored_config = as_stored(config)  # taken before building turns its lengths into steps
         task, data = build(config, self.device, fresh=not self._restored_step)
         self._cleanup.callback(data.close)
+        periods = {text: Period(length) for text, length in data.exact_lengths.items()}
+        for name, typed in stored_config["every"].items():
+            if isinstance(typed, str):  # a length in epochs, or an interpolation
+                setattr(self.every, name, periods.get(getattr(self.every, name), config.every[name]))
+        self._loop = LoopWatcher(self.every.eval)
         self._task = task
         self._state = RunState(task, data.train, self._progress)
         self._learners = list(task.parts(Learner).values())
@@ -79,7 +92,7 @@ class Run:
             self._recorder.folder.checkpoints,
             task,
             keep=config.checkpoint.keep,
-            keep_every=config.checkpoint.keep_every,
+            keep_every=periods.get(stored_config["checkpoint"]["keep_every"], config.checkpoint.keep_every),
             timeout=config.distributed.timeout,
         )
         self._verifier = ResumeVerifier(self._checkpoints, self._recorder, config.determinism)
@@ -92,7 +105,7 @@ class Run:
         self._has_written = True
         self._open_log_file()
         if is_main():
-            self._open_folder()
+            self._open_folder(stored_config)
         self._cleanup.callback(self._checkpoints.close)
         barrier()  # No rank may write shards while rank 0 clears leftovers.
         return task, data
@@ -108,6 +121,10 @@ class Run:
             log.warning("A signal cut step %d's evaluation short; check `run.owes_evaluation` to redo it.", self.step)
         last_step = self._state.train.steps
         stop_at = self.config.stop_at
+        for _ in self._state.train.replay(self.step):
+            self._stop.poll_if_due()
+            if self._stop.agreed_signal:
+                raise self._begin_stop()
         batches = self._state.train.after(self.step)
         if self.config.diagnose.profile and is_main():
             batches = profiled(batches, last_step - self.step, self.folder / "profile", self.device)
@@ -170,7 +187,7 @@ class Run:
         if self._pending_stop:
             return
         self._synchronize()
-        self._logger.write_training_means(self._learners)
+        self._logger.write_training_means(self._learners, self._state.train.progress(self.step))
         self._recorder.refresh(step=self.step, metrics=dict(self._progress.metrics))
 
     def report(self, split: str, results: Mapping[str, Any] | None) -> None:
@@ -244,6 +261,8 @@ class Run:
             self._trace.before_step()
         self._progress.step = batch.step
         self._loop.current = Iteration(step, batch)
+        if batch.skipped:
+            self._logger.means.add({SKIPPED: batch.skipped}, step)
         try:
             yield step, batch
         except GeneratorExit:
@@ -338,7 +357,9 @@ class Run:
         if self._state.train.steps < step:
             raise Mistake(f"steps={self._state.train.steps} is fewer than the {step} that this run has done.")
         state = self._checkpoints.read(step)
-        self._state.load_state_dict(state, self._follows_config(state))
+        changed_keys = self._recorder.changed_keys_since(state["progress"].get("launch", 0))
+        data_changed = any(matches(key, "data") for key in changed_keys)
+        self._state.load_state_dict(state, self._follows_config(state), data_changed)
         self._checkpoints.saved_step = step
         self._logger.restore_position()
         self._verifier.expect(step, ranks_differ=any(state.get("ranks", ())))
@@ -353,11 +374,12 @@ class Run:
         changed = [key for key in self._recorder.changed_keys_since(launch) if on_resume(key) is not FREE]
         return self.config.init_from is None and bool(changed or self._recorder.processes_changed_since(launch))
 
-    def _open_folder(self) -> None:
+    def _open_folder(self, config: dict[str, Any]) -> None:
         """On rank 0: record this launch, and take the folder back to how it was at the checkpoint."""
-        config = as_stored(self.config)
         last_step = self._state.train.steps
-        self._recorder.begin_launch(config, self.device, steps=last_step, **self._progress.summary())
+        order = self._state.train.order
+        lengths: dict[str, Any] = {"steps": last_step, "samples_per_epoch": order.epoch_length if order else None}
+        self._recorder.begin_launch(config, self.device, **lengths, **self._progress.summary())
         if not self._ends_where_restored and self._recorder.status.get("loop_left_at") is not None:
             self._recorder.update(loop_left_at=None)
         self._checkpoints.directory.clear_leftovers()

@@ -95,11 +95,11 @@ class RunState:
 
     def state_dict(self) -> dict[str, Any]:
         """The state to save, encoded. Every rank must call it."""
-        data = encode(self.train.state_dict(), "data.train")
+        data = encode(self.train.state_dict(self.progress.step), "data.train")
         return self.task_state.state_dict() | {"data": data, "progress": asdict(self.progress)}
 
-    def load_state_dict(self, state: dict[str, Any], follow_config: bool) -> None:
+    def load_state_dict(self, state: dict[str, Any], follow_config: bool, data_changed: bool) -> None:
         """Go back to a saved state. Every rank must call it."""
-        self.train.load_state_dict(decode(state["data"]))
+        self.train.load_state_dict(decode(state["data"]), state["progress"]["step"], data_changed)
         self.task_state.load_state_dict(state, follow_config)
         vars(self.progress).update(state["progress"])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from scaffold.distributed import is_main, world_size
 from scaffold.distributed.collectives import all_gather_object
@@ -44,13 +44,12 @@ class Trace:
 
     def after_step(self, step: int, fingerprint: dict[str, Any]) -> None:
         """Write the step's line."""
-        schedulers = [learner.scheduler for learner in self.task.parts(Learner).values()]
         line = {
             "step": step,
             "fingerprint": fingerprint,
             "before": self.values_before,
             "after": self._values(),
-            "follows_evaluations": any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers),
+            "follows_evaluations": any(learner.rates.follows_scores for learner in self.task.parts(Learner).values()),
         }
         if is_main():
             with self.path.open("a", encoding="utf-8") as file:

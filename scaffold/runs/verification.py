@@ -19,6 +19,7 @@ NEXT_STEP = "next_step.json"  # It is written after its checkpoint has been comm
 
 # A change of any key that is not FREE may alter a step's result. So may one of these, which are.
 LAYOUT_KEYS = ("distributed.strategy", "distributed.blocks", "distributed.activation_checkpointing")
+EVALUATION_KEYS = ("batch.eval", "diagnose.eval_batches", "monitor.patience")  # These are not FREE, but alter no step.
 BATCH_KEYS = ("data", "batch.micro")  # These may alter its batch too.
 
 
@@ -90,7 +91,7 @@ class ResumeVerifier:
 
     def _promised_parts(self, known: dict[str, Any], redone: dict[str, Any]) -> tuple[set[str], list[str]]:
         """The parts of the fingerprint that must be as before, and the reasons why the others need not be."""
-        changed_keys = self.recorder.changed_keys_since(known["launch"])
+        changed_keys = [key for key in self.recorder.changed_keys_since(known["launch"]) if key not in EVALUATION_KEYS]
         altering = [key for key in changed_keys if on_resume(key) is not FREE or key in LAYOUT_KEYS]
         reasons = [f"the change of {key}" for key in altering]
         if self.determinism == "fast":

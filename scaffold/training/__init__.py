@@ -1,15 +1,16 @@
 """What a training step and an evaluation are, in plain Python: nothing here knows of configs or run folders.
 
-Start with `task.py`, and then `learner.py`, which makes one optimizer update. `recipe.py` builds the
-optimizer and the schedule, `evaluation.py` scores a split, and `metrics.py` takes the means.
+Start with `task.py`, and then `learner.py`, which makes one update from the settings in `recipe.py`.
+`evaluation.py` scores a split, `outputs.py` joins what that gathers, and `metrics.py` takes the means.
 """
 
 from scaffold.loading.batches import Batch, Step, TrainBatches
 from scaffold.loading.eval_batches import EvalBatches
+from scaffold.loading.mixture import Mixture
 from scaffold.training.evaluation import evaluate
 from scaffold.training.learner import Learner
 from scaffold.training.metrics import Mean
 from scaffold.training.recipe import Recipe
 from scaffold.training.task import Task
 
-__all__ = ["Batch", "EvalBatches", "Learner", "Mean", "Recipe", "Step", "Task", "TrainBatches", "evaluate"]
+__all__ = ["Batch", "EvalBatches", "Learner", "Mean", "Mixture", "Recipe", "Step", "Task", "TrainBatches", "evaluate"]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from scaffold.distributed.collectives import all_gather_object
 from scaffold.distributed.parallel import local_part, shard_like
 
 
@@ -20,8 +21,16 @@ class Ema:
     def __init__(self, module: nn.Module, decay: float) -> None:
         self.module = module
         self.blend = get_ema_multi_avg_fn(decay)
-        trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self.averages = {parameter: parameter.detach().clone() for parameter in trainable}
+        self.averages: dict[nn.Parameter, torch.Tensor] = {}
+        self.frozen = list(module.parameters())  # They have never changed, so each is its own average.
+        self.follow_unfreezing()
+
+    def follow_unfreezing(self) -> None:
+        """Begin an average for each parameter that has become trainable."""
+        if any(parameter.requires_grad for parameter in self.frozen):
+            for parameter in filter(lambda parameter: parameter.requires_grad, self.frozen):
+                self.averages[parameter] = parameter.detach().clone()
+            self.frozen = [parameter for parameter in self.frozen if parameter not in self.averages]
 
     @torch.no_grad()
     def update(self) -> None:
@@ -50,8 +59,12 @@ class Ema:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take the averages from what `state_dict` returned."""
         for name, parameter in self.module.named_parameters():
+            saved = shard_like(state[name], parameter)
             if parameter in self.averages:
-                self.averages[parameter].copy_(shard_like(state[name], parameter))
+                self.averages[parameter].copy_(saved)
+            elif not all(all_gather_object(local_part(saved).cpu().equal(local_part(parameter).cpu()))):
+                self.averages[parameter] = torch.empty_like(parameter).copy_(saved)  # It has been trained since.
+        self.frozen = [parameter for parameter in self.frozen if parameter not in self.averages]
 
     @torch.no_grad()
     def _swap(self) -> None:

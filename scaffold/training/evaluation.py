@@ -1,49 +1,77 @@
 """Scoring a split, and telling the numbers in the results from the images and text."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from scaffold.distributed.collectives import all_gather_object, all_reduce_max
+from scaffold.distributed.collectives import all_reduce_max
+from scaffold.errors import Mistake
+from scaffold.images import CHANNELS, pixels
 from scaffold.loading.eval_batches import EvalBatches
-from scaffold.loading.loader import MicroBatch
-from scaffold.nested import gather, to_device, to_numpy
-from scaffold.training.metrics import OUTPUTS, RunningMeans, as_means
+from scaffold.loading.reader import MicroBatch
+from scaffold.nested import to_device, to_numpy
+from scaffold.torch_adapter import collectives_so_far
+from scaffold.training.metrics import OUTPUTS, SKIPPED, RunningMeans, as_means
+from scaffold.training.outputs import MicroOutputs, gather_outputs
 from scaffold.training.task import Task, generators_of
 
+Split = EvalBatches | dict[str, EvalBatches] | None
 
-def evaluate(task: Task, batches: EvalBatches, stop: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
-    """The task's numbers, images and text, or None if `stop` cut it short. Every rank must call it."""
-    _reset_torchmetrics(task)
+
+class Evaluation(NamedTuple):
+    """What one set gives."""
+
+    results: dict[str, Any]
+    outputs: Any
+
+
+def evaluate(task: Task, batches: Split, stop: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
+    """The task's numbers, images and text, or None if `stop` cut it short. Every rank must call it.
+
+    For a dict of sets, each result's name begins with its set's, as in `clean/loss`.
+    """
+    results: dict[str, Any] = {}
+    for prefix, set_batches in sets_of(batches).items():
+        evaluation = evaluate_set(task, set_batches, stop)
+        if evaluation is None:
+            return None
+        results |= {f"{prefix}{name}": value for name, value in evaluation.results.items()}
+    return results
+
+
+def sets_of(split: Split) -> dict[str, EvalBatches]:
+    """The sets of a split, by what the names of their results begin with."""
+    if isinstance(split, Mapping):
+        return {f"{name}/{inner}": batches for name in split for inner, batches in sets_of(split[name]).items()}
+    return {} if split is None else {"": split}
+
+
+def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = lambda: False) -> Evaluation | None:
+    """The results and the gathered outputs of one set, or None if `stop` cut it short. Every rank must call it."""
+    for metric in _torchmetrics_of(task):
+        metric.reset()
     if batches.first is None:
-        return {}
+        return Evaluation({}, None)
     device = task.recipe.device
     means = RunningMeans()
-    outputs: dict[int, Any] = {}  # by the place of their micro-batch in the split
+    outputs: list[MicroOutputs] = []
     with task.evaluating():
-        micros = iter(batches)
-        while True:  # The ranks keep in step, so that they can stop together.
-            micro = next(micros, None)
-            any_rank_has_more, any_rank_stopped = all_reduce_max(micro is not None, stop())
-            if any_rank_stopped:
+        for micro, values in _forward_in_step(task, batches, stop):
+            if micro is None:
                 return None
-            if not any_rank_has_more:
-                break
-            if micro is not None:
-                values = eval_forward(task, batches, micro)
-                means.add(as_means(values, micro.size), micro.start)
-                if OUTPUTS in values:
-                    outputs[micro.start] = to_device(values[OUTPUTS], "cpu")
-            elif task.recipe.parallel.sharded:  # The other ranks' forward needs this rank's part of the weights.
-                eval_forward(task, batches, batches.move(batches.first))
-        all_outputs = _gather_in_order(outputs, device)
-        generators_of(task).reseed(batches.seed, "illustrate", device=device)
-        pictures = task.illustrate(batches.move(batches.first).data)
+            means.add(as_means(values, micro.size) | ({SKIPPED: micro.skipped} if micro.skipped else {}), micro.start)
+            if OUTPUTS in values:
+                outputs.append(MicroOutputs(micro.start, micro.size, to_device(values[OUTPUTS], "cpu")))
+        batches.check_pass()
+        all_outputs = gather_outputs(outputs, device)
+        pictures = illustrate(task, batches)
         with torch.autocast(device.type, enabled=False):
             summary = task.summarize(all_outputs)
-    return {**means.flush(), **summary, **pictures}
+    return Evaluation({**means.flush(), **summary, **pictures}, all_outputs)
 
 
 def eval_forward(task: Task, batches: EvalBatches, micro: MicroBatch) -> Mapping[str, Any]:
@@ -52,15 +80,53 @@ def eval_forward(task: Task, batches: EvalBatches, micro: MicroBatch) -> Mapping
     return task.forward(micro.data)
 
 
+def illustrate(task: Task, batches: EvalBatches) -> Mapping[str, Any]:
+    """Call `task.illustrate` on the set's first micro-batch, with the same random draws each time."""
+    generators_of(task).reseed(batches.seed, "illustrate", device=task.recipe.device)
+    pictures = task.illustrate(first_on_device(batches).data)
+    if not isinstance(pictures, Mapping):
+        raise Mistake(f"The task's `illustrate` must return a dict by name, not a {type(pictures).__name__}.")
+    return pictures
+
+
+def first_on_device(batches: EvalBatches) -> MicroBatch:
+    """A copy of a set's first micro-batch, or a Mistake if it has none."""
+    first = batches.first
+    if first is None:
+        raise Mistake(f"{batches.name} is empty.")
+    return batches.move(first)
+
+
 def numbers_in(results: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     """An evaluation's numbers, as opposed to its text and images. A vector or table gives one for each cell."""
     numbers: dict[str, float] = {}
     for name, value in results.items():
         if is_media(value):
             continue
-        for index, cell in np.ndenumerate(to_numpy(value)):
-            numbers["/".join([prefix + name, *map(str, index)])] = float(cell)
+        try:
+            for index, cell in np.ndenumerate(to_numpy(value)):
+                numbers["/".join([prefix + name, *map(str, index)])] = float(cell)
+        except (TypeError, ValueError):
+            kind = type(value).__name__
+            raise Mistake(f"The task's result {name!r} is a {kind}, not a number, an image or text.") from None
     return numbers
+
+
+def images_in(results: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """An evaluation's images as H×W×C uint8. Each may be H×W, H×W×C or C×H×W."""
+    images = {}
+    for name, value in results.items():
+        if not is_media(value) or isinstance(value, str):
+            continue
+        is_channels_first = value.ndim == 3 and value.shape[0] in CHANNELS and value.shape[2] not in CHANNELS
+        try:
+            images[name] = pixels(np.moveaxis(to_numpy(value), 0, 2) if is_channels_first else value)
+        except ValueError:
+            raise Mistake(
+                f"The task's image {name!r} has shape {tuple(value.shape)}. It must be H×W, H×W×C or C×H×W with "
+                "1, 3 or 4 channels; scaffold.images.grid makes one of several."
+            ) from None
+    return images
 
 
 def is_media(result: Any) -> bool:
@@ -70,17 +136,52 @@ def is_media(result: Any) -> bool:
     return isinstance(result, str)
 
 
-def _reset_torchmetrics(task: Task) -> None:
-    for module in task.parts(torch.nn.Module).values():
-        if hasattr(module, "compute") and hasattr(module, "reset"):
-            module.reset()
+def _forward_in_step(
+    task: Task, batches: EvalBatches, stop: Callable[[], bool]
+) -> Iterator[tuple[MicroBatch | None, Mapping[str, Any]]]:
+    """Each of this rank's micro-batches with its values, and at last (None, {}) if any rank was told to stop.
+
+    The ranks go round by round. If `forward` makes a collective, as it does under FSDP, a rank that has no
+    samples in a round must join in all the same. It then runs the first micro-batch again, and drops the result.
+    """
+    micros = iter(batches)
+    has_collectives = None  # It is not known before a forward pass.
+    while True:
+        micro = next(micros, None)
+        anyone_has_more, anyone_has_samples, anyone_stopped = all_reduce_max(
+            micro is not None, micro is not None and micro.size > 0, stop()
+        )
+        if anyone_stopped:
+            yield None, {}
+        if anyone_stopped or not anyone_has_more:
+            return
+        collectives_before = collectives_so_far()
+        values: Mapping[str, Any] = {}
+        if micro is not None and micro.size:
+            values = eval_forward(task, batches, micro)
+        elif anyone_has_samples and has_collectives is not False:
+            with _torchmetrics_kept(task):
+                eval_forward(task, batches, first_on_device(batches))
+        if anyone_has_samples and not has_collectives:
+            has_collectives = collectives_so_far() > collectives_before
+        if micro is not None:
+            yield micro, values
 
 
-def _gather_in_order(outputs: dict[int, Any], device: torch.device) -> Any:
-    """Join every rank's outputs in the order of the split; None if there are none."""
-    by_start: dict[int, Any] = {}
-    for rank_outputs in all_gather_object(outputs):
-        by_start |= rank_outputs
-    if not by_start:
-        return None
-    return gather([by_start[start] for start in sorted(by_start)], device)
+def _torchmetrics_of(task: Task) -> list[Any]:
+    return [
+        part for part in task.parts(torch.nn.Module).values() if hasattr(part, "compute") and hasattr(part, "reset")
+    ]
+
+
+@contextmanager
+def _torchmetrics_kept(task: Task) -> Iterator[None]:
+    """What `forward` adds to the task's torchmetrics within the block is undone after it."""
+    metrics = [
+        module for part in _torchmetrics_of(task) for module in part.modules() if hasattr(module, "metric_state")
+    ]
+    states = [copy.deepcopy(metric.metric_state) for metric in metrics]
+    yield
+    for metric, state in zip(metrics, states, strict=True):
+        for name, value in state.items():
+            setattr(metric, name, value)

@@ -1,201 +1,217 @@
-"""How one optimizer updates one module: accumulation, precision, gradient sync, clipping and schedule."""
+"""How one module is updated: gradients, clipping, optimizer and schedule."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from scaffold.distributed import is_main, reduce_scalars, world_size
-from scaffold.distributed.gradients import GradientReducer, tree_sum
-from scaffold.distributed.parallel import full_tensor, local_part, shard_like
-from scaffold.errors import Mistake
+from scaffold.distributed import is_main, reduce_scalars
+from scaffold.distributed.collectives import all_reduce_max
+from scaffold.distributed.parallel import full_tensor
+from scaffold.errors import Failure, Mistake, listed
 from scaffold.loading.batches import Batch
-from scaffold.loading.loader import MicroBatch
-from scaffold.torch_adapter import multiply_all
-from scaffold.training.metrics import Mean, as_means
-from scaffold.training.recipe import PRECISIONS, Recipe
+from scaffold.training.backward import Backward, Forward, autocast
+from scaffold.training.metrics import SKIPPED_UPDATES, Mean
+from scaffold.training.optimizers import make_updaters
+from scaffold.training.rates import Rates
+from scaffold.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
-Forward = Callable[[Any], Mapping[str, Any]]
-Gradients = list[Tensor | None]
+MOST_SKIPS_IN_A_ROW = 20
 
 
 class Learner:
-    """A module and its optimizer. With a `name`, its metrics are `<name>_loss`, `<name>_lr` and so on."""
+    """A module and its optimizers. With a `name`, its metrics are `<name>_loss`, `<name>_lr` and so on.
+
+    `backward.py` computes the gradients, `optimizers.py` steps, and `rates.py` sets the learning rates.
+    """
 
     def __init__(self, module: nn.Module, recipe: Recipe, name: str = "") -> None:
         recipe.prepare(module)
         self.module = module
         self.recipe = recipe
         self.prefix = f"{name}_" if name else ""
-        self.optimizer = recipe.make_optimizer(module)
+        self._named = dict(module.named_parameters())
+        self._trainable_at_first = self._trainable = self._trainable_flags()
+        # The names of the parameters that got their optimizers together: at first, and then at each unfreezing.
+        self._stages = [[key for key, parameter in self._named.items() if parameter.requires_grad]]
+        self.updaters = self._make_updaters(self._stages[0]) if self._stages[0] else []
+        if not self.updaters:
+            raise Mistake(f"{type(module).__name__} has no parameter to train; check `freeze`.")
         if isinstance(self.optimizer, torch.optim.LBFGS) and recipe.clip_norm is not None:
             log.warning("clip_norm has no effect on LBFGS, whose line search needs the true gradients.")
-        # Each parameter group's settings as the config gives them, before any schedule changes them.
-        self.configured = [_settings_of(group) for group in self.optimizer.param_groups]
-        self.scheduler = recipe.make_scheduler(self.optimizer)
+        self.rates = Rates(self.updaters, recipe)
         self.scaler = torch.amp.GradScaler(recipe.device.type) if recipe.precision == "fp16" else None
-        self.lr: float = self.optimizer.param_groups[0]["lr"]  # of the latest update
-        trainable = {key: parameter for key, parameter in module.named_parameters() if parameter.requires_grad}
-        self.parameters = list(trainable.values())
-        self.reducer = None
-        if world_size() > 1 and not recipe.parallel.sharded:
-            self.reducer = GradientReducer(trainable, recipe.exact, recipe.parallel.unused_parameters)
+        self.backward = Backward(module, recipe, self.scaler)
+        self.skips_in_a_row = 0
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer or, if there are several, the first."""
+        return self.updaters[0].optimizer
+
+    @property
+    def scheduler(self) -> Any:
+        """The torch or timm scheduler, or None if the schedule is a function of the step."""
+        return self.rates.scheduler
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """The parameters that are being trained."""
+        return self.backward.parameters
+
+    @property
+    def lr(self) -> float:
+        """The first parameter group's learning rate in the latest update."""
+        return self.rates.latest[0]
 
     def update(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
         """One optimizer step on the mean of `forward(micro_batch)["loss"]` over every process's samples."""
         batch.updates += 1
-        means = self._compute_gradients(forward, batch)
-        if self.scaler:
-            self.scaler.unscale_(self.optimizer)
-        if self.recipe.clip_norm is not None:
-            norm = full_tensor(nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm))
-            if is_main():  # The norm counts once a step, not once a rank, and not at all if fp16 overflowed.
-                means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())
-        self._step_optimizer(forward, batch)
+        if batch.step in self.recipe.skip_steps:
+            self.skip(batch)
+            return {}
+        self._follow_freezing()
+        buffers = [buffer.clone() for buffer in self.module.buffers()] if self.recipe.skip_nonfinite else []
+        means = self.backward.compute(forward, batch)
+        if self.recipe.skip_nonfinite and not self._is_finite(means):
+            means = self._skip_nonfinite(batch, buffers)
+        else:
+            self.skips_in_a_row = 0
+            self._step(forward, batch, means)
         return {self.prefix + name: mean for name, mean in means.items()} if self.prefix else means
+
+    def skip(self, batch: Batch) -> None:
+        """Leave out a step's update. The schedule moves on all the same."""
+        batch.skipped_updates += 1
+        with self.rates.applied(batch.step):
+            pass
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context in which a forward pass has the recipe's precision."""
-        dtype = PRECISIONS[self.recipe.precision]
-        return nullcontext() if dtype is None else torch.autocast(self.recipe.device.type, dtype)
+        return autocast(self.recipe)
+
+    @contextmanager
+    def evaluation_weights(self) -> Iterator[None]:
+        """Within the block, the module has the weights to score. They differ under a schedule-free optimizer."""
+        with ExitStack() as stack:
+            for updater in self.updaters:
+                stack.enter_context(updater.evaluation_weights())
+            yield
 
     def observe(self, score: float) -> None:
         """Give the monitored metric to a schedule that depends on it."""
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(score)
+        self.rates.observe(score)
 
     def state_dict(self) -> dict[str, Any]:
         """Everything but the module's weights, which its owner saves."""
-        return {
-            "optimizer": self.optimizer.state_dict(),
-            "configured": self.configured,
+        flags = zip(self._named, self._trainable_flags(), self._trainable_at_first, strict=True)
+        return self.updaters[0].state_dict() | {
+            "further_optimizers": [updater.state_dict() for updater in self.updaters[1:]],
+            "unfrozen_stages": self._stages[1:],
+            "requires_grad": {key: now for key, now, at_first in flags if now != at_first},
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "scaler": self.scaler.state_dict() if self.scaler else None,
             "lr": self.lr,
+            "rates": self.rates.latest,
+            "skips_in_a_row": self.skips_in_a_row,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore the saved state. A setting that the config has changed since the save keeps its new value."""
-        saved = state["optimizer"]
-        for group, old, new in zip(saved["param_groups"], state["configured"], self.configured, strict=True):
-            group.update({key: value for key, value in new.items() if old.get(key) != value})
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        for index, moments in saved["state"].items():
-            moments.update({key: shard_like(value, parameters[index]) for key, value in moments.items()})
-        self.optimizer.load_state_dict(saved)
-        self.lr = state["lr"]
+        """Restore the saved state, after the module's. The first release saved only some of the keys."""
+        for stage in state.get("unfrozen_stages", [])[len(self._stages) - 1 :]:
+            for key in stage:
+                self._named[key].requires_grad_(True)
+            self._add_stage(stage)
+        for (key, parameter), at_first in zip(self._named.items(), self._trainable_at_first, strict=True):
+            parameter.requires_grad_(state.get("requires_grad", {}).get(key, at_first))
+        if self.scheduler and "rates" not in state:  # Its scheduler was given rates that had their factors already.
+            self.updaters[0].configured = state["configured"]
+            self.updaters[0].factors = [1] * len(state["configured"])
+        # An earlier step's state, as `load_best` gives, has none for the optimizers of later stages.
+        for updater, saved in zip(self.updaters, [state, *state.get("further_optimizers", [])], strict=False):
+            updater.load_state_dict(saved)
+        self.rates.latest = state.get("rates", [state["lr"]])
+        self.skips_in_a_row = state.get("skips_in_a_row", 0)
         if self.scheduler:
             self.scheduler.load_state_dict(state["scheduler"])
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
 
-    def _compute_gradients(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
-        """Leave the gradient of the whole batch's mean loss in each `.grad`. Returns this rank's metrics."""
-        means: dict[str, Mean] = {}
-        self._take_gradients()
-        if self.recipe.exact:
-            self._accumulate_as_tree(forward, batch, means)
-        else:
-            for micro in batch.micros:
-                loss = self._forward(forward, batch, micro, means)
-                if self.reducer and micro is batch.micros[-1]:
-                    self.reducer.start(means["loss"].count)
-                self._backward(loss, batch.size)
-        self._reduce_and_rescale(means["loss"].count, batch.size)
-        return means
-
-    def _accumulate_as_tree(self, forward: Forward, batch: Batch, means: dict[str, Mean]) -> None:
-        """Add the micro-batches' gradients by halves, which rounds alike on any number of processes."""
-
-        def gradients_of(micro: MicroBatch) -> Gradients:
-            self._backward(self._forward(forward, batch, micro, means), batch.size)
-            return self._take_gradients()
-
-        gradients = tree_sum(batch.micros, gradients_of, _add_gradients)
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            parameter.grad = gradient
-        if self.reducer:
-            self.reducer.start(means["loss"].count)
-
-    def _forward(self, forward: Forward, batch: Batch, micro: MicroBatch, means: dict[str, Mean]) -> Tensor:
-        """Run one micro-batch and add its metrics to `means`. Returns its summed loss."""
-        batch.generators.reseed(batch.seed, "train", batch.step, batch.updates, micro.start, device=self.recipe.device)
-        with self.autocast():
-            values = as_means(forward(micro.data), micro.size)
-        if "loss" not in values:
-            raise Mistake(f"The task must return a 'loss', but returned {list(values)}.")
-        for name, mean in values.items():
-            means[name] = means[name] + mean if name in means else mean
-        return values["loss"].total
-
-    def _backward(self, loss: Tensor, batch_size: int) -> None:
-        if self.scaler:
-            loss = self.scaler.scale(loss)
-        # The true count, of tokens say, is known only after the last micro-batch. The batch size stands in for it.
-        loss.backward(torch.full_like(loss, 1 / batch_size))
-
-    def _take_gradients(self) -> Gradients:
-        """Return each parameter's gradient, and clear it."""
-        gradients = [parameter.grad for parameter in self.parameters]
-        for parameter in self.parameters:
-            parameter.grad = None
-        return gradients
-
-    def _reduce_and_rescale(self, count: Any, batch_size: int) -> None:
-        """Turn this rank's gradients of `total / batch_size` into the gradients of `total / count` over all ranks."""
-        if self.reducer:
-            count, gradients = self.reducer.finish()
-        elif world_size() == 1 and not isinstance(count, Tensor) and count == batch_size:
+    def _step(self, forward: Forward, batch: Batch, means: dict[str, Mean]) -> None:
+        has_gradients = bool(batch.micros) or any(parameter.grad is not None for parameter in self.parameters)
+        if not has_gradients:  # Every sample was None.
+            self.skip(batch)
             return
-        else:
-            gradients = [local_part(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
-            # FSDP averages the gradients over the ranks instead of summing them, so the count is averaged too.
-            count = torch.ones((), device=self.recipe.device) * count / world_size()
-            if world_size() > 1:
-                dist.all_reduce(count)
-        if not count.is_cpu:  # Reading the count would make the loop wait for the GPU.
-            multiply_all(gradients, torch.where(count > 0, torch.full_like(count, batch_size) / count, 0))
-        elif (total := count.item()) != batch_size:
-            multiply_all(gradients, batch_size / total if total else 0)
-
-    def _step_optimizer(self, forward: Forward, batch: Batch) -> None:
-        groups = self.optimizer.param_groups
-        if self.scheduler is None:
-            factor = self.recipe.schedule(step=batch.step, steps=self.recipe.steps)
-            for group, configured in zip(groups, self.configured, strict=True):
-                group["lr"] = configured["lr"] * factor
-        self.lr = groups[0]["lr"]
+        for updater in self.updaters if self.scaler else ():
+            self.scaler.unscale_(updater.optimizer)  # type: ignore[union-attr]
+        norm = self._clip()
+        if norm is not None and is_main():  # It counts once a step, not once a rank, and not at all if fp16 overflowed.
+            means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())
+        with self.rates.applied(batch.step):
+            for updater in self.updaters:
+                updater.step(lambda: self._recompute(forward, batch), self.scaler)
         if self.scaler:
-            self.scaler.step(self.optimizer)
             self.scaler.update()
-        elif isinstance(self.optimizer, torch.optim.LBFGS):  # Its line search asks for more gradients.
-            self.optimizer.step(lambda: _mean_over_ranks(self._compute_gradients(forward, batch)["loss"]))
-        else:
-            self.optimizer.step()
-        if self.scheduler and not isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step()
 
+    def _clip(self) -> Tensor | None:
+        """Returns the norm before clipping, if there is a limit."""
+        if self.recipe.clip_norm is None:
+            return None
+        return full_tensor(nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm))
 
-def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key != "params"}
+    def _recompute(self, forward: Forward, batch: Batch) -> Tensor:
+        """The closure of an optimizer: the gradients at the weights of this moment, and the loss over all ranks."""
+        with torch.enable_grad():
+            loss = self.backward.compute(forward, batch).get("loss", Mean(0, 0))
+        if not isinstance(self.optimizer, torch.optim.LBFGS):
+            self._clip()
+        sums = reduce_scalars({"total": loss.total, "count": loss.count}, "sum")
+        return torch.tensor(sums["total"] / sums["count"], dtype=torch.float64)
 
+    def _is_finite(self, means: dict[str, Mean]) -> bool:
+        """Whether the loss and the gradients are finite on every rank. Under fp16, the scaler sees to the gradients."""
+        is_finite = not means or math.isfinite(means["loss"].total.item())
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        if not self.scaler:
+            is_finite &= math.isfinite(full_tensor(nn.utils.get_total_norm(gradients)).item())
+        [failed_anywhere] = all_reduce_max(not is_finite)
+        return not failed_anywhere
 
-def _add_gradients(left: Gradients, right: Gradients) -> Gradients:
-    sums = []
-    for first, second in zip(left, right, strict=True):
-        if first is None or second is None:
-            sums.append(second if first is None else first)
-        else:
-            sums.append(first.add_(second))
-    return sums
+    @torch.no_grad()
+    def _skip_nonfinite(self, batch: Batch, buffers_before: list[Tensor]) -> dict[str, Mean]:
+        for buffer, before in zip(self.module.buffers(), buffers_before, strict=True):
+            buffer.copy_(before)  # BatchNorm has taken the bad values into its statistics.
+        self.skip(batch)
+        self.skips_in_a_row += 1
+        if self.skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
+            raise Failure(f"{self.skips_in_a_row} updates in a row were not finite, up to step {batch.step}.")
+        log.debug("The update of step %d is not finite, and is left out.", batch.step)
+        return {SKIPPED_UPDATES: Mean(1, 1)} if is_main() else {}
 
+    def _trainable_flags(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._named.values()]
 
-def _mean_over_ranks(mean: Mean) -> float:
-    sums = reduce_scalars({"total": mean.total, "count": mean.count}, "sum")
-    return sums["total"] / sums["count"]
+    def _follow_freezing(self) -> None:
+        """Take up a change of `requires_grad`. Parameters that are trained for the first time get optimizers."""
+        if self._trainable_flags() == self._trainable:
+            return
+        self._trainable = self._trainable_flags()
+        known = {key for stage in self._stages for key in stage}
+        if unfrozen := [key for key, parameter in self._named.items() if parameter.requires_grad and key not in known]:
+            log.info("Now training %s.", listed(unfrozen))
+            self._add_stage(unfrozen)
+        self.module.zero_grad()  # A parameter that is frozen now must not be stepped with its last gradient.
+        self.backward.close()
+        self.backward = Backward(self.module, self.recipe, self.scaler)
+
+    def _add_stage(self, keys: list[str]) -> None:
+        self._stages.append(keys)
+        self.updaters += self._make_updaters(keys)
+
+    def _make_updaters(self, keys: list[str]) -> list[Any]:
+        return make_updaters(self.module, {key: self._named[key] for key in keys}, self.recipe)

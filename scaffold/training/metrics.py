@@ -14,6 +14,8 @@ from scaffold.errors import Mistake
 from scaffold.nested.convert import floats
 
 OUTPUTS = "outputs"  # In what a task's `forward` returns, the one key that is gathered and not averaged.
+SKIPPED = "skipped_samples"  # how many samples were None
+SKIPPED_UPDATES = "skipped_updates"  # how many updates were not finite
 
 
 @dataclass(slots=True)
@@ -24,7 +26,13 @@ class Mean:
     count: Any
 
     def __add__(self, other: "Mean") -> "Mean":
-        return Mean(self.total + other.total, self.count + other.count)
+        return type(self)(self.total + other.total, self.count + other.count)
+
+
+class TokenMean(Mean):
+    """A loss that the task returned as a `Mean`. Its count is logged, as tokens."""
+
+    __slots__ = ()
 
 
 def as_means(values: Mapping[str, Any], samples: int) -> dict[str, Mean]:
@@ -89,6 +97,7 @@ class RunningMeans:
         """The means since the last flush. Every rank must call it."""
         self.synchronize()
         means = {name: total / count for name, (total, count) in self.sums.items() if count}
+        means |= {name: self.sums[name][0] for name in means if name.endswith((SKIPPED, SKIPPED_UPDATES))}  # as totals
         self.sums = {}
         return means
 

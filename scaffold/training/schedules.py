@@ -24,6 +24,11 @@ def stepwise(step: int, steps: int, every: int, factor: float = 0.1, warmup: int
     return constant(step, steps, warmup) * factor ** ((step - 1) // every)
 
 
+def wsd(step: int, steps: int, decay: int, warmup: int = 0, floor: float = 0.0) -> float:
+    """Warm up, hold, and then fall in a straight line towards `floor` over the last `decay` steps."""
+    return constant(step, steps, warmup) * (1 - (1 - floor) * _progress(step, steps, max(steps - decay, 0)))
+
+
 def _progress(step: int, steps: int, warmup: int) -> float:
     """The share of the steps after the warm-up that are done, so the last step still moves the weights."""
     return max(step - 1 - warmup, 0) / max(steps - warmup, 1)

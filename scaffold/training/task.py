@@ -1,7 +1,8 @@
 """What a step means: the loss, the metrics, the pictures."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -48,10 +49,18 @@ class Task:
     def step(self, batch: Batch) -> Mapping[str, Any]:
         """Run `train_step`, then update the EMA and copy rank 0's buffers to the other ranks."""
         batch.generators = generators_of(self)
-        if type(self).train_step is not Task.train_step:  # A user's own may draw random numbers outside an update.
-            batch.generators.reseed(batch.seed, "step", batch.step, device=self.recipe.device)
-        values = self.train_step(batch)
-        if self.ema:
+        self._unfreeze_if_due(batch.step)
+        values: Mapping[str, Any] = {}
+        if batch.step in self.recipe.skip_steps:
+            for learner in self.parts(Learner).values():
+                learner.skip(batch)
+        else:
+            if type(self).train_step is not Task.train_step:  # A user's own may draw random numbers outside an update.
+                batch.generators.reseed(batch.seed, "step", batch.step, device=self.recipe.device)
+            if self.ema:
+                self.ema.follow_unfreezing()
+            values = self.train_step(batch) or {}
+        if self.ema and batch.skipped_updates < max(batch.updates, 1):
             self.ema.update()
         if self._modules_to_sync:
             broadcast_tensors(buffer for module in self._modules_to_sync for buffer in module.buffers())
@@ -68,8 +77,13 @@ class Task:
         for module in modules:
             module.eval()
         try:
-            with self.ema.applied() if self.ema else nullcontext(), torch.no_grad(), self.learner.autocast():
-                yield
+            with ExitStack() as stack:
+                for learner in self.parts(Learner).values():
+                    stack.enter_context(learner.evaluation_weights())
+                if self.ema:
+                    stack.enter_context(self.ema.applied())
+                with torch.no_grad(), self.learner.autocast():
+                    yield
         finally:
             for submodule, training in was_training.items():
                 submodule.train(training)
@@ -84,8 +98,15 @@ class Task:
         return {name: part for name, part in parts.items() if isinstance(part, kind)}
 
     def state_dict(self) -> dict[str, Any]:
-        """The state of each of the task's `parts`, by name."""
-        return {name: part.state_dict() for name, part in self.parts().items()}
+        """The state of each of the task's `parts`, by name. A module has the weights that its optimizer would score."""
+        parts = self.parts()
+        state = {name: part.state_dict() for name, part in parts.items()}
+        for learner in self.parts(Learner).values():
+            if any(updater.is_schedule_free for updater in learner.updaters):
+                with learner.evaluation_weights():
+                    for name in (name for name, part in parts.items() if part is learner.module):
+                        state[name] = copy.deepcopy(learner.module.state_dict())
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore each part. The checkpoint must have state for exactly the parts that the task has."""
@@ -94,7 +115,8 @@ class Task:
             raise Mistake(f"The checkpoint has state for {listed(unknown)}, but the task has no such attribute.")
         if missing := sorted(parts.keys() - state.keys()):
             raise Mistake(f"The task has {listed(missing)}, but the checkpoint has no state for it.")
-        for name, part in parts.items():
+        modules_first = sorted(parts.items(), key=lambda item: not isinstance(item[1], nn.Module))
+        for name, part in modules_first:
             if isinstance(part, nn.Module):
                 for key, current in part.state_dict().items():
                     if key in state[name]:
@@ -103,6 +125,15 @@ class Task:
                 part.load_state_dict(state[name])
             except RuntimeError as error:
                 raise Mistake(f"The checkpoint does not fit {name}: {one_line(error)[:400]}") from error
+
+    def _unfreeze_if_due(self, step: int) -> None:
+        if self.recipe.freeze_until is not None and step > self.recipe.freeze_until:
+            for parameter in self._frozen_until_then:
+                parameter.requires_grad_(True)
+
+    @cached_property
+    def _frozen_until_then(self) -> set[nn.Parameter]:
+        return {parameter for name, parameter in self.model.named_parameters() if name in self.recipe.frozen_names}
 
     @cached_property
     def _modules_to_sync(self) -> Iterable[nn.Module]:

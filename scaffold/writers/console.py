@@ -41,7 +41,8 @@ class ConsoleWriter(Writer):
             say(f"step {step}  {_pairs(scalars)}")
         elif self.bar is not None:
             losses = {tag: value for tag, value in scalars.items() if tag.endswith("loss")}
-            self.bar.set_postfix_str(f"{_pairs(losses)}, {speed:,.0f} samples/s", refresh=False)
+            epoch = f"epoch {scalars['train/epoch']:.2f}, " if "train/epoch" in scalars else ""
+            self.bar.set_postfix_str(f"{epoch}{_pairs(losses)}, {speed:,.0f} samples/s", refresh=False)
             self.bar.update(step - self.bar.n)
         elif time.monotonic() >= self.printed_at + self.seconds or step == self.run.steps:
             self.printed_at = time.monotonic()

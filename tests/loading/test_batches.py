@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import Subset, TensorDataset
 
-from scaffold.loading.shuffle import shuffled
+from scaffold.loading.order import shuffled
 from scaffold.seeding import derive
 from scaffold.training import TrainBatches
 

@@ -120,7 +120,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_lines(lab):
         while b"--logdir" not in shown:
             shown += os.read(ours, 4096)
     os.close(ours)
-    assert re.search(rb"\r100%\|.*20/20, 00:00 left, train/loss [\d.]+, [\d,]+ samples/s", shown)
+    assert re.search(rb"\r100%\|.*20/20, 00:00 left, epoch 3.33, train/loss [\d.]+, [\d,]+ samples/s", shown)
 
 
 def test_fine_tuning_loads_what_fits_and_skips_only_what_is_named(lab, reference):

@@ -1,0 +1,185 @@
+"""A stream as the training set: passes laid end to end, with a place that a resume returns to."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from scaffold.distributed import rank, world_size
+from scaffold.distributed.collectives import all_gather_object
+from scaffold.errors import Mistake
+from scaffold.loading.reader import MicroBatch
+from scaffold.loading.stream_reader import Chunk, Piece
+from scaffold.loading.streams import Stream
+from scaffold.nested.reachable import reachable
+
+log = logging.getLogger(__name__)
+# A Hugging Face stream leaves its shuffle buffer out of its state, so only a replay brings it back exactly.
+SHUFFLE_BUFFER = "BufferShuffledExamplesIterable"
+LONGEST_CHOSEN_REPLAY = 1_000_000  # samples
+
+
+@dataclass
+class _Turns:
+    """What one reader has given. Each of its chunks is one step's samples."""
+
+    chunks: int = 0
+    latest_step: int = 0  # counted from the start of this stream
+    position: dict[str, Any] | None = None
+    answers: Iterator[Chunk | None] | None = None
+    upcoming: Chunk | None = None
+    is_empty: bool = False
+
+
+class TrainStream:
+    """Gives each step its micro-batches. `spans` has, for each rank, the places of its micro-batches in a batch."""
+
+    def __init__(self, stream: Stream, spans: list[list[range]]) -> None:
+        self.stream = stream
+        self.spans = spans
+        self.stateful = hasattr(stream.dataset, "state_dict")
+        self.turns: list[_Turns] = []
+        self.steps_read = 0
+        self.steps_to_replay = 0
+        self.epoch = 0  # the pass that the latest step began in
+        self.identity: str | None = None  # a digest from its first step, by which another stream is told from it
+        self.seeds_own_generators = True  # False for a run of the first release, whose order rests on that
+
+    def begin(self, done: int) -> None:
+        """Get ready to give the step after `done`. A stream that has been restored, or read from, just goes on."""
+        if self.turns:
+            return
+        self._restart(readers=None)
+        if self.stateful:  # The caller has put it where it should be.
+            self.turns[0].chunks = done if len(self.turns) == 1 else 0
+            self.stream.call_all("seek", {"epoch": 0, "taken": 0, "place": None})
+        else:
+            self.steps_to_replay = done
+
+    def replay(self) -> Iterator[None]:
+        """Read up to the saved place, if that is the only way there. It yields after each step's samples."""
+        while self.steps_read < self.steps_to_replay:
+            self.next_step()
+            yield
+
+    def next_step(self) -> list[MicroBatch]:
+        """The readers take turns. One that has begun another pass waits until the others have ended theirs."""
+        for number, turns in enumerate(self.turns):
+            if turns.upcoming is None and not turns.is_empty:
+                if turns.answers is None:
+                    turns.answers = self.stream.loaders[number].read(self._requests(number))
+                turns.upcoming = next(turns.answers)
+                turns.is_empty = turns.upcoming is None
+        ready = [(turns.upcoming, turns) for turns in self.turns if turns.upcoming is not None]
+        if not ready:
+            raise Mistake(
+                f"data.train gives no samples in pass {self.epoch + 1 + bool(self.steps_read)} on rank {rank()}."
+            )
+        chunk, turns = min(ready, key=lambda pair: (pair[0].epoch, pair[1].latest_step))
+        self.steps_read += 1
+        turns.chunks += 1
+        turns.latest_step = self.steps_read
+        turns.position = chunk.position
+        turns.upcoming = None
+        self.epoch = chunk.epoch
+        self.identity = self.identity or chunk.sample_digest
+        self.stream.note(chunk.sample_digest)
+        return chunk.micros
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank's place. Every rank must call it."""
+        self.begin(0)
+        self.stream.check_still_shared()
+        readers = []
+        for turns, loader in zip(self.turns, self.stream.loaders, strict=True):
+            position = turns.position if loader.workers else loader.reader["position",]
+            readers.append({"chunks": turns.chunks, "latest_step": turns.latest_step, "position": position})
+        own = {"readers": readers, "identity": self.identity}
+        return {
+            "shared": self.stream.shared,
+            "ranks": [own] if self.stream.shared else all_gather_object(own),
+            "seeds_own_generators": self.seeds_own_generators,
+        }
+
+    def load_state_dict(self, state: dict[str, Any], done: int, may_be_another: bool) -> None:
+        """Return to the saved place. If the stream `may_be_another`, and is, it is read from its start instead."""
+        saved = state["ranks"][rank() % len(state["ranks"])]
+        if "readers" not in saved:  # The first release had one reader, and saved only its position.
+            saved = {"readers": [{"chunks": done, "latest_step": done, "position": saved}], "identity": None}
+        readers = saved["readers"]
+        self.seeds_own_generators = state.get("seeds_own_generators", False)
+        self._restart(len(readers))
+        if may_be_another and not self._begins_with(saved["identity"]):
+            log.warning(
+                "data.train does not begin as it did, so it is taken for another stream and read from its start."
+            )
+            self.seeds_own_generators = True
+            self.stream.close()
+            self._restart(readers=None)
+            return
+        shards = 1 if self.stream.shared else world_size()
+        if len(state["ranks"]) != shards:
+            raise Mistake(
+                f"data.train was saved as {len(state['ranks'])} stream(s) and is now {shards}: "
+                "a stream that shards itself needs as many processes as before."
+            )
+        if len(readers) not in (1, self.stream.options.workers):
+            log.info("data.train goes on with the %d workers that it began with, which set its order.", len(readers))
+        steps = sum(reader["chunks"] for reader in readers)
+        if not self._can_seek(steps):
+            self.steps_to_replay = steps
+            return
+        self.steps_read = steps
+        self.identity = saved["identity"]
+        self.turns = [_Turns(**reader) for reader in readers]
+        for turns, loader in zip(self.turns, self.stream.loaders, strict=True):
+            next(loader.read(iter([("seek", turns.position)])))
+
+    def _restart(self, readers: int | None) -> None:
+        self.stream.open(readers)
+        if not self.seeds_own_generators:
+            self.stream.call_all("leave_alone", None)
+        self.stream.call_all("seek", None)
+        self.stream.forget_notes()
+        self.turns = [_Turns() for _ in self.stream.loaders]
+        self.steps_read = 0
+        self.identity = None
+
+    def _begins_with(self, identity: str | None) -> bool:
+        self.next_step()
+        is_same = all(all_gather_object(self.identity == identity))
+        readers = len(self.turns)
+        self.stream.close()  # Workers have read ahead.
+        self._restart(readers)
+        return is_same
+
+    def _can_seek(self, steps: int) -> bool:
+        if not self.stateful:
+            log.info("data.train has no state_dict, so it is replayed from its start to its place.")
+            return False
+        if all(type(value).__name__ != SHUFFLE_BUFFER for _, value in reachable(self.stream.dataset, "")):
+            return True
+        if steps * self.spans[-1][-1].stop <= LONGEST_CHOSEN_REPLAY:
+            log.info("data.train does not save its shuffle buffer, so it is replayed from its start to its place.")
+            return False
+        log.warning(
+            "data.train does not save its shuffle buffer, and is too far on to be replayed. "
+            "The samples that were in the buffer are skipped, so the run does not continue bit for bit."
+        )
+        return True
+
+    def _requests(self, reader: int) -> Iterator[tuple[str, list[Piece]]]:
+        # Where all ranks see one stream, each reads the other ranks' samples too, and drops them.
+        own_spans = self.spans[rank()]
+        spans = [span for rank_spans in self.spans for span in rank_spans] if self.stream.shared else own_spans
+        purpose = "read" if len(self.turns) == 1 else f"read by {reader}"
+        for number in count(self.turns[reader].chunks + 1):
+            key = self.stream.options.seed, purpose, number
+            # With several readers, it is not known ahead which of a reader's chunks will be replayed.
+            is_replayed = len(self.turns) == 1 and number <= self.steps_to_replay
+            pieces = [
+                Piece((*key, span.start), span.start, len(span), span in own_spans and not is_replayed)
+                for span in spans
+            ]
+            yield "read_on", pieces

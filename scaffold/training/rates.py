@@ -1,0 +1,67 @@
+"""Setting each step's learning rates: from a function of the step, or from a torch or timm scheduler."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from scaffold.training.optimizers import Updater
+from scaffold.training.recipe import Recipe
+
+
+class Rates:
+    """The schedule of a learner's optimizers. A scheduler drives the first one, and the others follow in proportion.
+
+    A scheduler never sees `lr_factors`: some, such as OneCycleLR, would overwrite them.
+    """
+
+    def __init__(self, updaters: list[Updater], recipe: Recipe) -> None:
+        self.updaters = updaters
+        self.recipe = recipe
+        self.scheduler = recipe.make_scheduler(updaters[0].optimizer)
+        self.follows_scores = "Plateau" in type(self.scheduler).__name__
+        self._is_timm = hasattr(self.scheduler, "step_update")
+        self._step = 0
+        self.latest = self._rates(step=None)  # of each parameter group, in the latest update
+
+    @contextmanager
+    def applied(self, step: int) -> Iterator[None]:
+        """Within the block, each parameter group has its rate for this step. After it, the scheduler moves on."""
+        self._step = step
+        self.latest = self._rates(step)
+        groups = [group for updater in self.updaters for group in updater.optimizer.param_groups]
+        scheduled = [group["lr"] for group in self.updaters[0].optimizer.param_groups]
+        for group, rate in zip(groups, self.latest, strict=True):
+            group["lr"] = rate
+        yield
+        if self.scheduler is None:
+            return
+        for group, rate in zip(groups, scheduled, strict=False):
+            group["lr"] = rate
+        if self.follows_scores:
+            return
+        if self._is_timm:  # It heeds one of these two, by its `t_in_epochs`. Either way, its unit here is a step.
+            self.scheduler.step(step)
+            self.scheduler.step_update(step)
+        else:
+            self.scheduler.step()
+
+    def observe(self, score: float) -> None:
+        """Give the monitored metric to a schedule that depends on it."""
+        if self.scheduler is not None and self.follows_scores:
+            self.scheduler.step(self._step, score) if self._is_timm else self.scheduler.step(score)
+
+    def _rates(self, step: int | None) -> list[Any]:
+        leader = self.updaters[0]
+        if self.scheduler is None:
+            rates = []
+            share = 1 if step is None else self.recipe.schedule(step=step, steps=self.recipe.steps)
+            others = self.updaters
+        else:
+            groups = leader.optimizer.param_groups
+            rates = [group["lr"] * factor for group, factor in zip(groups, leader.factors, strict=True)]
+            share = groups[0]["lr"] / leader.configured[0]["lr"] if leader.configured[0]["lr"] else 0
+            others = self.updaters[1:]
+        for updater in others:
+            pairs = zip(updater.configured, updater.factors, strict=True)
+            rates += [configured["lr"] * factor * share for configured, factor in pairs]
+        return rates
