@@ -15,8 +15,11 @@ defaults:
 
 name: null                  # the folder is outputs/NAME, and a repeat continues it; null: a new folder
 resume: null                # a run folder to continue, with its own config
+branch_from: null           # a run or checkpoint folder to continue in a new folder, with its own config
 stop_at: null               # save and stop after this step, as if interrupted
+max_minutes: null           # save and stop once this launch has taken so long
 stop_on_failure: false      # in a sweep, start no more jobs once one has failed
+average_over: []            # in a sweep, keys to average over as over seeds, such as [data.fold]
 
 seed: 0                     # null or negative: one is drawn and recorded
 determinism: repeatable     # fast, repeatable or exact; see docs/resuming.md
@@ -39,6 +42,7 @@ checkpoint:
   keep: 3                   # the newest so many, beside the best
   keep_every: null          # also save, and keep for good, every so many steps
   minutes: 30               # also save after so long without a save
+  frozen: always            # once: store frozen weights once a run, and leave them out of model.pt
 
 monitor:
   metric: val/loss          # what `best` and sweeps rank by; null for none
@@ -46,16 +50,20 @@ monitor:
   patience: null            # stop after so many evaluations without improvement
 
 clip_norm: null             # the largest gradient norm allowed
+skip_steps: []              # steps whose updates are left out, such as those of a loss spike
+on_nonfinite: fail          # skip: leave out an update whose loss or gradient is not finite
 decay_biases_and_norms: true  # false: no weight decay on parameters of fewer than two dimensions
 ema: null                   # a decay such as 0.999: evaluate and save a moving average of the weights
 
 init_from: null             # a run folder, checkpoint or weights file to start from
 init_skip: []               # keys to leave out of it, such as [head]
 freeze: []                  # modules or parameters not to train, such as [blocks.0,*.bias]
+freeze_until: null          # the last step for which they are frozen; null: for good
 lr_factors: {}              # learning rate factors by module or parameter, such as {head: 10}
 
 device: auto                # auto, cpu, cuda, cuda:N or mps
 precision: fp32             # fp32, bf16 or fp16
+tf32: false                 # on CUDA, multiply float32 matrices in TensorFloat-32, which is faster and coarser
 compile: false              # torch.compile: true for fixed shapes, dynamic for varying ones
 threads: null               # CPU threads for each process; null: torch's choice, or 1 under `exact`
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 
 from scaffold.errors import Failure, Mistake
@@ -30,4 +31,11 @@ def main() -> None:
         sys.exit(importlib.import_module(f"scaffold.commands.{name}").main(sys.argv[2:]))
     except (Mistake, Failure) as error:
         print(error, file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"{error.filename}: {error.strerror}.", file=sys.stderr)
         sys.exit(2)

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
+from scaffold.secrecy import masked
+
 # Exact names only: a pattern such as SLURM_* would also match tokens.
 VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUBLAS_WORKSPACE_CONFIG", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
@@ -41,7 +43,7 @@ def collect_env() -> str:
         **_gpus(),
         "CPU": f"{_cpu()} ({os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()})",
         "Threads": torch.get_num_threads(),
-        "Command": shlex.join(map(without_credentials, sys.orig_argv)),
+        "Command": shlex.join(masked(without_credentials(word)) for word in sys.orig_argv),
         "Commit": (git(source_folder(), "rev-parse", "HEAD") or "none: not in a git commit").strip(),
         **{name: os.environ.get(name) for name in VARIABLES},
     }

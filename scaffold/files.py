@@ -5,7 +5,9 @@ import json
 import math
 import os
 import secrets
+import struct
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -68,23 +70,22 @@ def strict_json(value: Any, indent: int | None = None) -> str:
 
 @contextmanager
 def locked(path: Path, wait: bool = False) -> Iterator[None]:
-    """Hold a lock, or raise BlockingIOError. It ends with this process, and forks do not inherit it."""
-    with path.open("a") as file:
-        try:
-            if sys.platform == "win32":
-                import msvcrt
+    """Hold a lock, or raise BlockingIOError. It ends with this process, and forks do not inherit it.
 
-                msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
-            else:
-                os.lockf(file.fileno(), os.F_LOCK if wait else os.F_TLOCK, 0)
+    It belongs to the open file. A POSIX lock would be lost as soon as the process closed any other handle of it.
+    """
+    with path.open("ab", buffering=0) as file:
+        try:
+            _lock(file.fileno(), wait)
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):  # mounts without locks
                 raise BlockingIOError(f"{path} is locked") from error
+        _lock_files.add(file)
         yield
 
 
 def is_locked(path: Path) -> bool:
-    """Whether another process holds the lock. The holder must not ask: that would release it."""
+    """Whether any process holds the lock."""
     with suppress(OSError), path.open("rb", buffering=0) as file:
         try:
             if sys.platform == "win32":
@@ -94,3 +95,28 @@ def is_locked(path: Path) -> bool:
         except (BlockingIOError, PermissionError):
             return True
     return False
+
+
+def _lock(descriptor: int, wait: bool) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+        return
+    import fcntl
+
+    if sys.platform == "linux":  # Unlike flock, this kind is seen by `lockf`, as flock is on macOS.
+        whole_file = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, whole_file)
+    else:
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _close_lock_files() -> None:
+    for file in _lock_files:
+        file.close()
+
+
+_lock_files: "weakref.WeakSet[Any]" = weakref.WeakSet()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_lock_files)

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from scaffold.torch_adapter import make_strictly_deterministic
+
 
 def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int:
     """Seed every generator and return the seed. None or a negative seed draws one."""
@@ -36,6 +38,11 @@ def set_determinism(mode: str) -> None:
     torch.use_deterministic_algorithms(mode != "fast", warn_only=mode == "repeatable")
     torch.backends.cudnn.deterministic = mode != "fast"
     torch.backends.cudnn.benchmark = mode == "fast"
+    if mode == "repeatable" and torch.version.cuda:
+        # Attention has deterministic kernels, but torch takes them only where it would otherwise fail.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        make_strictly_deterministic("_scaled_dot_product_flash_attention_backward", "CUDA")
+        make_strictly_deterministic("_scaled_dot_product_efficient_attention_backward", "CUDA")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 

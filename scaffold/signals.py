@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-# USR2 is what submitit has Slurm send before a time limit.
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+from scaffold.notebook import in_notebook
+
+# HUP comes when the terminal is closed. USR2 is what submitit has Slurm send before a time limit.
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")
+STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 @dataclass
@@ -29,17 +32,26 @@ class Signals:
 def catching(impatient: bool = True, on_signal: Callable[[int], None] = lambda _: None) -> Iterator[Signals]:
     """Note stop signals instead of dying of them. If `impatient`, a second Ctrl-C exits at once."""
     signals = Signals()
+    terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
 
     def note(number: int, _: object) -> None:
+        for descriptor in terminals:
+            if not os.isatty(descriptor):  # It has been closed, and any `print` would now fail.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         if number not in signals.received:
             signals.received.append(number)
             on_signal(number)
         elif impatient and number == signal.SIGINT:
             for child in multiprocessing.active_children():
                 child.kill()
+            if in_notebook():  # Exiting would cost the user the kernel's variables.
+                raise KeyboardInterrupt
             os._exit(128 + number)
 
-    previous_handlers = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    under_nohup = [
+        number for number in STOP_SIGNALS if number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+    ]
+    previous_handlers = {number: signal.signal(number, note) for number in STOP_SIGNALS if number not in under_nohup}
     try:
         yield signals
     finally:

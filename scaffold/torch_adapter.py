@@ -1,6 +1,9 @@
 """Every private torch API that this package uses, each with the reason why no public one will do."""
 
+import functools
 import importlib
+import os
+import warnings
 from typing import Any
 
 import torch
@@ -48,6 +51,35 @@ def collectives_so_far() -> int:
 def was_made_from_probs(distribution: Distribution) -> bool:
     """Whether a distribution was given `probs` rather than `logits`. Its public attributes offer both."""
     return getattr(distribution, "_param", None) is distribution.probs  # type: ignore[attr-defined]
+
+
+@functools.cache  # The cache also keeps the Library alive, whose kernel would otherwise be removed again.
+def make_strictly_deterministic(operator: str, backend: str) -> torch.library.Library:
+    """Have one of torch's operators run without `warn_only`, a switch that torch has only for all of them at once."""
+    kernel = torch.library.get_kernel(f"aten::{operator}", backend)
+
+    def strictly(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        is_enabled = torch.are_deterministic_algorithms_enabled()
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        torch.use_deterministic_algorithms(is_enabled, warn_only=False)
+        try:
+            return kernel.call_boxed(keys, *args, **kwargs)
+        finally:
+            torch.use_deterministic_algorithms(is_enabled, warn_only=warn_only)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # It warns that a kernel is being replaced.
+        library.impl(operator, strictly, backend, with_keyset=True)
+    return library
+
+
+def fork_breaks_cuda() -> bool:
+    """Whether this process has touched CUDA, so that a fork of it cannot. Only such a fork can tell."""
+    if not torch.version.cuda:
+        return False
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] != 0
+    os._exit(torch.cuda._is_in_bad_fork())
 
 
 def preload_compiler() -> None:

@@ -10,4 +10,5 @@ hydra:
     signal_delay_s: 120   # how long before the limit a job saves and is requeued
     max_num_timeout: 20   # how often that may happen
     tasks_per_node: 1     # ranks on each node
-    gpus_per_node: null   # one for each rank
+    # One for each rank, unless device=cpu or the partition has none.
+    gpus_per_node: ${gpus_to_ask_for:${device},${.partition},${.tasks_per_node},${distributed.nproc}}

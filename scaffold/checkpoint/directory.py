@@ -1,17 +1,14 @@
-"""A run's `checkpoints` folder: which steps it has, which are sound, and where `latest` and `best` point."""
+"""A run's `checkpoints` folder: which steps it has, and where `latest` and `best` point."""
 
-import logging
 import re
 import secrets
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from scaffold.checkpoint.manifest import Damaged, check_files
 from scaffold.errors import Mistake, listed
 from scaffold.files import symlink, sync, write_text
 
-log = logging.getLogger(__name__)
 KEEP = "keep"  # A checkpoint that holds a file of this name is never pruned.
 
 
@@ -48,25 +45,9 @@ class CheckpointDirectory:
             raise Mistake(f"{self.folder.parent} has no checkpoint {name}; it has steps {present}.")
         return self.path(int(number))
 
-    def fall_back_to_sound(self) -> int:
-        """The newest step whose checkpoint is sound, or 0 if none was saved. Newer ones are renamed `damaged_…`.
-
-        The folders' names decide, so a copy that has lost its links still resumes.
-        """
-        damaged: dict[int, Damaged] = {}
-        for step in reversed(self.steps()):
-            try:
-                check_files(self.path(step))
-            except Damaged as error:
-                damaged[step] = error
-                continue
-            for damaged_step, cause in damaged.items():
-                log.warning("%s It is set aside, and the run goes on from step %d.", cause, step)
-                self.path(damaged_step).rename(self.folder / f"damaged_{damaged_step:08d}_{secrets.token_hex(2)}")
-            return step
-        if damaged:  # They keep their names, so that the next launch is refused too instead of starting over.
-            raise Mistake(f"No checkpoint is sound: {damaged[max(damaged)]} To start over, choose another name.")
-        return 0
+    def set_aside(self, step: int) -> None:
+        """Rename a damaged checkpoint, so that it no longer counts but is not lost."""
+        self.path(step).rename(self.folder / f"damaged_{step:08d}_{secrets.token_hex(2)}")
 
     def commit(self, step: int) -> None:
         """Make a fully written checkpoint count, with one atomic rename."""

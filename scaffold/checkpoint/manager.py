@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from scaffold.checkpoint import storage
 from scaffold.checkpoint.async_writer import AsyncWriter
 from scaffold.checkpoint.directory import KEEP, CheckpointDirectory
-from scaffold.checkpoint.manifest import Damaged, check_files
+from scaffold.checkpoint.frozen import FrozenWeights
+from scaffold.checkpoint.soundness import damage_of
 from scaffold.distributed import is_main
-from scaffold.distributed.collectives import broadcast_object
-from scaffold.distributed.parallel import device_mesh, local_part
+from scaffold.distributed.collectives import broadcast_state
+from scaffold.distributed.parallel import local_part
 from scaffold.errors import Failure
 from scaffold.training import Step, Task
 
@@ -39,7 +40,13 @@ class CheckpointManager:
     """Saves and reads a run's checkpoints. Every rank makes the same calls; only rank 0 commits and prunes."""
 
     def __init__(
-        self, directory: CheckpointDirectory, task: Task, keep: int, keep_every: int | None, timeout: float
+        self,
+        directory: CheckpointDirectory,
+        task: Task,
+        keep: int,
+        keep_every: int | None,
+        timeout: float,
+        frozen_once: bool = False,
     ) -> None:
         self.directory = directory
         self.task = task
@@ -48,6 +55,9 @@ class CheckpointManager:
         self.writer = AsyncWriter()
         self.saved_step = 0  # the newest step that is saved, or being saved
         self._retained = directory.steps()  # what pruning looks at; milestones drop out, so they do not slow it
+        self._frozen = FrozenWeights(task) if frozen_once and not task.recipe.parallel.sharded else None
+        if frozen_once and task.recipe.parallel.sharded:
+            log.warning("checkpoint.frozen=once has no effect under FSDP: each checkpoint holds all weights.")
         self._shard_group = None
         if task.recipe.parallel.sharded:  # The thread's collectives must not cross those of the next steps.
             self._shard_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
@@ -58,6 +68,9 @@ class CheckpointManager:
 
     def save(self, state: dict[str, Any], request: SaveRequest) -> None:
         """Copy `state`, and return while the copy is written."""
+        if is_main() and self._frozen:
+            self.writer.wait()  # The last save has the file to link to.
+            state = self._frozen.set_apart(state, previous=self.directory.path(self.saved_step))
         if is_main() or self._shard_group is not None:
             self.writer.submit(functools.partial(self._write, request, self._weight_names()), state)
         self.saved_step = request.step
@@ -65,19 +78,21 @@ class CheckpointManager:
     def read(self, step: int) -> dict[str, Any]:
         """A checkpoint's state, on every rank."""
         if self._shard_group is not None:
-            return storage.read(self.directory.path(step), device_mesh(self.task.recipe.device))
+            return storage.read(self.directory.path(step), self.task.recipe.parallel.mesh(self.task.recipe.device))
         # Only rank 0 reads, so that the ranks need no shared disk.
-        return broadcast_object(storage.read(self.directory.path(step)) if is_main() else None)
+        return broadcast_state(storage.read(self.directory.path(step)) if is_main() else None)
+
+    def continue_from(self, step: int, state: dict[str, Any]) -> None:
+        """Note that this checkpoint has been restored, so the next save follows it."""
+        self.saved_step = step
+        if self._frozen:
+            self._frozen.digests = state.get("frozen", {})
 
     def is_sound(self, step: int) -> bool:
         """Whether a step's checkpoint still matches its checksums. If not, this warns."""
-        try:
-            if is_main():
-                check_files(self.directory.path(step))
-        except Damaged as error:
-            log.warning("The weights of step %d are lost, so they cannot be scored: %s", step, error)
-            return broadcast_object(False)
-        return broadcast_object(True)
+        if damage := damage_of(self.directory.path(step), shared_disk=self._shard_group is not None):
+            log.warning("The weights of step %d are lost, so they cannot be scored: %s", step, damage)
+        return damage is None
 
     def prune(self, newest_step: int, best_step: int | None) -> None:
         """Delete all checkpoints but the newest `keep`, the best and the milestones. Rank 0 alone calls it."""
@@ -92,7 +107,7 @@ class CheckpointManager:
         self.writer.wait()
         if is_main():
             for step in set(self.directory.steps()).intersection(steps):
-                storage.add_plain_weights(self.directory.path(step))
+                storage.add_plain_weights(self.directory.path(step), in_pieces=self.task.recipe.parallel.meta_init)
 
     def close(self) -> None:
         """End the background thread. A sharded save is not waited for: after an error, other ranks may never join."""
@@ -101,6 +116,8 @@ class CheckpointManager:
     def _write(self, request: SaveRequest, weight_names: dict[str, set[str]], state: dict[str, Any]) -> None:
         """The background thread's part. In this order, a kill at any point leaves a folder that resumes."""
         step = request.step
+        if self.task.recipe.device.type == "cuda":  # Each thread has its own current device, which begins as GPU 0.
+            torch.cuda.set_device(self.task.recipe.device)
         _check_finite(state["task"], weight_names, step)
         staging = self.directory.staging_path(step)
         try:

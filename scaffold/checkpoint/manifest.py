@@ -1,6 +1,7 @@
 """`checkpoint.json`, which gives a checkpoint's format and the checksum of each file. It needs no torch."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 from scaffold.errors import Mistake
@@ -38,10 +39,11 @@ def read_checksums(folder: Path) -> dict[str, str]:
     return checksums
 
 
-def check_files(folder: Path) -> None:
-    """Raise `Damaged` unless each file of a checkpoint matches its checksum."""
-    for name, expected in read_checksums(folder).items():
+def check_files(folder: Path, select: Callable[[list[str]], list[str]] = list) -> None:
+    """Raise `Damaged` unless each file of a checkpoint, or each that `select` picks, matches its checksum."""
+    checksums = read_checksums(folder)
+    for name in select(sorted(checksums)):
         if not (folder / name).is_file():
             raise Damaged(f"{folder} is damaged: {name} is missing.")
-        if checksum(folder / name) != expected:
+        if checksum(folder / name) != checksums[name]:
             raise Damaged(f"{folder} is damaged: {name} does not match its checksum.")

@@ -9,6 +9,7 @@ from scaffold.reports.records import Record
 from scaffold.reports.summary import run_or_best_job
 from scaffold.reports.table import cell, to_table
 from scaffold.runs.drift import Code, changed_files, load_code, package_changes
+from scaffold.secrecy import masked_value
 
 
 def main(arguments: list[str]) -> int:
@@ -58,5 +59,8 @@ def _code_diff(a: Code, b: Code) -> str:
 
 
 def _differing_values(a: dict[str, Any], b: dict[str, Any]) -> str:
-    rows = [{"key": key, "A": repr(a.get(key)), "B": repr(b.get(key))} for key in a | b if a.get(key) != b.get(key)]
+    keys = [key for key in a | b if a.get(key) != b.get(key)]
+    rows = [
+        {"key": key, "A": repr(masked_value(key, a.get(key))), "B": repr(masked_value(key, b.get(key)))} for key in keys
+    ]
     return to_table(rows) if rows else ""

@@ -10,6 +10,7 @@ import torch
 from scaffold.errors import Mistake
 from scaffold.files import replacing, strict_json
 from scaffold.launch.compose import Composer, as_job
+from scaffold.launch.naming import path_override
 from scaffold.nested import map_leaves, to_device, to_tensor
 from scaffold.reports.summary import run_or_best_job
 from scaffold.reports.table import to_table
@@ -30,8 +31,7 @@ def main(arguments: list[str]) -> int:
 
     run = run_or_best_job(args.folder)
     composer = Composer()
-    overrides = composer.start_from(run, args.overrides)
-    config = as_job(composer.compose(overrides), run.path)
+    config = as_job(composer.compose([*args.overrides, path_override("resume", run.path)]), run.path)
     splits = [args.split] if args.split else ["val", "test"]
     step, evaluations = score(run, config, composer.own_keys, args.checkpoint, splits)
     if not evaluations:

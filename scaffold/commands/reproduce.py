@@ -19,10 +19,11 @@ from scaffold.formats import read_record
 from scaffold.launch.naming import path_override
 from scaffold.nested.tree import leaves, spell
 from scaffold.reports.summary import run_or_best_job
-from scaffold.runs.drift import load_code, package_changes
+from scaffold.runs.drift import LEFT_OUT, load_code, package_changes
 from scaffold.runs.folder import RunFolder
 from scaffold.runs.provenance import repository_root
 from scaffold.runs.stopping import PAUSED
+from scaffold.runs.stored import read_checked, read_checkpoint
 
 MACHINE_ROWS = ("Platform", "Python", "CPU", "GPU", "CUDA", "cuDNN", "Threads", "ATEN")  # of env.txt
 
@@ -41,15 +42,13 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("folder")
     run = run_or_best_job(parser.parse_args(arguments).folder)
 
-    expected = storage.read(run.checkpoint("latest"))  # Read it now, because a run that is still going may prune it.
+    expected = read_checkpoint(run, "latest", read_checked)  # now, because a run that is still going may prune it
     last_step = expected["progress"]["step"]
+    stretches = _stretches(run.status_or_recovered().get("launches", []), last_step)
+    if not stretches:
+        raise Mistake(f"{run.path / 'status.json'} has no launch that saved step {last_step}.")
     with tempfile.TemporaryDirectory(prefix="reproduce-") as scratch:
-        rerun = RunFolder(Path(scratch, "run"))
-        rerun.path.mkdir()
-        for stretch in _stretches(run.status()["launches"], last_step):
-            first_step = stretch.launch["step"] + 1
-            print(f"Rerunning steps {first_step} to {stretch.last_step}, as in launch {stretch.number}.", flush=True)
-            _rerun_stretch(run, stretch, rerun)
+        rerun = _rerun(run, stretches, Path(scratch))
         difference = _first_logged_difference(run, rerun) or _state_difference(expected["task"], last_step, rerun)
         if difference is None:
             print(f"bit-identical: the weights, optimizer state and logged values, through step {last_step}.")
@@ -70,9 +69,30 @@ def _stretches(launches: list[dict[str, Any]], last_step: int) -> list[Stretch]:
     return stretches[::-1]
 
 
-def _rerun_stretch(run: RunFolder, stretch: Stretch, rerun: RunFolder) -> None:
+def _rerun(run: RunFolder, stretches: list[Stretch], scratch: Path) -> RunFolder:
+    """Rerun each stretch. Where the run branched off from a parent, so does the rerun, into a new folder."""
+    reruns: dict[Any, RunFolder] = {}  # by the value that `branch_from` had
+    for stretch in stretches:
+        print(
+            f"Rerunning steps {stretch.launch['step'] + 1} to {stretch.last_step}, as in launch {stretch.number}.",
+            flush=True,
+        )
+        run.whole_config(stretch.number)
+        # The recorded code may be older than the schema, so it gets its config as stored, with no newer key added.
+        config = read_record(run.launch(stretch.number) / "config.yaml")
+        rerun = reruns.setdefault(config.get("branch_from"), RunFolder(scratch / f"run{len(reruns)}"))
+        rerun.path.mkdir(exist_ok=True)
+        if len(reruns) > 1:
+            config["branch_from"] = str(list(reruns.values())[-2].path)
+        _rerun_stretch(run, stretch, config, rerun)
+    return rerun
+
+
+def _rerun_stretch(run: RunFolder, stretch: Stretch, config: dict[str, Any], rerun: RunFolder) -> None:
     code_folder = run.path / stretch.launch["code"]
     source = read_record(code_folder / "source.json")
+    if not all(isinstance(source.get(name), str) for name in ("cwd", "project")):
+        raise Mistake(f"{code_folder / 'source.json'} is missing or damaged.")
     tree = rerun.path.parent / f"code{stretch.number}"
     _rebuild_code(code_folder, source, tree)
 
@@ -84,8 +104,6 @@ def _rerun_stretch(run: RunFolder, stretch: Stretch, rerun: RunFolder) -> None:
         moved = tree / original.relative_to(source["root"])
         return moved if moved.exists() else original
 
-    # The recorded code may be older than the schema, so it gets its config as stored, with no newer key added.
-    config = read_record(run.launch(stretch.number) / "config.yaml")
     config["distributed"]["nproc"] = stretch.launch["processes"]
     config["threads"] = stretch.launch["threads"]
     config["writers"] = {"local": {"_target_": "scaffold.writers.LocalWriter"}}  # No tracker hears of the rerun.
@@ -99,11 +117,14 @@ def _rerun_stretch(run: RunFolder, stretch: Stretch, rerun: RunFolder) -> None:
         script = tree / "outside" / script.name
     is_installed = project.name == "scaffold" and not (project / "pyproject.toml").exists()
     program = ["-P", "-m", "scaffold", "train"] if is_installed and script.parent == project else [str(script)]
-    import_paths = [str(tree / "outside"), *run.status().get("import_paths", [])]
+    import_paths = [str(tree / "outside"), *run.status_or_recovered().get("import_paths", [])]
     import_paths += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     rebuilt_paths = [str(in_tree(path)) for path in ([] if is_installed else [source["project"]]) + import_paths]
+    overrides = [path_override("resume", rerun.path), f"stop_at={stretch.last_step}"]
+    if run.status().get("chdir"):
+        overrides.append("hydra.job.chdir=true")
     done = subprocess.run(
-        [sys.executable, *program, path_override("resume", rerun.path), f"stop_at={stretch.last_step}"],
+        [sys.executable, *program, *overrides],
         cwd=source["cwd"] if Path(source["cwd"]).is_dir() else None,  # Relative data paths lead from there.
         env=os.environ
         | {"PYTHONPATH": os.pathsep.join(rebuilt_paths + import_paths)},  # Ignored modules are only there.
@@ -119,7 +140,7 @@ def _rebuild_code(code_folder: Path, source: dict[str, Any], tree: Path) -> None
     if "root" not in source:
         raise Mistake("This run was not made in a git repository, so its code was not recorded.")
     tree.mkdir()
-    if source["commit"]:
+    if source.get("commit"):
         commands = [
             ("clone", "--shared", "--no-checkout", str(_repository_with_commit(source)), "."),
             ("checkout", "--detach", source["commit"]),
@@ -128,10 +149,16 @@ def _rebuild_code(code_folder: Path, source: dict[str, Any], tree: Path) -> None
             commands.append(("apply", "--whitespace=nowarn", str(code_folder / "diff.patch")))
         for command in commands:
             if git(tree, *command) is None:
-                raise Failure(f"Could not rebuild the recorded code: `git {command[0]}` failed.")
+                raise Failure(f"Could not rebuild the code from source.json and diff.patch in {code_folder}.")
     for name, destination in (("untracked", tree), ("outside", tree / "outside")):
         if (code_folder / name).exists():
             shutil.copytree(code_folder / name, destination, dirs_exist_ok=True)
+    for name, reason in read_record(code_folder / LEFT_OUT).items():
+        today = Path(source["root"], name)
+        if today.is_file() and not Path(name).is_absolute() and ".." not in Path(name).parts:
+            print(f"{name} was not recorded, since it {reason}; today's file is used.")
+            (tree / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(today, tree / name)
 
 
 def _repository_with_commit(source: dict[str, Any]) -> Path:
@@ -139,7 +166,7 @@ def _repository_with_commit(source: dict[str, Any]) -> Path:
         root = repository_root(folder)
         if root is not None and git(root, "cat-file", "-e", source["commit"]) is not None:
             return root
-    origin = source["remote"] or "its author"
+    origin = source.get("remote") or "its author"
     raise Mistake(f"Commit {source['commit']} is not in this repository; fetch it from {origin}.")
 
 
@@ -179,5 +206,5 @@ def _environment_drift(run: RunFolder, rerun: RunFolder) -> list[str]:
 
 
 def _machine_rows(run: RunFolder) -> set[str]:
-    rows = (run.path / "env.txt").read_text(encoding="utf-8").splitlines()
+    rows = (run.path / "env.txt").read_text(encoding="utf-8", errors="replace").splitlines()
     return {" ".join(row.split()) for row in rows if row.startswith(MACHINE_ROWS)}

@@ -9,6 +9,7 @@ from scaffold.errors import Mistake, listed, nearest
 from scaffold.files import strict_json
 from scaffold.reports.records import Record, differing_keys, find_runs
 from scaffold.reports.table import columns, to_csv, to_table
+from scaffold.secrecy import masked_value
 
 
 def main(arguments: list[str]) -> int:
@@ -40,7 +41,7 @@ def _row(record: Record, keys: list[str]) -> dict[str, Any]:
     row: dict[str, Any] = {"run": str(record.folder.path), "status": record.status, "step": record.step}
     if record.failed_verification:
         row["verified"] = False
-    row |= {key: record.config.get(key) for key in keys}
+    row |= {key: masked_value(key, record.config.get(key)) for key in keys}
     row |= record.results()
     if record.error:
         row["error"] = record.error

@@ -1,5 +1,6 @@
 """Whether two configs are the same run, and which of their differences a resume can take."""
 
+import math
 from inspect import Parameter
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.check import OwnKeys
 from scaffold.config.dotted import fill_missing, flatten
-from scaffold.config.lengths import with_stand_in_lengths
-from scaffold.config.schema import FREE, KEYS, LAUNCH_ONLY, UNLESS_SCHEDULER, WITH_RESUME, on_resume
+from scaffold.config.lengths import resolve_lengths, with_stand_in_lengths
+from scaffold.config.schema import FREE, FREE_IN_A_BRANCH, KEYS, LAUNCH_ONLY, UNLESS_SCHEDULER, WITH_RESUME, on_resume
 from scaffold.config.targets import argument_defaults
 from scaffold.config.values import as_written
 from scaffold.errors import Mistake, listed
+from scaffold.patterns import matches_any
+from scaffold.secrecy import masked_value
 from scaffold.training.recipe import is_scheduler
 
 Changes = dict[str, list[Any]]  # [old value, new value] by dotted key
@@ -34,10 +37,17 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> Changes:
 
 def describe(changes: Changes) -> str:
     """Such as "optimizer.lr (0.02 -> 0.5), steps (10 -> 20)"."""
-    return listed(f"{key} ({old} -> {new})" for key, (old, new) in changes.items())
+    return listed(f"{key} ({old} -> {new})" for key, (old, new) in masked_changes(changes).items())
 
 
-def accepted_changes(stored: dict[str, Any], config: DictConfig, own_keys: OwnKeys, folder: Path) -> Changes:
+def masked_changes(changes: Changes) -> Changes:
+    """The changes as they may be shown."""
+    return {key: [masked_value(key, value) for value in pair] for key, pair in changes.items()}
+
+
+def accepted_changes(
+    stored: dict[str, Any], config: DictConfig, own_keys: OwnKeys, folder: Path, starts_branch: bool = False
+) -> Changes:
     """How `config` differs from that of the run in `folder`, or a Mistake if that run cannot go on with it."""
     stored = fill_missing(stored, own_keys.defaults)
     changes = differences(stored, as_stored(config))
@@ -46,14 +56,18 @@ def accepted_changes(stored: dict[str, Any], config: DictConfig, own_keys: OwnKe
     if changes:
         changes |= _changed_through_interpolations(stored, config, changes)
     allowed = {FREE}
-    if config.resume is not None:
+    if config.resume is not None or starts_branch:
         allowed.add(WITH_RESUME)
         schedules = (stored["schedule"]["_target_"], config.schedule._target_)
-        if not any(is_scheduler(get_object(schedule)) for schedule in schedules):
+        if starts_branch or not any(is_scheduler(get_object(schedule)) for schedule in schedules):
             allowed.add(UNLESS_SCHEDULER)
     refused = {key: pair for key, pair in changes.items() if on_resume(key) not in allowed}
-    if refused and config.resume is not None:
-        raise Mistake(f"A resume cannot change {describe(refused)}. Start a new run with init_from=.")
+    if starts_branch:
+        refused = {key: pair for key, pair in refused.items() if not matches_any(key, FREE_IN_A_BRANCH)}
+    if refused and (config.resume is not None or starts_branch):
+        is_schedule = all(on_resume(key) is UNLESS_SCHEDULER for key in refused)
+        advice = f"Start a new run with {'branch_from' if is_schedule else 'init_from'}=."
+        raise Mistake(f"A {'branch' if starts_branch else 'resume'} cannot change {describe(refused)}. {advice}")
     if refused:
         raise Mistake(
             f"{folder} holds a different run: {describe(refused)}. "
@@ -67,6 +81,24 @@ def accepted_changes(stored: dict[str, Any], config: DictConfig, own_keys: OwnKe
 def asks_for_more(changes: Changes) -> bool:
     """Whether these changes give a finished run anything more to do."""
     return any(on_resume(key) is not FREE for key in changes)
+
+
+def check_past_steps(earlier: dict[str, Any], config: DictConfig, done: int, samples_per_epoch: int | None) -> None:
+    """Refuse a `skip_steps` or `freeze_until` that says of the steps done so far what was not so."""
+    old = OmegaConf.create(earlier)
+    resolve_lengths(old, samples_per_epoch)
+    steps = set(old.skip_steps) ^ set(config.skip_steps)
+    if min(steps, default=math.inf) <= done:
+        key, step = "skip_steps", min(steps)
+    elif old.freeze_until != config.freeze_until:
+        key, step = "freeze_until", 1 + min(end for end in (old.freeze_until, config.freeze_until) if end is not None)
+    else:
+        return
+    if step <= done:
+        raise Mistake(
+            f"This {key} would change step {step}, but the run is at step {done}. "
+            f"Go back with branch_from= and a checkpoint from before step {step}."
+        )
 
 
 def _without_new_arguments(changes: Changes, stored: dict[str, Any], config: DictConfig) -> Changes:

@@ -9,7 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from scaffold.config.dotted import flatten
 from scaffold.config.lengths import with_stand_in_lengths
-from scaffold.config.schema import ARGUMENT_TYPES, BUILT, KEYS
+from scaffold.config.schema import ARGUMENT_TYPES, BUILT, DEFAULTS, KEYS
 from scaffold.config.targets import check_targets
 from scaffold.config.values import as_written, convert
 from scaffold.errors import Mistake, listed, nearest
@@ -30,7 +30,8 @@ class OwnKeys:
 def checked(config: DictConfig, own_keys: OwnKeys, processes: int) -> DictConfig:
     """A copy of `config` with each value in its plain form, or else a Mistake."""
     tree = as_written(config)
-    _check_sections(tree)
+    check_sections(tree)
+    _check_targets_are_named(tree)
     _check_key_names(tree, own_keys)
     stand_in = with_stand_in_lengths(config)
     _check_resolvable(stand_in, tree)
@@ -40,6 +41,24 @@ def checked(config: DictConfig, own_keys: OwnKeys, processes: int) -> DictConfig
     config = copy.deepcopy(config)
     _take_conversions(config, stand_in, converted)
     return config
+
+
+def check_sections(tree: dict[str, Any], may_lack_groups: bool = False) -> None:
+    """Raise a Mistake if a config lacks a section or a key, as after `~data`. A sweep's jobs may choose the groups."""
+    for preset in PRESETS:
+        if isinstance(tree.get(preset), dict):
+            raise Mistake(f"The {preset} file needs `# @package _global_` as its first line.")
+    if absent := [section for section in BUILT if not isinstance(tree.get(section), dict) and not may_lack_groups]:
+        raise Mistake(f"The config has no {listed(absent)}; choose each, or start from a copy of conf/config.yaml.")
+    for key, default in DEFAULTS.items():
+        inner = default if isinstance(default, dict) and isinstance(tree.get(key), dict) else {}
+        if deleted := [key] if key not in tree else [f"{key}.{name}" for name in inner if name not in tree[key]]:
+            raise Mistake(f"The config has no {listed(deleted)}. A key of the library cannot be deleted with ~.")
+
+
+def as_one_process(config: DictConfig) -> None:
+    """Lay the model out for a single process, whatever the config says, in place."""
+    config.distributed.merge_with({"strategy": "ddp", "shard_size": None, "meta_init": False})
 
 
 def convert_values(config: DictConfig) -> None:
@@ -64,12 +83,7 @@ def _take_conversions(config: DictConfig, stand_in: DictConfig, converted: DictC
             config[name] = value
 
 
-def _check_sections(tree: dict[str, Any]) -> None:
-    for preset in PRESETS:
-        if isinstance(tree.get(preset), dict):
-            raise Mistake(f"The {preset} file needs `# @package _global_` as its first line.")
-    if absent := [section for section in BUILT if tree.get(section) is None]:
-        raise Mistake(f"The config has no {listed(absent)}; choose each, or start from a copy of conf/config.yaml.")
+def _check_targets_are_named(tree: dict[str, Any]) -> None:
     if "_target_" in tree["writers"]:
         raise Mistake("A writer's YAML file nests its keys under a name, as conf/writers/local.yaml does.")
     nodes = {section: tree[section] for section in ("task", "model", "optimizer", "schedule")}
@@ -105,7 +119,14 @@ def _check_combinations(config: DictConfig, processes: int) -> None:
         raise Mistake("Both steps and epochs are null; set one.")
     if config.monitor.patience and not config.monitor.metric:
         raise Mistake("monitor.patience needs a monitor.metric to wait on.")
+    if config.freeze_until is not None and not config.freeze:
+        raise Mistake("freeze_until needs freeze=[…], the modules or parameters that it is to unfreeze.")
     deal(config.batch.size, config.batch.micro, processes, whole_micros=config.determinism == "exact")
+    for key in ("shard_size", "meta_init"):
+        if config.distributed[key] and config.distributed.strategy != "fsdp":
+            raise Mistake(f"distributed.{key} needs distributed=fsdp.")
+    if processes % (config.distributed.shard_size or 1):
+        raise Mistake(f"distributed.shard_size={config.distributed.shard_size} must divide the {processes} processes.")
     if config.determinism != "exact":
         return
     if config.distributed.strategy == "fsdp" or config.distributed.sync_batchnorm:

@@ -23,6 +23,7 @@ from scaffold.config.types import (
     Text,
     Type,
 )
+from scaffold.patterns import matches_any
 
 
 class OnResume(Enum):
@@ -48,7 +49,9 @@ class Key:
 
 
 COUNT = Integer(least=1)
-STEPS = Steps(OrNull(COUNT))
+SAMPLES = Integer(least=1, most=10**7)
+MOST_PER_MACHINE = 1024  # threads, workers or processes
+STEPS = Steps(OrNull(Integer(least=1, most=10**12)))
 POSITIVE = Number(above=0)
 NOT_NEGATIVE = Number(least=0)
 NAMES = ListOf(Text(), example="[head]")
@@ -56,48 +59,58 @@ NAMES = ListOf(Text(), example="[head]")
 KEYS = {
     "name": Key(FolderName(), None, FREE),
     "resume": Key(FolderName(), None, LAUNCH_ONLY),
+    "branch_from": Key(FolderName(), None, FIXED),
     "stop_at": Key(STEPS, None, LAUNCH_ONLY),
+    "max_minutes": Key(OrNull(POSITIVE), None, LAUNCH_ONLY),
     "stop_on_failure": Key(Flag(), False, FREE),
+    "average_over": Key(ListOf(Text(), example="[data.fold]"), [], FREE),
     "seed": Key(OrNull(Integer()), 0, FIXED),
     "determinism": Key(Choice("fast", "repeatable", "exact"), "repeatable", WITH_RESUME),
     "steps": Key(STEPS, None, WITH_RESUME),
-    "epochs": Key(OrNull(POSITIVE), 30, WITH_RESUME),
-    "batch.size": Key(COUNT, 60, FIXED),
-    "batch.micro": Key(OrNull(COUNT), None, WITH_RESUME),
-    "batch.eval": Key(OrNull(COUNT), None, WITH_RESUME),
-    "batch.workers": Key(Integer(least=0), 0, FREE),
+    "epochs": Key(OrNull(Number(above=0, below=10**12)), 30, WITH_RESUME),
+    "batch.size": Key(SAMPLES, 60, FIXED),
+    "batch.micro": Key(OrNull(SAMPLES), None, WITH_RESUME),
+    "batch.eval": Key(OrNull(SAMPLES), None, WITH_RESUME),
+    "batch.workers": Key(Integer(least=0, most=MOST_PER_MACHINE), 0, FREE),
     "every.log": Key(STEPS, 10, FREE),
     "every.eval": Key(STEPS, 100, FREE),
     "every.save": Key(STEPS, 200, FREE),
     "checkpoint.keep": Key(COUNT, 3, FREE),
     "checkpoint.keep_every": Key(STEPS, None, FREE),
     "checkpoint.minutes": Key(OrNull(POSITIVE), 30, FREE),
+    "checkpoint.frozen": Key(Choice("always", "once"), "always", FREE),
     "monitor.metric": Key(OrNull(Text()), "val/loss", FIXED),
     "monitor.mode": Key(Choice("min", "max"), "min", FIXED),
     "monitor.patience": Key(OrNull(COUNT), None, WITH_RESUME),
     "clip_norm": Key(OrNull(POSITIVE), None, WITH_RESUME),
+    "skip_steps": Key(Steps(ListOf(COUNT, example="[120,121]")), [], WITH_RESUME),
+    "on_nonfinite": Key(Choice("fail", "skip"), "fail", WITH_RESUME),
     "decay_biases_and_norms": Key(Flag(), True, FIXED),
     "ema": Key(OrNull(Number(above=0, below=1)), None, FIXED),
     "init_from": Key(OrNull(Text()), None, FIXED),
     "init_skip": Key(NAMES, [], FIXED),
     "freeze": Key(NAMES, [], FIXED),
+    "freeze_until": Key(Steps(OrNull(Integer(least=0))), None, WITH_RESUME),
     "lr_factors": Key(DictOf(NOT_NEGATIVE, example="{head:10}"), {}, FIXED),
     "device": Key(Pattern(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, cuda, cuda:N or mps"), "auto", WITH_RESUME),
     "precision": Key(Choice("fp32", "bf16", "fp16"), "fp32", FIXED),
+    "tf32": Key(Flag(), False, WITH_RESUME),
     "compile": Key(Choice(False, True, "dynamic"), False, WITH_RESUME),
-    "threads": Key(OrNull(COUNT), None, WITH_RESUME),
+    "threads": Key(OrNull(Integer(least=1, most=MOST_PER_MACHINE)), None, WITH_RESUME),
     "diagnose.overfit": Key(Flag(), False, FIXED),
     "diagnose.eval_batches": Key(OrNull(COUNT), None, WITH_RESUME),
     "diagnose.anomaly": Key(Flag(), False, FREE),
     "diagnose.profile": Key(Flag(), False, FREE),
     # These have their commented lines in conf/distributed/ddp.yaml.
     "distributed.strategy": Key(Choice("ddp", "fsdp"), "ddp", FREE),
-    "distributed.nproc": Key(COUNT, 1, FREE),
-    "distributed.timeout": Key(POSITIVE, 1800, FREE),
+    "distributed.nproc": Key(Integer(least=1, most=MOST_PER_MACHINE), 1, FREE),
+    "distributed.timeout": Key(Number(above=0, below=10**9), 1800, FREE),
     "distributed.unused_parameters": Key(Flag(), False, FREE),
     "distributed.sync_batchnorm": Key(Flag(), False, FIXED),
     "distributed.blocks": Key(NAMES, [], FREE),
     "distributed.activation_checkpointing": Key(Flag(), False, FREE),
+    "distributed.shard_size": Key(OrNull(COUNT), None, FREE),
+    "distributed.meta_init": Key(Flag(), False, FREE),
 }
 
 # The keys in these sections are the arguments of a `_target_`, whose signature says which there are.
@@ -108,6 +121,7 @@ ARGUMENT_TYPES: dict[str, Type] = {
     "optimizer.lr": NOT_NEGATIVE,
     "optimizer.weight_decay": NOT_NEGATIVE,
     "schedule.warmup": Steps(Integer(least=0)),
+    "schedule.decay": Steps(NOT_NEGATIVE),
     "schedule.every": Steps(COUNT),
     "schedule.floor": NOT_NEGATIVE,
 }
@@ -126,6 +140,11 @@ SECTION_POLICIES = {
     "optimizer.eps": UNLESS_SCHEDULER,
 }
 
+# A branch may change what a resume may, even under a scheduler, and these keys too.
+FREE_IN_A_BRANCH = ("branch_from", "monitor")
+# These are not FREE, but alter no step.
+EVALUATION_KEYS = ("batch.eval", "diagnose.eval_batches", "monitor", "branch_from")
+
 DEFAULTS = unflatten({name: key.default for name, key in KEYS.items()})
 
 
@@ -138,6 +157,16 @@ def on_resume(name: str) -> OnResume:
             return SECTION_POLICIES[name]
         name = name.rpartition(".")[0]
     return FIXED
+
+
+def alters_steps(name: str) -> bool:
+    """Whether a step may come out differently when this dotted key changes."""
+    return on_resume(name) not in (FREE, LAUNCH_ONLY) and not matches_any(name, EVALUATION_KEYS)
+
+
+def alters_scores(name: str) -> bool:
+    """Whether scores from before a change of this dotted key may not be comparable with those after it."""
+    return on_resume(name) not in (FREE, LAUNCH_ONLY) and name != "branch_from"
 
 
 def with_defaults(config: dict[str, Any]) -> dict[str, Any]:

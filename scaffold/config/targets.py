@@ -17,16 +17,8 @@ from scaffold.config.values import convert
 from scaffold.errors import Mistake, listed, nearest
 
 EXTRAS = ("wandb", "mlflow")  # packages that an extra of the same name installs
-SUPPLIED = (
-    "model",
-    "model_or_params",
-    "recipe",
-    "params",
-    "optimizer",
-    "step",
-    "steps",
-    "save_dir",
-)  # arguments that the library passes
+# The arguments that the library passes.
+SUPPLIED = ("model", "model_or_params", "recipe", "params", "optimizer", "step", "steps", "save_dir")
 ANNOTATION_TYPES: dict[str, Type] = {"int": Integer(), "float": Number(), "bool": Flag()}
 
 # Hydra 1.4 warns of each target that is not on a list of allowed ones. Here a config may name any of the user's code.

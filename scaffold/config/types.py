@@ -18,14 +18,17 @@ class Integer:
     """A whole number, which may be written as 1e4."""
 
     least: int | None = None
+    most: int | None = None
 
     def __str__(self) -> str:
-        return "a whole number" if self.least is None else f"a whole number, at least {self.least}"
+        bounds = {", at least": self.least, " and at most": self.most}
+        return "a whole number" + "".join(f"{words} {bound:,}" for words, bound in bounds.items() if bound is not None)
 
     def parse(self, value: Any) -> int:
         """An int."""
         number = _number(value)
-        if number % 1 != 0 or (self.least is not None and number < self.least):
+        is_too_large = self.most is not None and number > self.most
+        if number % 1 != 0 or is_too_large or (self.least is not None and number < self.least):
             raise ValueError(value)
         return int(number)
 

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from scaffold.distributed.world import is_main, world_size
-from scaffold.nested import detach, gather, to_device
-from scaffold.nested.tree import leaves
+from scaffold.distributed.world import is_main, rank, world_size
+from scaffold.nested import detach, gather, map_leaves, to_device
+from scaffold.nested.tree import leaves, map_with_path
 
 T = TypeVar("T")
+LARGEST_PICKLED = 2**14  # bytes of a tensor
 FIRST_MESSAGE = 256  # numbers. Its size is fixed, because ranks that sent different sizes would hang.
 
 
@@ -23,7 +24,8 @@ def reduce_scalars(values: Mapping[str, Any], op: str = "mean", weight: float = 
     if op not in ("mean", "sum"):
         raise ValueError(f"op={op!r} is neither 'mean' nor 'sum'.")
     device = _collective_device()
-    tensors = {key: torch.as_tensor(values[key], dtype=torch.float64, device=device) for key in sorted(values)}
+    moved = to_device(dict(values), device)  # first, because MPS has no float64
+    tensors = {key: torch.as_tensor(moved[key], dtype=torch.float64, device=device) for key in sorted(values)}
     shapes = {key: tuple(tensor.shape) if tensor.numel() != 1 else () for key, tensor in tensors.items()}
     sizes = [tensor.numel() for tensor in tensors.values()]
 
@@ -49,10 +51,13 @@ def reduce_scalars(values: Mapping[str, Any], op: str = "mean", weight: float = 
     return {key: pieces[key].view(shapes[key]) if shapes[key] else pieces[key].item() for key in values}
 
 
-def all_gather(x: Any, dim: int = 0, *, pad_value: float | None = None) -> Any:
-    """`gather` every rank's `x`, in rank order and without gradients, on the device that `x` is on."""
+def all_gather(x: Any, dim: int = 0, *, pad_value: float | None = None, grad: bool = False) -> Any:
+    """`gather` every rank's `x`, in rank order, on the device that `x` is on.
+
+    With `grad`, each part gets the sum of all ranks' gradients for it. Every rank must then call backward too.
+    """
     devices = (leaf.device for leaf in leaves(x).values() if isinstance(leaf, torch.Tensor))
-    parts = all_gather_object(to_device(detach(x), "cpu"))
+    parts = _parts_with_gradients(x) if grad else all_gather_object(to_device(detach(x), "cpu"))
     return gather(parts, next(devices, None), dim, pad_value=pad_value)
 
 
@@ -80,6 +85,20 @@ def broadcast_object(value: T | None) -> T:
     return box[0]  # type: ignore[return-value]
 
 
+def broadcast_state(state: Any) -> Any:
+    """Rank 0's nested `state`, on the CPU. Large tensors are sent as they are, since pickling would copy them."""
+    if world_size() == 1:
+        return state
+    large = {path: leaf for path, leaf in leaves(state).items() if _is_large_and_dense(leaf)}
+    outlines = {path: torch.empty_like(tensor, device="meta") for path, tensor in large.items()}
+    state, paths = broadcast_object((map_with_path(outlines.get, state), list(large)))
+    outlines = leaves(state)
+    for path in paths:
+        tensor = large.setdefault(path, torch.empty_like(outlines[path], device="cpu"))
+        dist.broadcast(torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()), 0)  # as bytes, for any dtype
+    return map_with_path(large.get, state)
+
+
 def all_reduce_max(*numbers: int) -> list[int]:
     """The greatest of each number over the ranks. Of booleans, that is whether any rank's is true."""
     if world_size() == 1:
@@ -87,6 +106,59 @@ def all_reduce_max(*numbers: int) -> list[int]:
     tensor = torch.tensor(numbers, dtype=torch.int64, device=_collective_device())
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor.tolist()
+
+
+class _Exchange(torch.autograd.Function):
+    """From this rank's tensor to every rank's. Their shapes are given, and may differ."""
+
+    @staticmethod
+    def forward(context: Any, own: torch.Tensor, shapes: list[torch.Size]) -> tuple[torch.Tensor, ...]:
+        longest = max(shape.numel() for shape in shapes)
+        padded = torch.cat([own.flatten(), own.new_zeros(longest - own.numel())])
+        parts = [torch.empty_like(padded) for _ in shapes]
+        dist.all_gather(parts, padded)
+        return tuple(part[: shape.numel()].view(shape).clone() for part, shape in zip(parts, shapes, strict=True))
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        summed = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(summed)
+        own = summed.split([gradient.numel() for gradient in gradients])[rank()]
+        return own.view(gradients[rank()].shape), None
+
+
+def _parts_with_gradients(x: Any) -> list[Any]:
+    """Each rank's `x`. Floating-point tensors travel on their device and stay in the graph; the rest is pickled."""
+    if world_size() == 1:
+        return [x]
+
+    def outline(leaf: Any) -> Any:
+        is_float = isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+        return torch.empty_like(leaf, device="meta") if is_float else to_device(leaf, "cpu")
+
+    outlines = all_gather_object(map_leaves(outline, x))
+    floats_by_rank = [
+        {path: leaf for path, leaf in leaves(part).items() if getattr(leaf, "is_meta", False)} for part in outlines
+    ]
+    kinds = [{path: leaf.dtype for path, leaf in floats.items()} for floats in floats_by_rank]
+    if any(other != kinds[0] for other in kinds):
+        raise ValueError(f"The ranks' tensors differ in their keys or dtypes: {kinds}.")
+    own = leaves(x)
+    exchanged = {
+        path: _Exchange.apply(own[path], [floats[path].shape for floats in floats_by_rank]) for path in kinds[0]
+    }
+
+    def filled(sender: int) -> Any:
+        return map_with_path(
+            lambda path, leaf: exchanged[path][sender] if path in exchanged else leaf, outlines[sender]
+        )
+
+    return [filled(sender) for sender in range(world_size())]
+
+
+def _is_large_and_dense(leaf: Any) -> bool:
+    is_plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided and leaf.is_cpu and not leaf.is_quantized
+    return is_plain and leaf.untyped_storage().nbytes() == leaf.nbytes > LARGEST_PICKLED
 
 
 def _shape_check(shapes: dict[str, Any]) -> list[int]:

@@ -90,10 +90,10 @@ class GradientReducer:
             for parameter in set(bucket.tensors) - {self.count}:
                 self.hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index)))
 
-    def start(self, count: Tensor | float) -> None:
+    def start(self, count: Tensor | float, overlap: bool) -> None:
         """Call before a step's last backward, with this rank's count."""
         self.count.fill_(count)
-        self.awaited = [set(bucket.tensors) - {self.count} for bucket in self.buckets[:-1]]
+        self.awaited = [set(bucket.tensors) - {self.count} for bucket in self.buckets[:-1] if overlap]
 
     def finish(self, has_samples: bool) -> None:
         """Leave the sums in each `.grad`, and in `summed_count`."""

@@ -1,18 +1,19 @@
 """How a module is laid out over the processes: a copy on each, or sharded with FSDP2."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils.checkpoint import checkpoint
 
 from scaffold.distributed.gradients import broadcast_tensors
+from scaffold.distributed.recompute import recompute_in_backward
 from scaffold.distributed.world import world_size
 from scaffold.errors import Mistake, listed
 
@@ -26,6 +27,8 @@ class Parallel:
     activation_checkpointing: bool = False
     sync_batchnorm: bool = False
     unused_parameters: bool = False
+    shard_size: int | None = None
+    meta_init: bool = False
 
     @property
     def sharded(self) -> bool:
@@ -50,26 +53,61 @@ class Parallel:
         if self.activation_checkpointing and not self.blocks_of(model):
             raise Mistake(f"Activation checkpointing needs distributed.blocks, from {listed(classes, 20)}.")
 
-    def place(self, module: nn.Module, device: torch.device) -> None:
-        """Put `module` on `device`, in place, so that it keeps its type, its methods and its keys."""
+    def mesh(self, device: torch.device) -> DeviceMesh:
+        """The ranks over which FSDP shards: all in a row or, with `shard_size`, a row for each copy of the model."""
+        copies = world_size() // (self.shard_size or world_size())
+        return _device_mesh(device.type, copies, dist.group.WORLD)
+
+    def place(
+        self,
+        module: nn.Module,
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+        before_sharding: Callable[[nn.Module], None] = lambda unit: None,
+    ) -> None:
+        """Put `module` on `device`, in place, so that it keeps its type, its methods and its keys.
+
+        FSDP gathers the parameters as `dtype`.
+        """
+        if isinstance(module, FSDPModule):  # `meta_init` has placed it already.
+            return
         if self.sync_batchnorm and world_size() > 1:
             nn.SyncBatchNorm.convert_sync_batchnorm(module)
-        blocks = self.blocks_of(module)
         if self.activation_checkpointing:
-            for block in blocks:
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-        if self.sharded:
-            for unit in (*reversed(blocks), module):
-                fully_shard(unit, mesh=device_mesh(device), reshard_after_forward=True)
+            for block in self.blocks_of(module):
+                recompute_in_backward(block)
+        if not self.sharded:
+            module.to(device)
+            if world_size() > 1:
+                broadcast_tensors([*module.parameters(), *module.buffers()])
             return
-        module.to(device)
-        if world_size() > 1:
-            broadcast_tensors([*module.parameters(), *module.buffers()])
+        for unit, policy in self._units_of(module, dtype):
+            before_sharding(unit)
+            for parameter in unit.parameters():
+                if not isinstance(parameter, DTensor):  # FSDP refuses channels-last weights.
+                    parameter.data = parameter.data.contiguous()
+            fully_shard(unit, mesh=self.mesh(device), reshard_after_forward=True, mp_policy=policy)
+
+    def _units_of(self, module: nn.Module, dtype: torch.dtype | None) -> list[tuple[nn.Module, MixedPrecisionPolicy]]:
+        """The modules whose parameters are gathered together, inner ones first, each with its precision."""
+        blocks = self.blocks_of(module)
+        if self.meta_init and not blocks and isinstance(module, nn.Sequential):
+            blocks = [layer for layer in module if list(layer.parameters())]
+        if dtype != torch.bfloat16:
+            return [(unit, MixedPrecisionPolicy()) for unit in (*reversed(blocks), module)]
+        # A norm with running statistics needs weights of their dtype, which stays float32.
+        norms = [inner for inner in module.modules() if getattr(inner, "running_mean", None) is not None]
+        mixed = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        others = [unit for unit in (*reversed(blocks), module) if unit not in norms]
+        return [(norm, MixedPrecisionPolicy()) for norm in norms] + [(unit, mixed) for unit in others]
 
 
-def device_mesh(device: torch.device) -> DeviceMesh:
-    """The mesh over which FSDP shards: all ranks, in one dimension."""
-    return init_device_mesh(device.type, (world_size(),))
+@functools.lru_cache(maxsize=1)
+def _device_mesh(device_type: str, copies: int, _of_group: Any) -> DeviceMesh:
+    """It is kept, because each mesh of two dimensions makes process groups of its own."""
+    if copies == 1:
+        return init_device_mesh(device_type, (world_size(),))
+    return init_device_mesh(device_type, (copies, world_size() // copies), mesh_dim_names=("replicate", "shard"))
 
 
 def shard_like(value: Any, reference: Any) -> Any:

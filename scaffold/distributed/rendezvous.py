@@ -3,15 +3,20 @@
 import os
 import re
 import secrets
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Self
 
 import torch
 import torch.distributed as dist
+
+from scaffold.distributed.network import choose_gloo_interface
+
+USE_LIBUV = sys.platform != "win32"  # torch's builds for Windows lack it.
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class RankInfo:
         return replace(self, prefix=f"{self.prefix}/{name}")
 
     def _connect(self) -> "dist.Store":
-        return dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=self.timeout))
+        return dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=self.timeout), use_libuv=USE_LIBUV)
 
 
 def external_world_size() -> int:
@@ -47,13 +52,14 @@ def external_world_size() -> int:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["WORLD_SIZE"])
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))
-    return tasks if tasks > 1 else 0
+    return tasks if tasks > 1 and not _in_interactive_step() else 0
 
 
 def rendezvous(timeout: float) -> tuple[RankInfo, "dist.Store"]:
     """Wait for the other processes of torchrun or srun. Keep the returned store: on rank 0 it may be the server."""
     if "RANK" not in os.environ:
         _set_torchrun_variables_from_slurm()
+    os.environ.setdefault("USE_LIBUV", str(int(USE_LIBUV)))
     store, rank, world_size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
     store = dist.PrefixStore("scaffold", store)
     rank_info = RankInfo(
@@ -65,12 +71,13 @@ def rendezvous(timeout: float) -> tuple[RankInfo, "dist.Store"]:
         prefix=_agree_on_new_prefix(store, rank, world_size, timeout),
         timeout=timeout,
     )
+    choose_gloo_interface(rank_info.store(), rank, world_size, rank_info.host)
     return rank_info, store
 
 
 def local_ranks(count: int, timeout: float) -> tuple[list[RankInfo], "dist.Store"]:
     """Ranks for `count` processes on this machine, and the store's server, to keep while they run."""
-    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, use_libuv=USE_LIBUV)
     ranks = [RankInfo(rank, count, rank, "127.0.0.1", server.port, "job", timeout) for rank in range(count)]
     return ranks, server
 
@@ -78,15 +85,27 @@ def local_ranks(count: int, timeout: float) -> tuple[list[RankInfo], "dist.Store
 @contextmanager
 def process_group(rank_info: RankInfo | None, device: torch.device, timeout: float) -> Iterator[None]:
     """The default group: NCCL for CUDA tensors, and gloo for the rest, which then costs no device sync."""
+    if rank_info is None:
+        [rank_info], _store_server = local_ranks(1, timeout)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=rank_info.store() if rank_info else dist.HashStore(),
-        rank=rank_info.rank if rank_info else 0,
-        world_size=rank_info.world_size if rank_info else 1,
+        store=rank_info.store(),
+        rank=rank_info.rank,
+        world_size=rank_info.world_size,
         timeout=timedelta(seconds=timeout),
     )
     yield
     dist.destroy_process_group()  # Not in a `finally`: after an error it could wait for ranks that never come.
+
+
+def _in_interactive_step() -> bool:
+    """Whether this was typed into the shell of `srun --pty`, whose other tasks are not going to run it."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    with suppress(OSError):  # The tasks of a further srun from that shell inherit the variable, but no terminal.
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+        return True
+    return False
 
 
 def _set_torchrun_variables_from_slurm() -> None:

@@ -1,4 +1,4 @@
-"""Hydra's composition, with short errors, and with a run's own config as the base for `resume=`."""
+"""Hydra's composition, with short errors, and with a run's own config as the base where the overrides name one."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -18,12 +17,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from scaffold.config.check import PRESETS, OwnKeys
 from scaffold.config.dotted import fill_missing, flatten
+from scaffold.config.hydra_values import escaped
 from scaffold.config.schema import BUILT
 from scaffold.config.values import as_written
 from scaffold.env import project_folder
 from scaffold.errors import Mistake, listed, nearest, one_line
-from scaffold.launch.hydra_adapter import make_hydra
-from scaffold.runs.folder import RunFolder
+from scaffold.launch.hydra_adapter import Base, checked_yaml, make_hydra
+from scaffold.launch.stored_base import StoredRun, apply_differences
 
 # A run writes its own config and log, and only once it is known to be free of mistakes. So Hydra writes neither.
 QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
@@ -41,13 +41,17 @@ class Composer:
             raise Mistake(f"--config-dir {config_dir}: there is no such folder.")
         extra_folder = None if config_dir is None else Path(config_dir).resolve()
         self.name = config_name or "config"
-        self.hydra = make_hydra(project_folder() / (config_path or "conf"), extra_folder)
+        self.hydra = make_hydra(project_folder() / (config_path or "conf"), extra_folder, self._base)
         self.loader: Any = self.hydra.config_loader
         with self.short_errors([]):
             self.own_keys = self._read_own_keys()
 
     def compose(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         """The whole config, with its `hydra` section."""
+        if mode == RunMode.RUN and any(override.is_sweep_override() for override in self.parse(overrides)):
+            raise Mistake(
+                r"A value with commas is a sweep, which needs -m. Write a list as [a,b], and text as \'a,b\'."
+            )
         with self.short_errors(overrides):
             return self.hydra.compose_config(self.name, QUIET + overrides, mode)
 
@@ -59,22 +63,7 @@ class Composer:
     def parse(self, overrides: list[str]) -> list[Override]:
         """Overrides as Hydra reads them."""
         with self.short_errors([]):
-            return OverridesParser.create().parse_overrides(overrides)
-
-    def start_from(self, folder: RunFolder, overrides: list[str]) -> list[str]:
-        """Make a run's config the primary one. Groups chosen in `overrides` go into it; the rest are returned."""
-        stored = fill_missing(folder.config(), self.own_keys.defaults)
-        self.own_keys.defaults = fill_missing(self.own_keys.defaults, _outside_groups(stored))
-        choices = self._group_choices(overrides)
-        if choices:
-            default = as_written(without_hydra(self.compose([])))
-            chosen = as_written(without_hydra(self.compose(list(choices))))
-            stored = _apply_differences(stored, default, chosen)
-            stored |= {group: chosen[group] for group in choices.values() if group in chosen}
-        run_dir = str(folder.path).replace("${", r"\${")
-        self.name = "resumed"
-        ConfigStore.instance().store(self.name, stored | {"hydra": {"run": {"dir": run_dir}}})
-        return [override for override in overrides if override not in choices]
+            return OverridesParser.create(self.loader).parse_overrides(overrides)
 
     @contextmanager
     def short_errors(self, overrides: list[str]) -> Iterator[None]:
@@ -83,10 +72,35 @@ class Composer:
             yield
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             raise Mistake(self._explain(error, overrides)) from error
+        except RecursionError:
+            raise Mistake("The config nests too deep, or its files or interpolations refer to each other.") from None
+
+    def _base(self, overrides: list[str]) -> Base | None:
+        """The config of the run that the overrides continue, if any, with the groups that they choose."""
+        if not any("resume" in override or "branch_from" in override for override in overrides):
+            return None
+        run = StoredRun.named_by(self.parse(overrides))
+        if run is None:
+            return None
+        stored, choices = run.base()
+        stored = fill_missing(stored, self.own_keys.defaults)
+        self.own_keys.defaults = fill_missing(self.own_keys.defaults, _outside_groups(stored))
+        groups = self._group_choices(overrides)
+        if not groups:
+            return Base(stored, choices)
+        default = self.compose([], RunMode.MULTIRUN)
+        chosen = self.compose(list(groups), RunMode.MULTIRUN)
+        for group, option in chosen.hydra.runtime.choices.items():
+            if group in groups.values() or option != default.hydra.runtime.choices.get(group):
+                choices[group] = option
+        chosen_tree = as_written(without_hydra(chosen))
+        stored = apply_differences(stored, as_written(without_hydra(default)), chosen_tree)
+        return Base(stored | {group: chosen_tree[group] for group in groups.values() if group in chosen_tree}, choices)
 
     def _read_own_keys(self) -> OwnKeys:
         """What conf/config.yaml and the primary config declare, with the options that they choose in own groups."""
         groups = set(self.loader.list_groups("")) - set(LIBRARY_GROUPS)
+        checked_yaml(project_folder() / "conf/config.yaml")
         project = OmegaConf.to_container(OmegaConf.load(project_folder() / "conf/config.yaml"))
         primary = self.loader.repository.load_config(self.name)
         declared = fill_missing(self._read_file(self.name), project)  # type: ignore[arg-type]
@@ -103,8 +117,13 @@ class Composer:
     def _group_choices(self, overrides: list[str]) -> dict[str, str]:
         """The overrides that choose a group's option, such as `model=mlp`, each with its group."""
         groups = set(self.loader.list_groups("")) - {"hydra"}
-        parsed = self.parse(overrides)
-        return {str(item.input_line): item.key_or_group for item in parsed if item.key_or_group in groups}
+        return {
+            str(override.input_line): override.key_or_group
+            for override in self.parse(overrides)
+            if override.key_or_group in groups
+            and not override.is_sweep_override()
+            and not isinstance(override.value(), dict)
+        }
 
     def _explain(self, error: Exception, overrides: list[str]) -> str:
         text = str(error) or str(error.__cause__)
@@ -124,7 +143,8 @@ class Composer:
         return one_line(text.split("Config search path:")[0])
 
     def _explain_unknown_key(self, key: str, overrides: list[str]) -> str:
-        config = self.compose(list(self._group_choices(overrides)), RunMode.MULTIRUN)
+        stored_run = [override for override in overrides if override.startswith(("resume=", "branch_from="))]
+        config = self.compose([*stored_run, *self._group_choices(overrides)], RunMode.MULTIRUN)
         known = {*flatten(as_written(without_hydra(config))), *self.loader.list_groups("")}
         advice = f" To pass it to the _target_, write +{key}=…" if key.split(".")[0] in BUILT else ""
         return f"Unknown key {key}.{nearest(key, known)}{advice}"
@@ -135,21 +155,14 @@ def without_hydra(config: DictConfig) -> DictConfig:
     return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
 
-def as_job(config: DictConfig, folder: Path) -> DictConfig:
+def as_job(config: DictConfig, folder: Path, number: int = 0) -> DictConfig:
     """The config that a job in `folder` would be given. From now on, `${hydra:…}` resolves as it would there."""
-    config.hydra.runtime.output_dir = str(folder)
+    config.hydra.runtime.output_dir = escaped(folder)
+    config.hydra.job.num = number
+    config.hydra.job.id = str(number)
     HydraConfig.instance().set_config(config)
     return without_hydra(config)
 
 
 def _outside_groups(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in (*LIBRARY_GROUPS, "defaults")}
-
-
-def _apply_differences(stored: Any, default: Any, chosen: Any) -> Any:
-    """`stored`, with whatever `chosen` changes in `default`."""
-    all_are_sections = all(isinstance(node, dict) for node in (stored, default, chosen))
-    if not all_are_sections or stored.get("_target_") != chosen.get("_target_"):
-        return chosen
-    changed = [key for key in chosen if chosen[key] != default.get(key)]
-    return stored | {key: _apply_differences(stored.get(key), default.get(key), chosen[key]) for key in changed}

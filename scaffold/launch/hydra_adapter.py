@@ -8,11 +8,13 @@ import argparse
 import copy
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import hydra
+import yaml
 from hydra._internal import config_loader_impl
 from hydra._internal.core_plugins import file_config_source
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -24,21 +26,35 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.experimental.callback import Callback
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.config.expansion import check_interpolations
 from scaffold.config.schema import DEFAULTS
-from scaffold.config.values import convert_literals
+from scaffold.config.values import as_written, convert_literals
 from scaffold.errors import Mistake
+from scaffold.formats import check_yaml_expansion
 
 IS_HYDRA_1_3 = hydra.__version__.startswith("1.3")
 FORGET_JOBS = f"+hydra.callbacks.forget._target_={__name__}.ForgetJobs"  # an override that installs that callback
+LARGEST_YAML = 2**20  # bytes
 
 
-def parse_command_line(config_folder: Path) -> argparse.Namespace:
+class Base(NamedTuple):
+    """What overrides are applied to, in the place of the files in conf/."""
+
+    config: dict[str, Any]  # Its `hydra` section is merged into that of the files.
+    choices: dict[str, Any]  # the option taken in each config group
+
+
+FindBase = Callable[[list[str]], Base | None]  # given the overrides
+
+
+def parse_command_line(config_folder: Path, arguments: list[str] | None = None) -> argparse.Namespace:
     """Hydra's arguments. A request for help, information or shell completion is answered here, and exits."""
     # Python 3.14 checks that each help is a string, and one of Hydra 1.3's is not.
     with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
-        args = get_args_parser().parse_intermixed_args()
+        args = get_args_parser().parse_intermixed_args(arguments)
         if args.help or args.hydra_help or args.info or args.shell_completion:
             version: dict[str, Any] = {"version_base": "1.3"} if IS_HYDRA_1_3 else {}
             hydra.main(str(config_folder), "config", **version)(lambda _config: None)()
@@ -46,7 +62,7 @@ def parse_command_line(config_folder: Path) -> argparse.Namespace:
     return args
 
 
-def make_hydra(config_folder: Path, extra_folder: Path | None) -> Hydra:
+def make_hydra(config_folder: Path, extra_folder: Path | None, find_base: FindBase) -> Hydra:
     """Hydra's composer and runner. The files of `extra_folder` win over those of the same name."""
     if IS_HYDRA_1_3:
         hydra.version.setbase("1.3")
@@ -54,7 +70,7 @@ def make_hydra(config_folder: Path, extra_folder: Path | None) -> Hydra:
     search_path = create_config_search_path(str(config_folder))
     if extra_folder is not None:
         search_path.prepend("command-line", f"file://{extra_folder}", SearchPathQuery("main"))
-    return Hydra("train", ConfigLoader(search_path))
+    return Hydra("train", ConfigLoader(search_path, find_base))
 
 
 def register_resolver(name: str, resolver: Callable[..., Any]) -> None:
@@ -69,6 +85,19 @@ def grid_points(overrides: list[Override]) -> list[list[str]]:
     return points
 
 
+def checked_yaml(path: Path) -> str:
+    """The text of a config file, or a Mistake if it is past a limit."""
+    if path.stat().st_size > LARGEST_YAML:
+        raise Mistake(f"{path} is larger than the limit of {LARGEST_YAML:,} bytes for a config file.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise Mistake(f"{path} is not UTF-8; save it as UTF-8.") from None
+    with suppress(yaml.YAMLError):  # OmegaConf reports that, with the file's name.
+        check_yaml_expansion(text, path)
+    return text
+
+
 class FileConfigSource(file_config_source.FileConfigSource):
     """Takes the place of Hydra's class of this name, whose registry allows no other name for `file://`."""
 
@@ -80,10 +109,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
         path = Path(self.path, self._normalize_file_name(config_path)).resolve()
         if not path.exists():
             raise ConfigLoadError(f"Config not found : {path}")
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise Mistake(f"{path} is not UTF-8; save it as UTF-8.") from None
+        text = checked_yaml(path)
         package = None
         for line in map(str.strip, text.splitlines()):
             if line and not line.startswith(("#", "---", "%YAML")):
@@ -95,17 +121,19 @@ class FileConfigSource(file_config_source.FileConfigSource):
 
 
 class ConfigLoader(config_loader_impl.ConfigLoaderImpl):
-    """Hydra's loader, which also applies the schema, and composes a sweep's files once for each choice of groups."""
+    """Hydra's loader, which also applies the schema and can start from a stored config."""
 
-    def __init__(self, config_search_path: Any) -> None:
+    def __init__(self, config_search_path: Any, find_base: FindBase) -> None:
         super().__init__(config_search_path)
+        self.find_base = find_base
+        self.base: Base | None = None  # of the composition in progress
         self.composed_by_groups: dict[tuple[str, ...], DictConfig] = {}
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         """The config of one job. Hydra's own method would read and merge all files again, several times a job."""
         overrides = OverridesParser.create().parse_overrides(list(sweep_overrides))
         job_overrides = [override for override in overrides if not override.is_hydra_override()]
-        values = [override for override in job_overrides if not self.repository.group_exists(override.key_or_group)]
+        values = [override for override in job_overrides if not self._chooses_files(override.key_or_group)]
         groups = tuple(str(override.input_line) for override in overrides if override not in values)
         if groups not in self.composed_by_groups:
             self.composed_by_groups[groups] = super().load_sweep_config(master_config, list(groups))
@@ -118,14 +146,31 @@ class ConfigLoader(config_loader_impl.ConfigLoaderImpl):
             config.hydra.job.override_dirname = config_loader_impl.get_overrides_dirname(job_overrides, **options)
         return config
 
+    def _chooses_files(self, key: str) -> bool:
+        return key == "branch_from" or self.repository.group_exists(key)
+
     def _compose_config_from_defaults_list(self, *args: Any, **kwargs: Any) -> DictConfig:
         """Add the keys that an older `conf/` lacks. Overrides are applied after this, so they can name those keys."""
         config = super()._compose_config_from_defaults_list(*args, **kwargs)
+        if self.base:
+            config = OmegaConf.masked_copy(config, ["hydra"])
+            config.merge_with(self.base.config)
         _add_missing(config, DEFAULTS)
         return config
 
-    def _load_configuration_impl(self, *args: Any, **kwargs: Any) -> DictConfig:
-        config = super()._load_configuration_impl(*args, **kwargs)
+    def _load_configuration_impl(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *args: Any, **kwargs: Any
+    ) -> DictConfig:
+        self.base = self.find_base(overrides)
+        # In this mode a group may be left unchosen, which is no mistake when the files' keys are to be replaced.
+        mode = RunMode.MULTIRUN if self.base else run_mode
+        config = super()._load_configuration_impl(config_name, overrides, mode, *args, **kwargs)
+        if self.base:
+            choices = config.hydra.runtime.choices
+            of_hydra = {group: option for group, option in choices.items() if group.startswith("hydra/")}
+            config.hydra.runtime.choices = of_hydra | self.base.choices
+            config.hydra.runtime.merge_with(self.base.config.get("hydra", {}).get("runtime", {}))
+        check_interpolations(as_written(config))
         convert_literals(config)
         return config
 

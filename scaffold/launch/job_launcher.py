@@ -1,8 +1,10 @@
 """Handing a job to the processes that are to run it."""
 
+import ctypes
 import functools
 import shlex
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,12 +25,14 @@ from scaffold.distributed.rendezvous import RankInfo, local_ranks
 from scaffold.env import packages
 from scaffold.launch.supervisor import LostContact, supervise
 from scaffold.runs.job import FAILED, Job, Outcome, execute, record_failure
-from scaffold.runs.logs import log_path
+from scaffold.runs.logs import append_to_log
 from scaffold.runs.run import Run
-from scaffold.runs.stored import add_import_paths
+from scaffold.runs.surroundings import add_import_paths
 from scaffold.signals import Signals
 from scaffold.torch_adapter import preload_compiler
 from scaffold.writers.console import say
+
+OMP_PAUSE_SOFT = 1
 
 
 @dataclass
@@ -39,7 +43,9 @@ class JobLauncher:
     own_keys: OwnKeys
     import_paths: list[str]
     rank_info: RankInfo | None  # of this process, if torchrun or srun started it
+    is_command: bool  # as opposed to a call with a list of overrides
     threads: int = field(default_factory=torch.get_num_threads)
+    launched_at: float = field(default_factory=time.time)
 
     @property
     def is_main(self) -> bool:
@@ -53,12 +59,13 @@ class JobLauncher:
     def current_job(self, config: DictConfig) -> Job:
         """The job that Hydra is running now."""
         runtime = HydraConfig.get().runtime
-        origin: dict[str, Any] = {"import_paths": self.import_paths}
+        origin: dict[str, Any] = {"import_paths": self.import_paths, "cwd": runtime.cwd}
+        origin["chdir"] = bool(HydraConfig.get().job.chdir)
         choices = {group: option for group, option in runtime.choices.items() if not group.startswith("hydra/")}
         if choices:
             origin["choices"] = choices
         threads = self.threads if self.rank_info else max(self.threads // self.processes(config), 1)
-        return Job(self.train, config, self.own_keys, Path(runtime.output_dir), threads, origin)
+        return Job(self.train, config, self.own_keys, Path(runtime.output_dir), threads, origin, self.launched_at)
 
     def run(self, job: Job, signals: Signals) -> Outcome:
         """Run a launch's only job. A single process is this one, where a debugger can reach it."""
@@ -85,8 +92,10 @@ class JobLauncher:
         """Print the command that was typed, with these arguments in the place of its own."""
         program = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
         where = f" (under the same launcher, as {self.rank_info.world_size} processes)" if self.rank_info else ""
-        if self.is_main:
+        if self.is_main and self.is_command:
             say(f"To continue{where}: {shlex.join([*program, *arguments])}", error=True)
+        elif self.is_main:
+            say(f"To continue, launch with the overrides {list(arguments)}", error=True)
 
     def _report(self, job: Job, outcome: Outcome) -> Outcome:
         if self.is_main and outcome.code == FAILED:
@@ -102,6 +111,9 @@ def prepare_to_fork() -> None:
     imageio.imwrite("<bytes>", np.zeros((1, 1), np.uint8), extension=".png")  # This loads all of Pillow's formats.
     packages()
     sys.stdout.flush()
+    # If torch has computed in this process, as in a notebook, a fork would wait for OpenMP threads that it lacks.
+    if sys.platform == "linux" and (end_threads := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        end_threads(OMP_PAUSE_SOFT)
 
 
 def distributed_timeout(config: DictConfig) -> float:
@@ -121,6 +133,6 @@ def _execute_in_child(job: Job, hydra_config: Any, rank_info: RankInfo | None, s
         HydraConfig.instance().set_config(hydra_config)
     outcome = execute(job, rank_info, signals)
     if rank_info and rank_info.rank > 0 and outcome.code == FAILED:
-        with suppress(OSError), log_path(job.folder, rank_info.rank).open("a", encoding="utf-8") as file:
-            file.write(outcome.message + "\n")
+        with suppress(OSError):
+            append_to_log(job.folder, rank_info.rank, outcome.message)
     return outcome

@@ -1,42 +1,69 @@
-"""What `python train.py` does with its command line."""
+"""What `python train.py` does with its command line, and what a notebook does with a list of overrides."""
 
 import argparse
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
-from hydra.core.override_parser.types import Override
+from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
 
+from scaffold.config.check import check_sections
+from scaffold.config.values import as_written
 from scaffold.distributed.rendezvous import external_world_size, rendezvous
 from scaffold.env import project_folder
-from scaffold.errors import Mistake
+from scaffold.errors import Failure, Mistake
 from scaffold.launch.compose import QUIET, Composer
 from scaffold.launch.hydra_adapter import parse_command_line, register_resolver
 from scaffold.launch.job_launcher import JobLauncher, distributed_timeout
-from scaffold.launch.naming import checked_name, launch_name, path_override
+from scaffold.launch.naming import output_folder, path_override
+from scaffold.launch.preflight import swept_keys_of
+from scaffold.launch.slurm import gpus_to_ask_for
+from scaffold.launch.stored_base import StoredRun
 from scaffold.launch.sweep import run_sweep
+from scaffold.reports.summary import Summary
+from scaffold.runs.devices import torch_settings_kept
 from scaffold.runs.folder import RunFolder
-from scaffold.runs.job import REFUSED
+from scaffold.runs.job import REFUSED, Outcome
 from scaffold.runs.run import Run
-from scaffold.runs.stored import add_import_paths
+from scaffold.runs.surroundings import add_import_paths
 from scaffold.signals import catching, die_with_parent
 
 
-def launch(train: Callable[[Run], None]) -> NoReturn:
-    """Call `train` for the run, or each job of the sweep, that the command line describes. Then exit."""
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Not every console has every letter.
+@dataclass(frozen=True)
+class Result:
+    """How a run has ended, as its `status.json` says. For a sweep, that is the best job."""
+
+    folder: Path
+    status: str  # "finished", or "interrupted" after `stop_at` or `max_minutes`
+    step: int
+    metrics: dict[str, float]  # the latest value of each
+    best: dict[str, Any]  # "step", and the metrics of that step's evaluation
+
+
+def launch(train: Callable[[Run], None], overrides: Sequence[str] | None = None) -> Result:
+    """Call `train` for the run, or each job of the sweep, that the command line describes. Then exit.
+
+    Given `overrides`, as in a notebook, it takes those for the command line, and returns instead of exiting.
+    It then raises `Mistake` for bad input, `Failure` if training fails, and `KeyboardInterrupt` once a stop is saved.
+    """
+    is_kernel = Path(sys.argv[0]).stem.endswith("kernel_launcher")  # Its command line is Jupyter's own.
+    if overrides is not None or is_kernel:
+        return _launch_and_return(train, overrides or [])
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every console has every letter.
     if external_world_size():
         die_with_parent()
     args = parse_command_line(project_folder() / "conf")
     try:
-        sys.exit(_launch(train, args))
+        outcome, _ = _launch(train, args, is_command=True)
+        sys.exit(outcome.code)
     except Mistake as error:
         print(error, file=sys.stderr)
         sys.exit(REFUSED)
@@ -44,80 +71,97 @@ def launch(train: Callable[[Run], None]) -> NoReturn:
         sys.exit(128 + signal.SIGINT)
 
 
-def _launch(train: Callable[[Run], None], args: argparse.Namespace) -> int:
-    """Returns the exit status."""
+def _launch_and_return(train: Callable[[Run], None], overrides: Sequence[str]) -> Result:
+    if isinstance(overrides, str):
+        raise Mistake(f"Give the overrides as a list, such as {overrides.split()}.")
+    args = parse_command_line(project_folder() / "conf", list(overrides))
+    try:
+        with torch_settings_kept():
+            outcome, folder = _launch(train, args, is_command=False)
+    finally:
+        HydraConfig.instance().cfg = None
+    if outcome.code > 128:
+        raise KeyboardInterrupt
+    if outcome.code == REFUSED:
+        raise Mistake(outcome.message)
+    if outcome.code and not outcome.interrupted:
+        raise Failure(outcome.message.splitlines()[-1])
+    if RunFolder(folder).holds_sweep():
+        summary = Summary(folder)
+        folder = summary.best_job() or summary.records()[0].folder.path
+    status = RunFolder(folder).status()
+    return Result(folder, status["status"], status["step"], status["metrics"], status["best"])
+
+
+def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: bool) -> tuple[Outcome, Path]:
+    """Returns how it has ended, and the folder of the run or the sweep."""
     composer = Composer(args.config_path, args.config_name, args.config_dir)
+    register_resolver("gpus_to_ask_for", gpus_to_ask_for)
     overrides = args.overrides
-    parsed = composer.parse(overrides)
-    if not args.multirun and any(override.is_sweep_override() for override in parsed):
-        raise Mistake(r"A value with commas is a sweep, which needs -m. Write a list as [a,b], and text as \'a,b\'.")
-    resumed = _resumed_folder(parsed, args.multirun)
-    if resumed:
-        overrides = composer.start_from(resumed, overrides)
-    import_paths = _import_paths(args.config_dir, resumed)
+    stored = StoredRun.named_by(composer.parse(overrides))
+    if stored and stored.is_resumed and args.multirun:
+        raise Mistake("resume= continues one run. To continue a sweep, repeat its command with the same name=.")
+    import_paths = _import_paths(args.config_dir, stored)
     add_import_paths(import_paths)
     config = composer.compose(overrides, RunMode.MULTIRUN if args.multirun else RunMode.RUN)
     if args.cfg:
+        register_resolver("name_or_time", lambda name: "TIME" if name is None else name)
         composer.hydra.show_cfg(composer.name, overrides, args.cfg, args.package, args.resolve)
-        return 0
-    if "writers" not in config:
-        raise Mistake("The primary config has no writers; start it from a copy of conf/config.yaml.")
+        sys.exit(0)
+    is_sweep = args.multirun or config.hydra.mode == RunMode.MULTIRUN
+    swept_keys = swept_keys_of(composer, config, overrides) if is_sweep else []
+    check_sections(as_written(config), may_lack_groups=is_sweep)
+    _check_stored_run(config, stored)
 
     rank_info = None
     if external_world_size():
         rank_info, _store_server = rendezvous(distributed_timeout(config))
-    launcher = JobLauncher(train, composer.own_keys, import_paths, rank_info)
-    name = checked_name(launch_name(rank_info) if config.name is None else config.name)
-    register_resolver("name_or_time", lambda _name: name)
-    is_sweep = args.multirun or config.hydra.mode == RunMode.MULTIRUN
-    folder = _output_folder(config, is_sweep, resumed)
+    launcher = JobLauncher(train, composer.own_keys, import_paths, rank_info, is_command)
+    folder_key = "hydra.sweep.dir" if is_sweep else "hydra.run.dir"
+    is_resumed = stored is not None and stored.is_resumed
+    folder = (
+        Path(config.hydra.run.dir).absolute()
+        if is_resumed
+        else output_folder(config, folder_key, swept_keys, rank_info)
+    )
+    overrides = [*overrides, path_override(folder_key, folder)]
     with _created_and_removed_if_empty(folder):
         if is_sweep:
-            return run_sweep(launcher, composer, overrides, config, folder)
-        return _run_one(launcher, composer, overrides)
+            return run_sweep(launcher, composer, overrides, config, folder), folder
+        return _run_one(launcher, composer, overrides, folder), folder
 
 
-def _resumed_folder(overrides: list[Override], is_sweep: bool) -> RunFolder | None:
-    path = {override.key_or_group: override.value() for override in overrides}.get("resume")
-    if path is None:
-        return None
-    if is_sweep:
-        raise Mistake("resume= continues one run. To continue a sweep, repeat its command with the same name=.")
-    return RunFolder.existing(str(path).replace(r"\${", "${"))
-
-
-def _import_paths(config_dir: str | None, resumed: RunFolder | None) -> list[str]:
+def _import_paths(config_dir: str | None, stored: StoredRun | None) -> list[str]:
     """Where the modules that `_target_`s name may be."""
     paths = [Path.cwd()]
     if config_dir:
         paths += [Path(config_dir).resolve(), Path(config_dir).resolve().parent]
-    if resumed:
-        paths += resumed.status().get("import_paths", [])
+    if stored:
+        paths += stored.folder.status_or_recovered().get("import_paths", [])
     return list(dict.fromkeys(map(str, paths)))
 
 
-def _output_folder(config: DictConfig, is_sweep: bool, resumed: RunFolder | None) -> Path:
-    try:
-        folder = Path(config.hydra.sweep.dir if is_sweep else config.hydra.run.dir).absolute()
-    except OmegaConfBaseException as error:
-        raise Mistake(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    if not resumed and config.resume is not None:
-        raise Mistake("resume= belongs on the command line, not in a config file.")
-    if resumed and (folder != resumed.path or config.name not in (None, resumed.config().get("name"))):
-        raise Mistake("resume= continues a run in its own folder. To branch off, copy the folder, or use init_from=.")
-    return folder
+def _check_stored_run(config: DictConfig, stored: StoredRun | None) -> None:
+    written = as_written(config)
+    for key in ("resume", "branch_from"):
+        if stored is None and written[key] is not None:
+            raise Mistake(f"{key}= belongs on the command line, not in a config file.")
+    if stored and stored.is_resumed:
+        is_renamed = written["name"] not in (None, stored.folder.config()["name"])
+        if is_renamed or Path(config.hydra.run.dir).absolute() != stored.folder.path:
+            raise Mistake("resume= continues a run in its own folder. To go on in another, use branch_from=.")
 
 
-def _run_one(launcher: JobLauncher, composer: Composer, overrides: list[str]) -> int:
-    def run_job(config: DictConfig) -> int:
-        job = launcher.current_job(config)
-        outcome = launcher.run(job, signals)
-        if outcome.interrupted:
-            launcher.say_how_to_continue(path_override("resume", job.folder))
-        return outcome.code
+def _run_one(launcher: JobLauncher, composer: Composer, overrides: list[str], folder: Path) -> Outcome:
+    def run_job(config: DictConfig) -> Outcome:
+        return launcher.run(launcher.current_job(config), signals)
 
     with catching() as signals:
-        return composer.hydra.run(composer.name, run_job, QUIET + overrides).return_value
+        numbered = ["hydra.job.num=0", "hydra.job.id=0", *overrides]  # Hydra numbers only the jobs of a sweep.
+        outcome = composer.hydra.run(composer.name, run_job, QUIET + numbered).return_value
+        if outcome.interrupted:
+            launcher.say_how_to_continue(path_override("resume", folder))
+    return outcome
 
 
 @contextmanager

@@ -20,6 +20,10 @@ from typing import Any, NamedTuple
 from scaffold.distributed.rendezvous import RankInfo
 from scaffold.runs.job import FAILED, REFUSED, Outcome
 from scaffold.signals import Signals, blocked, catching, die_with_parent, unblock
+from scaffold.torch_adapter import fork_breaks_cuda
+
+# Without this, a `torch.cuda.is_available()` in a user's module would touch CUDA, and children could not be forked.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 Work = Callable[[RankInfo | None, Signals], Outcome]
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -46,7 +50,8 @@ def supervise(work: Work, ranks: Sequence[RankInfo | None], stop_signal: Callabl
 
     The outcome is that of the whole job, and is the same for the supervisors of all its ranks.
     """
-    children = [_Child(work, rank_info) for rank_info in ranks]
+    start_method = "spawn" if START_METHOD == "spawn" or fork_breaks_cuda() else "fork"
+    children = [_Child(work, rank_info, start_method) for rank_info in ranks]
     first_rank = ranks[0]
     store = first_rank.store() if first_rank else None
     try:
@@ -63,8 +68,8 @@ def supervise(work: Work, ranks: Sequence[RankInfo | None], stop_signal: Callabl
 
 
 class _Child:
-    def __init__(self, work: Work, rank_info: RankInfo | None) -> None:
-        context: Any = multiprocessing.get_context(START_METHOD)
+    def __init__(self, work: Work, rank_info: RankInfo | None, start_method: str) -> None:
+        context: Any = multiprocessing.get_context(start_method)
         self.pipe, sending_end = context.Pipe(duplex=False)
         self.process = context.Process(target=_child_main, args=(work, rank_info, sending_end, os.getpid()))
         self.reported: _Ending | None = None

@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -17,44 +18,45 @@ from unittest import mock
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.changes import as_stored
 from scaffold.config.dotted import flatten
+from scaffold.config.values import as_written
 from scaffold.distributed.rendezvous import external_world_size, rendezvous
 from scaffold.errors import Failure, Mistake
-from scaffold.files import locked
+from scaffold.files import locked, write_text
+from scaffold.formats import read_record
 from scaffold.launch.compose import QUIET, Composer, without_hydra
 from scaffold.launch.hydra_adapter import FORGET_JOBS, register_resolver
 from scaffold.launch.job_launcher import JobLauncher, distributed_timeout
 from scaffold.launch.naming import job_name, path_override
-from scaffold.launch.preflight import is_grid, preflight
+from scaffold.launch.preflight import is_grid, preflight, swept_keys_of
 from scaffold.reports.records import find_runs
 from scaffold.reports.summary import Summary
 from scaffold.runs.folder import RunFolder, lock_folder
-from scaffold.runs.job import FAILED
+from scaffold.runs.job import FAILED, Outcome
+from scaffold.runs.stopping import PAUSED
+from scaffold.secrecy import masked_by_form, masked_value
 from scaffold.signals import Signals, catching, die_with_parent
 from scaffold.writers.console import say
 
 
-def run_sweep(launcher: JobLauncher, composer: Composer, overrides: list[str], config: DictConfig, folder: Path) -> int:
-    """Check every job, run them, and print their ranking. Returns the exit status."""
+def run_sweep(
+    launcher: JobLauncher, composer: Composer, overrides: list[str], config: DictConfig, folder: Path
+) -> Outcome:
+    """Check every job, run them, and print their ranking."""
     if RunFolder(folder).holds_run():
         raise Mistake(f"{folder} holds a single run; choose another name for the sweep.")
-    sweep = Sweep(launcher, folder, swept_keys=preflight(launcher, composer, config, overrides))
+    preflight(launcher, composer, config, overrides)
+    sweep = Sweep(launcher, folder, swept_keys_of(composer, config, overrides))
     register_resolver("job_name", sweep.name_job)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # joblib's workers share the cores, so they must not spin.
     with lock_folder(folder) if launcher.is_main else nullcontext(), catching(on_signal=sweep.halt) as signals:
         if launcher.is_main:
-            sweep.summary.add_keys(sweep.swept_keys)
+            sweep.summary.add_keys(sweep.swept_keys, list(config.average_over))
         try:
-            composer.hydra.multirun(composer.name, sweep, [*QUIET, FORGET_JOBS, *overrides])
-            search_hid_failures = not is_grid(config) and sweep.summary.has_failures()
-            code = FAILED if search_hid_failures else 0
-        except Failure:  # Hydra raises the first failed job's error once the other jobs have run.
-            code = FAILED
-        except Halted as halted:
-            code = halted.code
+            code = _run_jobs(sweep, composer, overrides, is_grid(config))
         finally:
             sweep.halt_file.unlink(missing_ok=True)
         if launcher.is_main:
@@ -62,10 +64,34 @@ def run_sweep(launcher: JobLauncher, composer: Composer, overrides: list[str], c
             say(f"\n{sweep.summary.ranking()}")
     if signals.first:
         code = 128 + signals.first
-    if code > 128:
-        same_folder = [path_override("hydra.sweep.dir", folder)] if config.name is None else []
-        launcher.say_how_to_continue(*sys.argv[1:], *same_folder)
-    return code
+    if code > 128 or code == PAUSED:
+        is_named = isinstance(as_written(config)["name"], str | int) and "${now:" not in str(as_written(config))
+        typed = sys.argv[1:] if launcher.is_command else ["-m", *overrides[:-1]]
+        launcher.say_how_to_continue(*typed, *([] if is_named else [path_override("hydra.sweep.dir", folder)]))
+        return Outcome(code, interrupted=True)
+    return Outcome(code, message="A job of the sweep has failed." if code else "")
+
+
+def _run_jobs(sweep: "Sweep", composer: Composer, overrides: list[str], is_grid: bool) -> int:
+    """Returns the exit status. Hydra raises the error of the first job that had one, once the others have run."""
+    try:
+        composer.hydra.multirun(composer.name, sweep, [*QUIET, FORGET_JOBS, *overrides])
+    except Halted as halted:
+        return halted.code
+    except Paused:
+        return FAILED if sweep.summary.has_failures() else PAUSED
+    except Failure:
+        return FAILED
+    except RuntimeError as error:
+        if not type(error).__module__.startswith("submitit"):
+            raise
+        say(f"Slurm has refused or ended a job: {error}", error=True)
+        return FAILED
+    return FAILED if not is_grid and sweep.summary.has_failures() else 0  # A search hides its jobs' errors.
+
+
+class Paused(Failure):
+    """A job has stopped at `stop_at` or `max_minutes`."""
 
 
 class Halted(SystemExit):
@@ -85,25 +111,29 @@ class Sweep:
         self.leader_pid = os.getpid()
         self.halt_file = folder / f".stop-{secrets.token_hex(4)}"  # how the leader reaches jobs in other processes
         # A job's name changes when a further key is swept, so earlier jobs are found again by their config.
-        self.names_by_config = {self._identity(run.config): run.folder.path.name for run in find_runs([folder])}
+        self.names_by_config: dict[str, list[str]] = {}
+        for run in find_runs([folder]):
+            self.names_by_config.setdefault(self._identity(run.config), []).append(run.folder.path.name)
 
     def __call__(self, config: DictConfig) -> float:
         """Run one job, and return its monitored metric."""
         launcher = self.launcher
         in_joblib_worker = os.getppid() == self.leader_pid
+        in_slurm_job = not in_joblib_worker and not self._in_leader()
         if in_joblib_worker:
             die_with_parent()
-        elif not self._in_leader():  # This is a Slurm job, with its own cores and perhaps several tasks.
-            launcher = replace(launcher, rank_info=None, threads=torch.get_num_threads())
+        if in_slurm_job:  # It has its own cores and its own clock, and perhaps several tasks.
+            launcher = replace(launcher, rank_info=None, threads=torch.get_num_threads(), launched_at=time.time())
             if external_world_size():
                 launcher.rank_info, _store_server = rendezvous(distributed_timeout(config))
         job = launcher.current_job(config)
         number = HydraConfig.get().job.num
-        if self.halt_signal() and launcher.rank_info is None:
-            with suppress(OSError):
-                job.folder.rmdir()
-            self._leave(128 + self.halt_signal())
+        if launcher.rank_info is None and self.halt_signal():
+            self._leave(128 + self.halt_signal(), unused_folder=job.folder)
+        if in_joblib_worker and time.time() > job.deadline:
+            self._leave(PAUSED, unused_folder=job.folder)
         if launcher.is_main:
+            _mask_secrets(self.folder / "multirun.yaml")
             say(f"\nJob {number + 1}: {job.folder.name}")
         shares_gpus = in_joblib_worker and launcher.processes(config) == 1
         with catching() as signals, self._one_gpu() if shares_gpus else nullcontext():
@@ -111,8 +141,13 @@ class Sweep:
         if launcher.is_main:
             self.summary.write()
         self._pass_on(signals)
-        if outcome.interrupted and outcome.code > 128:
+        if in_slurm_job and signal.SIGTERM in signals.received and "SLURM_JOB_ID" in os.environ:
+            # Slurm requeues a job that it has preempted. A result would make submitit take the job for ended.
+            os._exit(outcome.code)
+        if outcome.code > 128 or outcome.out_of_time:
             self._leave(outcome.code)
+        if outcome.interrupted:
+            raise Paused(outcome.message)
         if outcome.code and config.stop_on_failure:
             if self._in_leader():
                 raise Halted(FAILED)
@@ -134,11 +169,14 @@ class Sweep:
         overrides = OverridesParser.create().parse_overrides(list(_root_.hydra.overrides.task))
         values = {item.key_or_group: item.value() for item in overrides if item.key_or_group in self.swept_keys}
         identity = self._identity(flatten(as_stored(without_hydra(_root_))))
-        return self.names_by_config.get(identity) or job_name(values)
+        names = self.names_by_config.get(identity, [])
+        return names[0] if names and job_name(values) not in names else job_name(values)
 
     def _identity(self, flat_config: dict[str, Any]) -> str:
         filled = flatten(self.launcher.own_keys.defaults) | flat_config
-        comparable = {key: value for key, value in filled.items() if value != {} and key != "name"}
+        comparable = {
+            key: value for key, value in filled.items() if value != {} and key not in ("name", "average_over")
+        }
         return json.dumps(comparable, sort_keys=True, default=str)
 
     def _in_leader(self) -> bool:
@@ -150,10 +188,14 @@ class Sweep:
             if self._in_leader() or (callable(signal.getsignal(number)) and number != signal.SIGINT):
                 signal.raise_signal(number)
 
-    def _leave(self, code: int) -> NoReturn:
+    def _leave(self, code: int, unused_folder: Path | None = None) -> NoReturn:
+        if unused_folder:
+            with suppress(OSError):
+                unused_folder.rmdir()
         if self._in_leader():
             raise Halted(code)
-        raise Failure("The sweep was stopped.")  # A SystemExit would make joblib kill jobs that are still saving.
+        # A SystemExit would make joblib kill jobs that are still saving.
+        raise (Paused if code == PAUSED else Failure)("The sweep was stopped.")
 
     @contextmanager
     def _one_gpu(self) -> Iterator[None]:
@@ -167,3 +209,10 @@ class Sweep:
                     stack.enter_context(mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=gpus[slot % len(gpus)]))
                     break
             yield
+
+
+def _mask_secrets(path: Path) -> None:
+    """Hydra's sweeper stores the config and the overrides in this file, which nothing needs for a resume."""
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    if masked_by_form(text) != text:
+        write_text(path, OmegaConf.to_yaml(masked_value("", read_record(path))))

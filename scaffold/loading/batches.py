@@ -138,7 +138,7 @@ class TrainBatches:
             step = Step(number)
             step.last = number == self.steps
             if self.order:
-                step.epoch = (number - 1) * self.size // self.order.epoch_length
+                step.epoch = ((number - 1) * self.size - self.order.start) // self.order.epoch_length
             elif self.stream:
                 step.epoch = self.stream.epoch
             batch = Batch([], self.size, self.seed, number, starts=self.starts)
@@ -170,20 +170,33 @@ class TrainBatches:
         if self.stream and state["stream"]:
             self.stream.load_state_dict(state["stream"], done, may_be_another=data_changed)
             return
-        length = None if self.stream else len(self.dataset)
-        saved_order = state.get("order") or {"kind": Order.__name__}
-        is_mixture = isinstance(self.order, MixtureOrder) and "read" in saved_order  # It compares each source.
-        if state["length"] != length and not is_mixture:
+        if not self.could_continue(state):
+            length = None if self.stream else len(self.dataset)
             raise Mistake(
                 f"data.train has length {length}, but this run began with {state['length']}; "
-                "put the data back, or start a new run from these weights with init_from=."
+                "put the data back, or go on with other data in a new run, with branch_from=."
             )
         if self.order:
+            saved_order = state.get("order") or {"kind": Order.__name__}
             if saved_order["kind"] != type(self.order).__name__:
                 log.warning(
                     "data.train had another kind of order up to here, so this epoch may repeat or skip samples."
                 )
             self.order.load_state_dict(saved_order)
+
+    def could_continue(self, state: dict[str, Any]) -> bool:
+        """Whether a saved place means anything in this dataset. Streams and mixtures then compare more closely."""
+        if isinstance(self.order, MixtureOrder) and "read" in (state.get("order") or {}):
+            return True
+        return state["length"] == (None if self.stream else len(self.dataset))
+
+    def start_after(self, done: int) -> None:
+        """Have the step after `done` read this dataset from its start."""
+        log.info("data.train is other data than before, so it is read from its start.")
+        if self.stream:
+            self.stream.restart(readers=None)
+        elif self.order:
+            self.order.start_at(done * self.size)
 
     def close(self) -> None:
         """End the loader's workers."""

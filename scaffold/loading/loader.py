@@ -102,7 +102,9 @@ class DeviceMover:
         is_dense_on_cpu = isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided
         if self.cuda_stream is not None and is_dense_on_cpu:
             with torch.cuda.stream(self.cuda_stream):
-                moved = leaf.contiguous().pin_memory().to(self.device, non_blocking=True)
+                # An expanded view cannot be pinned. A copy of it can, and keeps a channels-last layout.
+                packed = leaf.clone() if 0 in leaf.stride() else leaf
+                moved = packed.pin_memory().to(self.device, non_blocking=True)
             # Without this, the allocator could hand its memory out again while a step still reads it.
             moved.record_stream(torch.cuda.current_stream(self.device))
             return moved

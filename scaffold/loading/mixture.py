@@ -78,6 +78,11 @@ class MixtureOrder(Order):
                 epochs[places[is_its_turn]] = read // length
         return indices, epochs
 
+    def start_at(self, position: int) -> None:
+        """Begin every source at this position. The stages still count the run's steps."""
+        super().start_at(position)
+        self._plan_from(position, [0] * len(self.names))
+
     def progress(self, position: int) -> dict[str, float]:
         """The epochs of the whole, and those of each source."""
         sources = zip(self.names, self._read_by(position), self.lengths, strict=True)
@@ -94,6 +99,7 @@ class MixtureOrder(Order):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """If the weights or the sources have changed, each source goes on from where it had been read to."""
+        super().load_state_dict(state)
         if "read" not in state:
             return
         for name, length in zip(self.names, self.lengths, strict=True):

@@ -20,24 +20,32 @@ LONGEST_PASS_WITHOUT_LENGTH = 20  # times the dataset's length, and a million mo
 class Order:
     """The default order: each epoch is a shuffle, which is computed and never stored."""
 
+    start = 0  # the position of the first sample. It is later for a branch that has moved on to other data.
+
     def __init__(self, epoch_length: int, seed: int) -> None:
         self.epoch_length = epoch_length
         self.seed = seed
 
     def samples_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The dataset's index at each position, and the epoch in which it is read."""
+        positions = positions - self.start
         return shuffled(positions, self.epoch_length, self.seed), positions // self.epoch_length
+
+    def start_at(self, position: int) -> None:
+        """Begin the first epoch at this position."""
+        self.start = position
 
     def progress(self, position: int) -> dict[str, float]:
         """What to log of how far the data has been read, by name."""
-        return {"epoch": position / self.epoch_length}
+        return {"epoch": (position - self.start) / self.epoch_length}
 
     def state_dict(self, position: int) -> dict[str, Any]:
         """What a resume at a position needs to know."""
-        return {"kind": type(self).__name__}
+        return {"kind": type(self).__name__, "start": self.start}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` returned."""
+        self.start_at(state.get("start", 0))
 
 
 class SamplerOrder(Order):
@@ -65,7 +73,7 @@ class SamplerOrder(Order):
 
     def samples_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sampler's index at each of these rising positions, and its epoch."""
-        epochs, places = np.divmod(positions, self.epoch_length)
+        epochs, places = np.divmod(positions - self.start, self.epoch_length)
         return np.concatenate([self._pass(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)]), epochs
 
     def _pass(self, epoch: int) -> np.ndarray:

@@ -50,7 +50,7 @@ class TrainStream:
         """Get ready to give the step after `done`. A stream that has been restored, or read from, just goes on."""
         if self.turns:
             return
-        self._restart(readers=None)
+        self.restart(readers=None)
         if self.stateful:  # The caller has put it where it should be.
             self.turns[0].chunks = done if len(self.turns) == 1 else 0
             self.stream.call_all("seek", {"epoch": 0, "taken": 0, "place": None})
@@ -109,14 +109,14 @@ class TrainStream:
             saved = {"readers": [{"chunks": done, "latest_step": done, "position": saved}], "identity": None}
         readers = saved["readers"]
         self.seeds_own_generators = state.get("seeds_own_generators", False)
-        self._restart(len(readers))
+        self.restart(len(readers))
         if may_be_another and not self._begins_with(saved["identity"]):
             log.warning(
                 "data.train does not begin as it did, so it is taken for another stream and read from its start."
             )
             self.seeds_own_generators = True
             self.stream.close()
-            self._restart(readers=None)
+            self.restart(readers=None)
             return
         shards = 1 if self.stream.shared else world_size()
         if len(state["ranks"]) != shards:
@@ -136,7 +136,8 @@ class TrainStream:
         for turns, loader in zip(self.turns, self.stream.loaders, strict=True):
             next(loader.read(iter([("seek", turns.position)])))
 
-    def _restart(self, readers: int | None) -> None:
+    def restart(self, readers: int | None) -> None:
+        """Go to the stream's start, with so many readers; given None, with as many as it splits itself among."""
         self.stream.open(readers)
         if not self.seeds_own_generators:
             self.stream.call_all("leave_alone", None)
@@ -151,7 +152,7 @@ class TrainStream:
         is_same = all(all_gather_object(self.identity == identity))
         readers = len(self.turns)
         self.stream.close()  # Workers have read ahead.
-        self._restart(readers)
+        self.restart(readers)
         return is_same
 
     def _can_seek(self, steps: int) -> bool:

@@ -2,7 +2,6 @@
 
 import base64
 import io
-from contextlib import suppress
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from scaffold.reports.curves import mean_curves
 from scaffold.reports.records import Record
-from scaffold.reports.summary import Point, monitored, ranked, swept_keys
+from scaffold.reports.summary import Point, Summary, monitored
 from scaffold.reports.table import cell, columns
 
 SHOWN = 8  # How many configs, best first, get curves and images.
@@ -27,12 +27,14 @@ figure { margin: 0; width: 290px; overflow-wrap: anywhere } figure img { width: 
 
 def page(folder: Path, records: list[Record]) -> str:
     """The HTML of the report on these runs, which were found in `folder`."""
-    keys = swept_keys(folder, records)
+    summary = Summary(folder)
+    keys = summary.keys(records)
     metric, _ = monitored(records)
-    points = ranked(records, keys)
+    points = summary.points(records)
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         sections = {
             "Ranking": _table(points, metric),
+            "Warning": escape(summary.code.warning()),
             "Curves: the mean over seeds, in a band of one standard deviation": _curves(points[:SHOWN]),
             f"Best {metric} against each swept key": "".join(_scatter(key, records, metric) for key in keys),
             "Latest images": "".join(map(_images, points[:SHOWN])),
@@ -55,16 +57,13 @@ def _curves(points: list[Point]) -> str:
     """A plot for each metric, with a line for each point."""
     plots: dict[str, Axes] = {}
     for rank, point in enumerate(points):
-        for name, seeds in _curves_by_metric(point).items():
-            steps = sorted({step for curve in seeds for step, value in curve.items() if value is not None})
-            values = np.array([[curve.get(step) for step in steps] for curve in seeds], dtype=float)
-            mean = np.nanmean(values, 0)
-            std = np.nanstd(values, 0)
+        for name, curve in mean_curves([run.folder for run in point.runs]).items():
             if name not in plots:
                 plots[name] = _axes("step", name)
-            marker = "." if len(steps) < 30 else ""
-            plots[name].plot(steps, mean, color=f"C{rank}", marker=marker, label=_label(point)[:50])
-            plots[name].fill_between(steps, mean - std, mean + std, color=f"C{rank}", alpha=0.2, linewidth=0)
+            marker = "." if len(curve.steps) < 30 else ""
+            plots[name].plot(curve.steps, curve.mean, color=f"C{rank}", marker=marker, label=_label(point)[:50])
+            if len(point.runs) > 1:
+                plots[name].fill_between(curve.steps, curve.low, curve.high, color=f"C{rank}", alpha=0.2, linewidth=0)
     if len(points) > 1:
         for axes in plots.values():
             axes.legend(fontsize=8, frameon=False)
@@ -72,23 +71,12 @@ def _curves(points: list[Point]) -> str:
     return "".join(_embed(plots[name]) for name in validation_first)
 
 
-def _curves_by_metric(point: Point) -> dict[str, list[dict[int, float | None]]]:
-    """For each training and validation metric, the curve of each seed."""
-    found: dict[str, list[dict[int, float | None]]] = {}
-    for run in point.runs:
-        with suppress(ValueError, KeyError, AttributeError):  # A damaged file costs only its own curves.
-            for name, curve in run.folder.curves().items():
-                if not name.startswith(("perf/", "test/")):
-                    found.setdefault(name, []).append(curve)
-    return found
-
-
 def _scatter(key: str, records: list[Record], metric: str) -> str:
     """Each finished run's score against its value of one key."""
     scored = [record for record in records if record.status == "finished" and record.score is not None]
     if not scored:
         return ""
-    values: list[Any] = [record.value(key) for record in scored]
+    values: list[Any] = [record.shown(key) for record in scored]
     scores = np.array([record.score for record in scored])
     is_numeric = all(type(value) in (int, float) for value in values) and key != "seed"
     axes = _axes(key, metric)

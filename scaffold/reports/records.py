@@ -1,6 +1,7 @@
 """Finding run folders, and reading each into a record."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from scaffold.config.dotted import flatten
 from scaffold.errors import Mistake
 from scaffold.runs.folder import RunFolder
+from scaffold.secrecy import masked_by_form, masked_value
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Record:
     metrics: dict[str, float | None] = field(default_factory=dict)
     best: dict[str, Any] = field(default_factory=dict)
     error: str = ""
+    timestamped: list[str] = field(default_factory=list)  # the keys whose values hold the time of the launch
+    code_folders: dict[Path, str] = field(default_factory=dict)  # of its own launches, each with the time of the first
     failed_verification: bool = False  # whether its steps include a resume that did not continue bit for bit
 
     @classmethod
@@ -49,15 +53,21 @@ class Record:
             step=int(status["step"]),
             config=config,
             choices=dict(status.get("choices", {})),
-            metrics=_numbers(status["metrics"]),
-            best=_numbers(status["best"]),
-            error=status.get("error", ""),
+            metrics=status["metrics"],
+            best=status["best"],
+            error=masked_by_form(status.get("error", "")),
+            timestamped=status.get("timestamped", []),
+            code_folders=_code_folders(folder, status),
             failed_verification=_has_unfaithful_resume(status.get("launches", [])),
         )
 
     def value(self, key: str) -> Any:
         """A swept key's value: a group's option, or a config value."""
         return self.choices[key] if key in self.choices else self.config.get(key)
+
+    def shown(self, key: str) -> Any:
+        """As `value`, with any secret masked."""
+        return masked_value(key, self.value(key))
 
     @property
     def score(self) -> float | None:
@@ -84,11 +94,14 @@ def differing_keys(records: list[Record]) -> list[str]:
 def _run_folders(root: Path) -> Iterator[RunFolder]:
     if not root.is_dir():
         raise Mistake(f"There is no folder {root}.")
-    for parent, children, files in os.walk(root):
+    unreadable: list[OSError] = []
+    for parent, children, files in os.walk(root, onerror=unreadable.append):
         children.sort()
         if "status.json" in files or ("config.yaml" in files and (".lock" in files or "env.txt" in files)):
             children.clear()
             yield RunFolder(Path(parent))
+    for error in unreadable:
+        print(f"Cannot read {error.filename}: {error.strerror}.", file=sys.stderr)
 
 
 def _has_unfaithful_resume(launches: list[dict[str, Any]]) -> bool:
@@ -99,8 +112,6 @@ def _has_unfaithful_resume(launches: list[dict[str, Any]]) -> bool:
     return False
 
 
-def _numbers(values: dict[str, Any]) -> dict[str, Any]:
-    for value in values.values():
-        if value is not None and not isinstance(value, int | float):
-            raise ValueError(f"status.json has {value!r} where a number belongs.")
-    return values
+def _code_folders(folder: RunFolder, status: dict[str, Any]) -> dict[Path, str]:
+    own_launches = status.get("launches", [])[status.get("parent", {}).get("launches", 0) :]
+    return {folder.path / launch["code"]: str(launch.get("time")) for launch in reversed(own_launches)}

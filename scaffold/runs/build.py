@@ -1,7 +1,7 @@
 """From a checked config to a task and its data."""
 
 import logging
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,12 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from scaffold.checkpoint.manifest import MANIFEST
+from scaffold.checkpoint.weight_files import FOLDER_FILES, weight_file_in
 from scaffold.checkpoint.weights import load_initial_weights
+from scaffold.config.hydra_values import typed_path
 from scaffold.config.schema import KEYS
 from scaffold.config.targets import bind_target
+from scaffold.distributed.meta_init import SlicedTensors
 from scaffold.distributed.parallel import Parallel
 from scaffold.errors import Mistake, listed, nearest
 from scaffold.patterns import matches, matches_any
@@ -22,6 +25,7 @@ from scaffold.seeding import reseed
 from scaffold.training import EvalBatches, Learner, Recipe, Task, evaluate
 from scaffold.training.evaluation import eval_forward, first_on_device, illustrate, images_in, numbers_in, sets_of
 from scaffold.training.metrics import as_means
+from scaffold.training.recipe import PRECISIONS
 from scaffold.training.task import generators_of
 
 log = logging.getLogger(__name__)
@@ -33,15 +37,17 @@ def build(config: DictConfig, device: torch.device, fresh: bool, source: Any = N
     data = build_batches(source, config, device)
     if data.val is None:
         _monitor_without_validation(config)
-    model = build_model(config, source)
-    if fresh and config.init_from is not None:
-        load_initial_weights(model, _weights_path(config.init_from), list(config.init_skip))
-    _check_parameter_patterns(model, config)
-    for name, parameter in model.named_parameters():
-        if matches_any(name, config.freeze):
-            parameter.requires_grad_(False)
     recipe = _recipe(config, device, data.train.steps)
-    recipe.parallel.check(model, device)
+    if recipe.parallel.meta_init:
+        model = _build_sharded_model(config, source, recipe)
+    else:
+        model = build_model(config, source)
+        recipe.parallel.check(model, device)
+    if fresh and config.init_from is not None:
+        mesh = recipe.parallel.mesh(device) if recipe.parallel.meta_init else None
+        load_initial_weights(model, _weights_path(config.init_from), list(config.init_skip), mesh)
+    _check_parameter_patterns(model, config)
+    recipe = replace(recipe, frozen_names=_freeze(model, list(config.freeze)))
     reseed(config.seed, "task", device=device)
     task = bind_target(config.task)(model=model, recipe=recipe, **_arguments_from_data(config, "task", source))
     _place_untrained_modules(task, device)
@@ -86,6 +92,25 @@ def module_sizes(task: Task) -> dict[str, tuple[int, int]]:
     return sizes
 
 
+def _build_sharded_model(config: DictConfig, source: Any, recipe: Recipe) -> nn.Module:
+    with SlicedTensors() as sliced:
+        model = build_model(config, source)
+    recipe.parallel.check(model, recipe.device)
+    recipe.parallel.place(model, recipe.device, PRECISIONS[recipe.precision], before_sharding=sliced.gather_module)
+    sliced.gather_rest()
+    return model
+
+
+def _freeze(model: nn.Module, patterns: list[str]) -> set[str]:
+    """Returns the names of the parameters that it has frozen."""
+    frozen = set()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and matches_any(name, patterns):
+            parameter.requires_grad = False
+            frozen.add(name)
+    return frozen
+
+
 def _monitor_without_validation(config: DictConfig) -> None:
     metric = config.monitor.metric
     if metric == KEYS["monitor.metric"].default and config.monitor.patience is None:
@@ -109,9 +134,14 @@ def _check_pictures(task: Task, batches: EvalBatches) -> None:
 
 def _weights_path(init_from: str) -> Path:
     """The file or checkpoint that `init_from` names. A run folder stands for its best checkpoint."""
-    path = Path(init_from).expanduser()
-    is_run_folder = path.is_dir() and not (path / MANIFEST).exists()
-    return RunFolder(path).checkpoint() if is_run_folder else path
+    path = typed_path(init_from)
+    if not path.is_dir() or (path / MANIFEST).exists():
+        return path
+    if RunFolder(path).checkpoints.steps() or RunFolder(path).holds_run():
+        return RunFolder(path).checkpoint()
+    if file := weight_file_in(path):
+        return file
+    raise Mistake(f"init_from={init_from} has no checkpoint, and no {FOLDER_FILES[0]}; name a file in it.")
 
 
 def _check_parameter_patterns(model: nn.Module, config: DictConfig) -> None:
@@ -138,6 +168,10 @@ def _recipe(config: DictConfig, device: torch.device, steps: int) -> Recipe:
         ema=config.ema,
         exact=config.determinism == "exact",
         parallel=Parallel(**{field.name: distributed[field.name] for field in fields(Parallel)}),
+        monitor_mode=config.monitor.mode,
+        skip_steps=frozenset(config.skip_steps),
+        skip_nonfinite=config.on_nonfinite == "skip",
+        freeze_until=config.freeze_until,
     )
 
 

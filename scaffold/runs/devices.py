@@ -1,6 +1,8 @@
 """The device, threads and kernels that a config means for this process."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from omegaconf import DictConfig
@@ -15,10 +17,29 @@ def set_up_torch(config: DictConfig, threads: int, local_rank: int = 0, processe
     # Kernels round by their thread count, which launchers vary with the number of processes.
     torch.set_num_threads(config.threads or (1 if config.determinism == "exact" else threads))
     torch.autograd.set_detect_anomaly(config.diagnose.anomaly)
+    if config.tf32:
+        torch.backends.cuda.matmul.allow_tf32 = True
     device = choose_device(config.device, local_rank, processes)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
+
+
+@contextmanager
+def torch_settings_kept() -> Iterator[None]:
+    """Undo `set_up_torch` afterwards, for a process that lives on, as a notebook's does."""
+    cudnn = torch.backends.cudnn
+    threads = torch.get_num_threads()
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    switches = cudnn.deterministic, cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32
+    try:
+        with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.use_deterministic_algorithms(is_deterministic, warn_only=warn_only)
+        cudnn.deterministic, cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32 = switches
 
 
 def choose_device(name: str, local_rank: int, processes: int) -> torch.device:
@@ -30,13 +51,20 @@ def choose_device(name: str, local_rank: int, processes: int) -> torch.device:
         return device
     if not torch.get_device_module(device).is_available():
         raise Mistake(f"device={name}, but this torch finds no such GPU; use device=auto or device=cpu.")
-    index = local_rank + (device.index or 0)
+    index = (0 if _has_own_gpus(processes) else local_rank) + (device.index or 0)
     count = torch.get_device_module(device).device_count()
-    if processes > 1 and count == 1 and "SLURM_GPUS_PER_TASK" in os.environ:
-        index = 0  # Slurm shows each task only its own GPU.
     if index >= count:
         raise Mistake(f"device={name} means GPU {index} for local rank {local_rank}, but there are only {count}.")
     return torch.device(device.type, index)
+
+
+def _has_own_gpus(processes: int) -> bool:
+    """Whether each rank is a Slurm task that is shown only its own GPUs, by --gpus-per-task or --gpu-bind."""
+    env = os.environ
+    binding = env.get("SLURM_TRES_BIND", "") + env.get("SLURM_TRES_PER_TASK", "")
+    is_bound = "SLURM_GPUS_PER_TASK" in env or "SLURM_GPU_BIND" in env or "gpu" in binding
+    is_unbound = "none" in env.get("SLURM_GPU_BIND", "") + binding
+    return is_bound and not is_unbound and env.get("SLURM_STEP_NUM_TASKS") == str(processes)
 
 
 def _best_device_type(processes: int) -> str:

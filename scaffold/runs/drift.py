@@ -6,6 +6,7 @@ from typing import Any
 from scaffold.errors import listed
 
 Code = dict[str, bytes]  # the files of a `code/` folder, by name
+LEFT_OUT = "left_out.json"  # in a `code/` folder: the files that are not recorded, each with the reason
 MACHINE_FACTS = {"processes": "processes", "threads": "threads", "cpu_kernels": "the CPU's kernels", "gpu": "the GPU"}
 
 
@@ -52,4 +53,5 @@ def describe_machine_drift(old: dict[str, Any], new: dict[str, Any]) -> list[str
 
 
 def _versions(code: Code) -> dict[str, str]:
-    return dict(line.split("==", 1) for line in code.get("packages.txt", b"").decode().splitlines())
+    lines = code.get("packages.txt", b"").decode(errors="replace").splitlines()
+    return dict(line.split("==", 1) for line in lines if "==" in line)

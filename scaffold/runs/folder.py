@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from scaffold.checkpoint.directory import CheckpointDirectory
 from scaffold.config.schema import with_defaults
 from scaffold.errors import Mistake
 from scaffold.files import is_locked, locked, strict_json, write_text
-from scaffold.formats import FORMAT, check_format, read_record
+from scaffold.formats import FORMAT, read_record
+from scaffold.runs.validation import check_status, check_stored_config
 
+LAUNCH_RECORD = "launch.json"  # `status.json` as a launch began, with only its own entry of `launches`
 # What a run writes at the top of its folder.
 CONTENTS = "config.yaml status.json env.txt code metrics.jsonl tensorboard images text checkpoints".split()  # noqa: SIM905
 
@@ -66,10 +69,31 @@ class RunFolder:
         config = read_record((self.path if launch is None else self.launch(launch)) / "config.yaml")
         return with_defaults(config) if config else {}
 
+    def whole_config(self, launch: int | None = None) -> dict[str, Any]:
+        """As `config`, or a Mistake that names the file if nothing could be built from it."""
+        config = self.config(launch)
+        check_stored_config(config, (self.path if launch is None else self.launch(launch)) / "config.yaml")
+        return config
+
     def status(self) -> dict[str, Any]:
         """The contents of `status.json`, or {} if there is none."""
         status = read_record(self.path / "status.json")
-        check_format(status, self.path / "status.json")
+        check_status(status, self.path / "status.json")
+        return status
+
+    def status_or_recovered(self) -> dict[str, Any]:
+        """As `status`. If a run that has saved has lost that file, it is put together from the launches' records."""
+        if (status := self.status()) or not self.checkpoints.steps():
+            return status
+        launches = []
+        for number in takewhile(lambda number: (self.launch(number) / "config.yaml").exists(), count(1)):
+            record = read_record(self.launch(number) / LAUNCH_RECORD)  # The first release wrote none.
+            code = f"launches/{number}/code" if (self.launch(number) / "code").exists() else "code"
+            launches.append(
+                record.pop("launch", {"step": 0, "processes": 1, "threads": None, "changes": {}, "code": code})
+            )
+            status = record | {"launches": launches}
+            check_status(status, self.launch(number) / LAUNCH_RECORD)
         return status
 
     def write_status(self, status: dict[str, Any]) -> None:
@@ -89,14 +113,26 @@ class RunFolder:
         """The checkpoint `best`, `latest` or a step. By default the best, or else the latest."""
         return self.checkpoints.find(which, best=self.status().get("best", {}).get("step"))
 
-    def curves(self) -> dict[str, dict[int, float | None]]:
-        """Each metric's value by step."""
+    def logged_rows(self) -> Iterator[tuple[int, dict[str, float | None]]]:
+        """The step and the values of each line of `metrics.jsonl`, read one at a time."""
         path = self.path / "metrics.jsonl"
         if not path.exists():
-            return {}
-        *lines, _unfinished_line = path.read_bytes().split(b"\n")
+            return
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n"):  # It is still being written.
+                    return
+                try:
+                    row = json.loads(line)
+                    step = int(row.pop("step"))
+                    yield step, {name: None if value is None else float(value) for name, value in row.items()}
+                except (ValueError, TypeError, KeyError, AttributeError):
+                    raise Mistake(f"{path} is damaged in line {number}.") from None
+
+    def curves(self) -> dict[str, dict[int, float | None]]:
+        """Each metric's value by step."""
         curves: dict[str, dict[int, float | None]] = {}
-        for row in map(json.loads, lines):
-            for name in row.keys() - {"step"}:
-                curves.setdefault(name, {})[row["step"]] = row[name]
+        for step, values in self.logged_rows():
+            for name, value in values.items():
+                curves.setdefault(name, {})[step] = value
         return dict(sorted(curves.items()))

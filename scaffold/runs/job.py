@@ -2,19 +2,24 @@
 
 import errno
 import logging
+import math
 import re
 import secrets
+import time
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from scaffold.config.changes import Changes, accepted_changes, as_stored, asks_for_more, describe, differences
+from scaffold.config.changes import as_stored, describe, differences
 from scaffold.config.check import OwnKeys, checked
+from scaffold.config.dotted import flatten
+from scaffold.config.hydra_values import apply_pins
+from scaffold.config.schema import alters_scores
 from scaffold.config.values import as_written
 from scaffold.distributed import barrier, is_main
 from scaffold.distributed.collectives import all_gather_object, broadcast_object
@@ -22,14 +27,16 @@ from scaffold.distributed.rendezvous import RankInfo, process_group
 from scaffold.env import collect_env
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.files import write_text
+from scaffold.runs.branching import Parent, has_own_launch
+from scaffold.runs.continuation import Continuation, inspect_folder
 from scaffold.runs.devices import set_up_torch
-from scaffold.runs.folder import CONTENTS, RunFolder, lock_folder
-from scaffold.runs.logs import log_path, logging_to
+from scaffold.runs.folder import RunFolder, lock_folder
+from scaffold.runs.logs import append_to_log, logging_to
 from scaffold.runs.loop import describe_early_end
 from scaffold.runs.recorder import RunRecorder
 from scaffold.runs.run import Run
-from scaffold.runs.stopping import Interrupted
-from scaffold.seeding import draw_seed
+from scaffold.runs.stopping import Interrupted, StopSignals
+from scaffold.secrecy import masked, remember_secrets
 from scaffold.signals import Signals
 
 log = logging.getLogger(__name__)
@@ -47,6 +54,12 @@ class Job:
     folder: Path
     threads: int  # for each process, unless the config says
     origin: dict[str, Any] = field(default_factory=dict)  # for status.json: import paths, and the groups' options
+    launched_at: float = field(default_factory=time.time)  # `max_minutes` counts from here
+
+    @property
+    def deadline(self) -> float:
+        """When `max_minutes` are over, by `time.time`."""
+        return self.launched_at + 60 * float(self.config.max_minutes or math.inf)
 
 
 @dataclass
@@ -57,16 +70,7 @@ class Outcome:
     score: float | None = None  # the best value of the monitored metric
     message: str = ""
     interrupted: bool = False
-
-
-@dataclass
-class _Continuation:
-    """What rank 0 finds out from the job's folder, before anything is written."""
-
-    seed: int
-    status: dict[str, Any]
-    changes: Changes
-    finished: bool  # with nothing more asked of it
+    out_of_time: bool = False
 
 
 def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
@@ -75,7 +79,8 @@ def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
         with ExitStack() as stack:
             return Outcome(score=_execute(job, rank_info, signals, stack))
     except Interrupted as stop:
-        return Outcome(stop.code, message=f"Stopped after step {stop.summary['step']}.", interrupted=True)
+        message = f"Stopped after step {stop.summary['step']}."
+        return Outcome(stop.code, message=message, interrupted=True, out_of_time=stop.out_of_time)
     except Mistake as error:
         return Outcome(REFUSED, message=str(error))
     except Failure as error:
@@ -89,16 +94,18 @@ def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
 def record_failure(job: Job, message: str) -> None:
     """Mark a job's folder as failed once its processes are gone, however they went."""
     folder = RunFolder(job.folder)
+    remember_secrets(flatten(as_written(job.config)))
     # The disk may be full, or the folder be another run's. The console has the cause all the same.
     with suppress(Exception), lock_folder(job.folder):
-        status = {"step": 0, "metrics": {}, "best": {}} | _inspect_folder(job, job.config).status
+        status = {"step": 0, "metrics": {}, "best": {}} | inspect_folder(
+            folder, job.config, job.own_keys, job.origin
+        ).status
         if status.get("status") != "finished":
             lines = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", message, re.MULTILINE) or message.splitlines()
-            folder.write_status(status | {"status": "failed", "error": lines[-1]})
-        if not status["launches"]:
+            folder.write_status(status | {"status": "failed", "error": masked(lines[-1])})
+        if not has_own_launch(status):
             write_text(job.folder / "config.yaml", OmegaConf.to_yaml(as_stored(job.config)))
-        with log_path(job.folder).open("a", encoding="utf-8", errors="replace") as file:
-            file.write(message + "\n")
+        append_to_log(job.folder, 0, message)
 
 
 def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: ExitStack) -> float | None:
@@ -107,9 +114,9 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
     local_rank = rank_info.local_rank if rank_info else 0
     processes = rank_info.world_size if rank_info else 1
     open_log_file = stack.enter_context(logging_to(job.folder, rank))
+    secret_keys = remember_secrets(flatten(as_written(job.config)))
     config = checked(job.config, job.own_keys, processes)
-    if config.monitor.mode == "min" and re.search(r"(acc|accuracy|auc|auroc|f1)$", config.monitor.metric or ""):
-        log.warning("`best` will be the lowest %s; you may want monitor.mode=max.", config.monitor.metric)
+    _warn_of_likely_mistakes(config, secret_keys)
     device = set_up_torch(config, job.threads, local_rank, processes)
     if rank_info or config.distributed.strategy == "fsdp":
         stack.enter_context(process_group(rank_info, device, config.distributed.timeout))
@@ -117,46 +124,52 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
 
     if is_main():
         stack.enter_context(lock_folder(job.folder))
-    found: _Continuation = broadcast_object(_inspect_folder(job, config) if is_main() else None)
+    folder = RunFolder(job.folder)
+    found: Continuation = broadcast_object(
+        inspect_folder(folder, config, job.own_keys, job.origin) if is_main() else None
+    )
     if found.finished:
         log.info("%s is already finished, at step %d.", job.folder, found.status["step"])
         if found.status.get("loop_left_at") == found.status["step"]:
             log.info("%s", describe_early_end(job.folder, found.status["step"], found.status["steps"]))
         return found.status["best"].get(config.monitor.metric)
+    apply_pins(config, found.status.get("pins", {}))
     config.seed = found.seed
+    if found.parent and is_main():
+        stack.enter_context(_copy_of_parent(found.parent, folder, found))
     if config.distributed.strategy == "fsdp":
         _check_shared_disk(job.folder)
 
     env_by_node = filter(None, all_gather_object(collect_env() if local_rank == 0 else None))
-    recorder = RunRecorder(RunFolder(job.folder), found.status, found.changes, "\n\n".join(env_by_node) + "\n")
+    recorder = RunRecorder(folder, found.status, found.changes, "\n\n".join(env_by_node) + "\n")
     stack.callback(recorder.close)
-    run = stack.enter_context(Run(config, device, signals, recorder, open_log_file))
+    stop = StopSignals(signals, config.checkpoint.minutes, job.deadline)
+    run = stack.enter_context(Run(config, device, stop, recorder, open_log_file))
     job.train(run)
     return run.finish()["best"].get(config.monitor.metric)
 
 
-def _inspect_folder(job: Job, config: DictConfig) -> _Continuation:
-    """Refuse a folder that this config may not continue. If the config leaves the seed open, this sets it."""
-    folder = RunFolder(job.folder)
-    if folder.holds_sweep():
-        raise Mistake(f"{folder.path} holds a sweep; add -m, or choose another name.")
-    status = folder.status()
-    if "format" not in status and not folder.launch(1).exists():
-        in_the_way = [name for name in CONTENTS if (folder.path / name).exists()]
-        is_config_to_run = in_the_way == ["config.yaml"] and config.resume is not None
-        if in_the_way and not is_config_to_run:
-            raise Mistake(f"{folder.path} is no run folder, and a run would overwrite its {listed(in_the_way)}.")
-    has_begun = bool(status.get("launches")) or folder.checkpoints.folder.exists()
-    if config.seed is None or config.seed < 0:
-        config.seed = folder.config().get("seed") if has_begun else draw_seed()
-    changes = accepted_changes(folder.config(), config, job.own_keys, folder.path) if has_begun else {}
-    goes_past_early_end = status.get("loop_left_at") is not None and config.resume is not None
-    return _Continuation(
-        seed=config.seed,
-        status={"id": secrets.token_hex(8), "launches": []} | status | job.origin,
-        changes=changes,
-        finished=status.get("status") == "finished" and not asks_for_more(changes) and not goes_past_early_end,
-    )
+@contextmanager
+def _copy_of_parent(parent: Parent, folder: RunFolder, found: Continuation) -> Iterator[None]:
+    """A refusal promises an untouched folder, so the copy goes again if the launch finds a mistake."""
+    log.info("Branching from step %d of %s.", parent.step, parent.folder.path)
+    try:
+        parent.copy_into(folder, found.status, with_best=not any(map(alters_scores, found.changes)))
+        yield
+    except Mistake:
+        parent.remove_from(folder)
+        raise
+
+
+def _warn_of_likely_mistakes(config: DictConfig, secret_keys: list[str]) -> None:
+    if config.monitor.mode == "min" and re.search(r"(acc|accuracy|auc|auroc|f1)$", config.monitor.metric or ""):
+        log.warning("`best` will be the lowest %s; you may want monitor.mode=max.", config.monitor.metric)
+    if secret_keys:
+        log.warning(
+            "%s seems to hold a secret, which each config.yaml must store for a resume. "
+            "To keep it out of the run folder, write ${oc.env:NAME} in its place.",
+            listed(secret_keys),
+        )
 
 
 def _check_ranks_agree(config: DictConfig) -> None:

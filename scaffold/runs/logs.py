@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
+from scaffold.secrecy import masked
 from scaffold.writers.console import say
 
 
@@ -13,6 +14,17 @@ class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         say(f"{'Warning: ' if is_warning else ''}{self.format(record)}", error=is_warning)
+
+
+class _MaskingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return masked(super().format(record))
+
+
+def append_to_log(folder: Path, rank: int, message: str) -> None:
+    """Add a last message to a rank's log file, once its logging has ended."""
+    with log_path(folder, rank).open("a", encoding="utf-8", errors="replace") as file:
+        file.write(masked(message) + "\n")
 
 
 def log_path(folder: Path, rank: int = 0) -> Path:
@@ -24,7 +36,7 @@ def log_path(folder: Path, rank: int = 0) -> Path:
 def logging_to(folder: Path, rank: int) -> Iterator[Callable[[], None]]:
     """Yield a function that opens the log file. Lines are held until then, so that a mistake leaves no folder."""
     file = logging.FileHandler(log_path(folder, rank), encoding="utf-8", errors="replace", delay=True)
-    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    file.setFormatter(_MaskingFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     held_lines = MemoryHandler(capacity=1)
     handlers = [held_lines, _ConsoleHandler(logging.INFO)] if rank == 0 else [held_lines]
 

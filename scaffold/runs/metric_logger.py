@@ -13,7 +13,7 @@ from scaffold.runs.speed import SpeedMeter
 from scaffold.runs.state import Progress
 from scaffold.training import Learner
 from scaffold.training.evaluation import images_in, numbers_in
-from scaffold.training.metrics import RunningMeans
+from scaffold.training.metrics import TOKENS, RunningMeans
 from scaffold.writers import Writer, Writers
 
 log = logging.getLogger(__name__)
@@ -57,12 +57,19 @@ class MetricLogger:
 
     def write_training_means(self, learners: list[Learner], epochs: dict[str, float]) -> None:
         """Write the means since the last call, the learning rates, the epochs and the speed, from every rank."""
+        tokens, steps_counted = self.means.sums.pop(TOKENS, (0, 0))
         values = self.means.flush()
-        values |= {f"{learner.prefix}lr": float(learner.lr) for learner in learners}
-        values |= {name: value for name, value in epochs.items() if name not in values}
+        speed = self.speed.flush(tokens_per_step=tokens / steps_counted if steps_counted else None)
+        for learner in learners:
+            values |= _learning_rates(learner)
+        counts = dict(epochs)
+        if steps_counted and self.progress.tokens is not None:
+            self.progress.tokens += round(tokens)
+            counts["tokens"] = float(self.progress.tokens)
+        values |= {name: value for name, value in counts.items() if name not in values}
         values = {f"train/{name}": value for name, value in values.items()}
         self.progress.metrics |= values
-        self.writers.write_scalar_dict(values | self.speed.flush(), self.progress.step)
+        self.writers.write_scalar_dict(values | speed, self.progress.step)
 
     def write_evaluation(self, split: str, results: Mapping[str, Any]) -> dict[str, float]:
         """Write an evaluation's numbers, text and images. Returns the numbers, by their full names."""
@@ -86,3 +93,11 @@ class MetricLogger:
     def restore_position(self) -> None:
         """Go on from the sums that `store_position` left in `progress`."""
         self.means.sums = self.progress.window
+
+
+def _learning_rates(learner: Learner) -> dict[str, float]:
+    """The first parameter group's as `lr` and, if there are several, each one's as `lr/<number>`."""
+    rates = {f"{learner.prefix}lr": float(learner.lr)}
+    if len(learner.rates.latest) > 1:
+        rates |= {f"{learner.prefix}lr/{number}": float(rate) for number, rate in enumerate(learner.rates.latest)}
+    return rates

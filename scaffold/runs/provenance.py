@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import shutil
 import sys
 import sysconfig
@@ -10,16 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from scaffold.config.dotted import flatten
+from scaffold.config.hydra_values import working_folder
 from scaffold.config.schema import FREE, on_resume
 from scaffold.env import git, packages, project_folder, source_folder, without_credentials
 from scaffold.files import strict_json
-from scaffold.runs.drift import Code
+from scaffold.runs.drift import LEFT_OUT, Code
+from scaffold.secrecy import environment_variables, holds_secret
 
 SOURCE_SUFFIXES = (
     *(".py", ".pyi", ".yaml", ".yml", ".toml", ".cfg", ".sh", ".sbatch"),
     *(".c", ".cpp", ".h", ".cu", ".cuh"),
 )
-LARGEST_FILE = 2**20  # bytes
+LARGEST_FILE = 2**20  # bytes, of one file or of its diff
+LARGEST_DIFF = 10 * 2**20  # bytes, of the whole diff
+SEEMS_SECRET = "seems to hold a secret"
 OUTPUT_MARKERS = ("status.json", "sweep.json", "pyvenv.cfg")  # A folder with one of these is no source folder.
 # Spelled out, because a user's git config could otherwise make a diff that cannot be applied.
 DIFF_OPTIONS = "--binary --no-color --no-ext-diff --no-textconv --src-prefix=a/ --dst-prefix=b/ -U3".split()  # noqa: SIM905
@@ -28,23 +31,27 @@ DIFF_OPTIONS = "--binary --no-color --no-ext-diff --no-textconv --src-prefix=a/ 
 def snapshot(import_paths: list[str]) -> Code:
     """The files of a `code/` folder for this process, by name."""
     texts = {"packages.txt": "".join(f"{name}=={version}\n" for name, version in packages().items())}
-    source: dict[str, Any] = {"python": sys.version.split()[0], "cwd": Path.cwd(), "project": project_folder()}
+    source: dict[str, Any] = {"python": sys.version.split()[0], "cwd": working_folder(), "project": project_folder()}
     source["script"] = _imported_files().get("__main__")
     root = repository_root(source_folder())
     untracked = {}
+    left_out: dict[str, str] = {}  # why, by the file's name in the repository
     if root is not None:
         commit = (git(root, "rev-parse", "--verify", "HEAD") or "").strip() or None
         remote = without_credentials((git(root, "remote", "get-url", "origin") or "").strip()) or None
         source |= {"root": root, "commit": commit, "remote": remote}
-        texts["diff.patch"] = git(root, "diff", *DIFF_OPTIONS, "HEAD") or ""
-        untracked = _untracked_source(root, has_commit=commit is not None)
+        texts["diff.patch"] = _diff(root, left_out)
+        untracked = _untracked_source(root, commit is not None, left_out)
+    outside = _modules_outside(root, [*import_paths, str(project_folder())], left_out)
+    if left_out:
+        texts[LEFT_OUT] = strict_json(left_out, indent=1) + "\n"
     texts["commit.txt"] = (source.get("commit") or "This code is not in a git commit.") + "\n"
     texts["source.json"] = strict_json(source, indent=1) + "\n"
     files = {name: text.encode(errors="surrogateescape") for name, text in texts.items()}
     files |= untracked
     if root is not None:
         files |= _digests_of_ignored_modules(root, untracked)
-    return files | _modules_outside(root, [*import_paths, str(project_folder())])
+    return files | outside
 
 
 def environment_digests(config: dict[str, Any], salt: str) -> dict[str, str]:
@@ -54,8 +61,7 @@ def environment_digests(config: dict[str, Any], salt: str) -> dict[str, str]:
     """
     digests = {}
     for key, text in flatten(config).items():
-        variables = re.findall(r"\$\{\s*oc\.env:\s*['\"]?(\w+)", str(text)) if on_resume(key) is not FREE else []
-        for variable in variables:
+        for variable in environment_variables(text) if on_resume(key) is not FREE else []:
             value = repr(os.environ.get(variable)).encode()
             digests[f"{variable} (for {key})"] = hashlib.pbkdf2_hmac("sha256", value, salt.encode(), 50_000, 3).hex()
     return digests
@@ -75,11 +81,39 @@ def repository_root(folder: Path) -> Path | None:
     return Path(top.rstrip("\n")) if top else None
 
 
-def _untracked_source(root: Path, has_commit: bool) -> Code:
+def _diff(root: Path, left_out: dict[str, str]) -> str:
+    """The changes to tracked files, but for those that it adds to `left_out`."""
+    diff = ""
+    for name in filter(None, (git(root, "diff", "--name-only", "--no-renames", "-z", "HEAD") or "").split("\0")):
+        size = (root / name).lstat().st_size if os.path.lexists(root / name) else 0
+        # A small change to a long file is worth the wait, up to a point.
+        patch = git(root, "diff", *DIFF_OPTIONS, "HEAD", "--", f":(literal){name}") if size <= LARGEST_DIFF else None
+        if patch is None or len(patch) > min(LARGEST_FILE, LARGEST_DIFF - len(diff)):
+            left_out[name] = f"is too large, at {size:,} bytes" if size else "is deleted, and was too large"
+        elif holds_secret(name, patch):
+            left_out[name] = SEEMS_SECRET
+        else:
+            diff += patch
+    return diff
+
+
+def _read_source(path: Path, name: str, left_out: dict[str, str]) -> bytes | None:
+    """A file's content, or None if it is added to `left_out`."""
+    if path.stat().st_size > LARGEST_FILE:
+        left_out[name] = f"is too large, at {path.stat().st_size:,} bytes"
+    elif holds_secret(path.name, (content := path.read_bytes()).decode(errors="replace")):
+        left_out[name] = SEEMS_SECRET
+    else:
+        return content
+    return None
+
+
+def _untracked_source(root: Path, has_commit: bool, left_out: dict[str, str]) -> Code:
     """The source files that neither the commit nor the diff holds, and that git does not ignore."""
     selection = ["--others"] if has_commit else ["--others", "--cached"]
     names = (git(root, "ls-files", "-z", "--exclude-standard", *selection) or "").split("\0")
-    return {f"untracked/{name}": (root / name).read_bytes() for name in names if _is_source(root, Path(name))}
+    contents = {name: _read_source(root / name, name, left_out) for name in names if _is_source(root, Path(name))}
+    return {f"untracked/{name}": content for name, content in contents.items() if content is not None}
 
 
 def _imported_files() -> dict[str, Path]:
@@ -104,7 +138,7 @@ def _digests_of_ignored_modules(root: Path, untracked: Code) -> Code:
     return found
 
 
-def _modules_outside(root: Path | None, import_paths: list[str]) -> Code:
+def _modules_outside(root: Path | None, import_paths: list[str], left_out: dict[str, str]) -> Code:
     """The script, and the user's imported modules, that are beyond the repository, such as those of --config-dir."""
     files = _imported_files()
     own_folders = [Path(path) for path in import_paths]
@@ -114,9 +148,9 @@ def _modules_outside(root: Path | None, import_paths: list[str]) -> Code:
     for name, path in files.items():
         is_own = any(path.is_relative_to(folder) for folder in own_folders)
         in_repository = root is not None and path.resolve().is_relative_to(root)
-        if is_own and not in_repository and path.stat().st_size <= LARGEST_FILE:
+        if is_own and not in_repository and (content := _read_source(path, str(path), left_out)) is not None:
             stem = path.stem if name == "__main__" else name.replace(".", "/")
-            found[f"outside/{stem}{'/__init__' if path.stem == '__init__' else ''}.py"] = path.read_bytes()
+            found[f"outside/{stem}{'/__init__' if path.stem == '__init__' else ''}.py"] = content
     return found
 
 
@@ -125,4 +159,4 @@ def _is_source(root: Path, name: Path) -> bool:
     if name.suffix not in SOURCE_SUFFIXES or path.is_symlink() or not path.is_file():
         return False
     is_output = any((root / parent / marker).exists() for parent in name.parents[:-1] for marker in OUTPUT_MARKERS)
-    return path.stat().st_size <= LARGEST_FILE and not is_output
+    return not is_output

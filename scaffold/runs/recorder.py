@@ -1,5 +1,6 @@
 """Writing `status.json`, and the record of each launch."""
 
+import json
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +10,14 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
-from scaffold.config.changes import Changes, describe
+from scaffold.config.changes import Changes, describe, masked_changes
 from scaffold.distributed import main_only, world_size
-from scaffold.files import write_text
+from scaffold.files import strict_json, write_text
+from scaffold.formats import FORMAT
 from scaffold.runs import provenance
-from scaffold.runs.drift import describe_drift, describe_machine_drift, load_code
-from scaffold.runs.folder import RunFolder
+from scaffold.runs.drift import LEFT_OUT, describe_drift, describe_machine_drift, load_code
+from scaffold.runs.folder import LAUNCH_RECORD, RunFolder
+from scaffold.secrecy import MASK
 
 log = logging.getLogger(__name__)
 REFRESH_SECONDS = 2
@@ -47,8 +50,8 @@ class RunRecorder:
             "threads": torch.get_num_threads(),
             "cpu_kernels": torch.backends.cpu.get_cpu_capability(),
             "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
-            "environment": provenance.environment_digests(config, salt=self.status["id"]),
-            "changes": self.changes,
+            "environment": provenance.environment_digests(config, salt=self.status.get("salt", self.status["id"])),
+            "changes": masked_changes(self.changes),
             "verified": None,
         }
         self._record_code(launch, number)
@@ -60,6 +63,9 @@ class RunRecorder:
             write_text(folder / "env.txt", self.env)
             write_text(folder / "config.yaml", config_text)
         self.status.pop("error", None)
+        backup = self.status | fields | {"format": FORMAT, "status": "running", "step": step, "launch": launch}
+        backup.pop("launches")
+        write_text(self.folder.launch(number) / LAUNCH_RECORD, strict_json(backup, indent=1) + "\n")
         self.update(status="running", step=step, launches=[*earlier_launches, launch], **fields)
         if earlier_launches:  # Only now, so that a kill cannot leave a changed config in a run marked as finished.
             write_text(self.folder.path / "config.yaml", config_text)
@@ -90,8 +96,8 @@ class RunRecorder:
             for key, (old, new) in changes.items():
                 then.setdefault(key, old)
                 now[key] = new
-        # A key that changed through an interpolation has the same text as before.
-        return [key for key in now if then[key] != now[key] or "${" in str(now[key])]
+        # A key that changed through an interpolation, or within a secret, has the same text as before.
+        return [key for key in now if then[key] != now[key] or "${" in str(now[key]) or MASK in str(now[key])]
 
     def processes_changed_since(self, launch_number: int) -> bool:
         """Whether an earlier launch had another number of processes."""
@@ -99,9 +105,8 @@ class RunRecorder:
 
     def drift_since(self, launch_number: int) -> list[str]:
         """On rank 0: what the launches after an earlier one found changed in the code and on the machine."""
-        return list(
-            dict.fromkeys(line for launch in self.status["launches"][launch_number:] for line in launch["drift"])
-        )
+        later_launches = self.status["launches"][launch_number:]
+        return list(dict.fromkeys(line for launch in later_launches for line in launch.get("drift", [])))
 
     def close(self) -> None:
         """Wait for the last write."""
@@ -110,6 +115,8 @@ class RunRecorder:
     def _record_code(self, launch: dict[str, Any], number: int) -> None:
         """Store the code unless it is the last launch's. Give `launch` its place, and all that has drifted."""
         code = provenance.snapshot(self.status["import_paths"])
+        for name, reason in json.loads(code.get(LEFT_OUT, "{}")).items():
+            log.info("%s %s, so the record of the code leaves it out.", name, reason)
         if number == 1:
             provenance.store(code, self.folder.path / "code")
             launch.update(code="code", drift=[])

@@ -14,12 +14,9 @@ from omegaconf import DictConfig, OmegaConf
 from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
 from scaffold.config.changes import as_stored
 from scaffold.config.dotted import flatten
-from scaffold.config.schema import FREE, on_resume
 from scaffold.distributed import barrier, is_main
-from scaffold.distributed.collectives import broadcast_object
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.loading.batches import Period
-from scaffold.patterns import matches
 from scaffold.runs.build import build, check_before_training, module_sizes
 from scaffold.runs.data import Data
 from scaffold.runs.fingerprint import batch_digests, fingerprint
@@ -27,12 +24,13 @@ from scaffold.runs.loop import Iteration, LoopWatcher, describe_early_end
 from scaffold.runs.metric_logger import MetricLogger
 from scaffold.runs.profiling import profiled
 from scaffold.runs.recorder import RunRecorder
+from scaffold.runs.restoring import check_changes_are_used, follows_config, restore, step_to_continue_after
 from scaffold.runs.speed import SpeedMeter
 from scaffold.runs.state import Progress, RunState
 from scaffold.runs.stopping import PAUSED, Interrupted, StopSignals
 from scaffold.runs.trace import Trace
 from scaffold.runs.verification import ResumeVerifier
-from scaffold.signals import Signals
+from scaffold.secrecy import masked_value
 from scaffold.training import Batch, Learner, Step, Task
 from scaffold.training.metrics import SKIPPED
 from scaffold.writers import RunInfo, Writers
@@ -48,7 +46,7 @@ class Run:
         self,
         config: DictConfig,
         device: torch.device,
-        signals: Signals,
+        stop: StopSignals,
         recorder: RunRecorder,
         open_log_file: Callable[[], None],
     ) -> None:
@@ -65,7 +63,7 @@ class Run:
         self._open_log_file = open_log_file
         self._progress = Progress()
         self._logger = MetricLogger(self._progress, SpeedMeter(config.batch.size, device))
-        self._stop = StopSignals(signals, config.checkpoint.minutes)
+        self._stop = stop
         self._loop = LoopWatcher(None)
         self._restored_step = 0
         self._ends_where_restored = False  # whether an earlier launch left the loop at the restored step
@@ -76,7 +74,7 @@ class Run:
     def start(self) -> tuple[Task, Data]:
         """Build the task and its data, in the state of the newest sound checkpoint if there is one."""
         config = self.config
-        self._restored_step = broadcast_object(self._step_to_continue_after() if is_main() else None)
+        self._restored_step = step_to_continue_after(self._recorder, config)
         stored_config = as_stored(config)  # taken before building turns its lengths into steps
         task, data = build(config, self.device, fresh=not self._restored_step)
         self._cleanup.callback(data.close)
@@ -94,6 +92,7 @@ class Run:
             keep=config.checkpoint.keep,
             keep_every=periods.get(stored_config["checkpoint"]["keep_every"], config.checkpoint.keep_every),
             timeout=config.distributed.timeout,
+            frozen_once=config.checkpoint.frozen == "once",
         )
         self._verifier = ResumeVerifier(self._checkpoints, self._recorder, config.determinism)
         self._trace = Trace.if_requested(task, data.train.dataset)
@@ -111,7 +110,7 @@ class Run:
         return task, data
 
     def steps(self) -> Iterator[tuple[Step, Batch]]:
-        """The steps still to do. Between two of them, a stop signal or `stop_at` saves and ends the launch."""
+        """The steps still to do. Between two of them, a signal or a limit such as `stop_at` saves and stops."""
         self._raise_pending_stop()
         self._loop.was_left = self._ends_where_restored
         if self._ends_where_restored:
@@ -130,7 +129,8 @@ class Run:
             batches = profiled(batches, last_step - self.step, self.folder / "profile", self.device)
         while self.step < last_step and not self._out_of_patience():
             self._stop.poll_if_due()
-            if self._stop.agreed_signal or self.step == stop_at:
+            is_time_up = self._stop.out_of_time and self.step > self._restored_step  # Each launch gets one step.
+            if self._stop.agreed_signal or self.step == stop_at or is_time_up:
                 stop = self._begin_stop()
                 if self.step == self._restored_step:
                     raise stop
@@ -230,7 +230,7 @@ class Run:
         if not self._checkpoints.is_sound(best_step):
             return False
         state = self._checkpoints.read(best_step)
-        self._state.task_state.load_state_dict(state, self._follows_config(state))
+        self._state.task_state.load_state_dict(state, follows_config(state, self._recorder, self.config))
         return True
 
     def finish(self) -> dict[str, Any]:
@@ -248,6 +248,8 @@ class Run:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         with self._cleanup:
+            if isinstance(error, Exception) and not self._pending_stop:
+                self.writers.fail()
             if self._pending_stop:
                 self._complete_stop(self._pending_stop, error)
         if isinstance(error, Mistake) and self._has_written:  # A refusal promises an untouched folder.
@@ -314,7 +316,7 @@ class Run:
         signal = self._stop.agreed_signal
         saved_step = self._checkpoints.saved_step
         summary = self._progress.summary() if saved_step == self.step else {"step": saved_step}
-        self._pending_stop = Interrupted(128 + signal if signal else PAUSED, summary)
+        self._pending_stop = Interrupted(128 + signal if signal else PAUSED, summary, self._stop.out_of_time)
         self.writers = Writers()
         return self._pending_stop
 
@@ -344,35 +346,13 @@ class Run:
             log.debug("The step after the stop ended with %r, so it has no fingerprint.", error)
         raise stop
 
-    def _step_to_continue_after(self) -> int:
-        step = self._recorder.folder.checkpoints.fall_back_to_sound()
-        saved = self._recorder.status.get("saved")
-        if saved and not step:
-            raise Mistake(
-                f"{self.folder} was saved at step {saved}, but has no checkpoint. To start over, choose another name."
-            )
-        return step
-
     def _restore(self, step: int) -> None:
-        if self._state.train.steps < step:
-            raise Mistake(f"steps={self._state.train.steps} is fewer than the {step} that this run has done.")
-        state = self._checkpoints.read(step)
-        changed_keys = self._recorder.changed_keys_since(state["progress"].get("launch", 0))
-        data_changed = any(matches(key, "data") for key in changed_keys)
-        self._state.load_state_dict(state, self._follows_config(state), data_changed)
-        self._checkpoints.saved_step = step
+        state = restore(self._state, step, self._checkpoints, self._recorder, self.config)
         self._logger.restore_position()
         self._verifier.expect(step, ranks_differ=any(state.get("ranks", ())))
         self._ends_where_restored = self._recorder.status.get("loop_left_at") == step and self.config.resume is None
-
-    def _follows_config(self, state: dict[str, Any]) -> bool:
-        """Whether a tensor that the task's constructor makes, and no step changes, is to follow a changed config.
-
-        It may copy a setting. With `init_from` it may copy those weights, which only the first launch loads.
-        """
-        launch = state["progress"].get("launch", 0)
-        changed = [key for key in self._recorder.changed_keys_since(launch) if on_resume(key) is not FREE]
-        return self.config.init_from is None and bool(changed or self._recorder.processes_changed_since(launch))
+        if step in (self._state.train.steps, self.config.stop_at) or self._out_of_patience():
+            check_changes_are_used(self._recorder, step)
 
     def _open_folder(self, config: dict[str, Any]) -> None:
         """On rank 0: record this launch, and take the folder back to how it was at the checkpoint."""
@@ -392,7 +372,7 @@ class Run:
         self._cleanup.enter_context(self.writers)
         sizes = module_sizes(self._task)
         run_id = self._recorder.status["id"]
-        self.writers.start(RunInfo(run_id, self.folder, flatten(config), sizes, self.step, last_step))
+        self.writers.start(RunInfo(run_id, self.folder, flatten(masked_value("", config)), sizes, self.step, last_step))
 
     def _update_links(self) -> None:
         """Make the links and `status.json` agree with this step, whose checkpoint is on the disk."""

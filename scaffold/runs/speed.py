@@ -44,13 +44,15 @@ class SpeedMeter:
         yield
         self.seconds_computing += time.perf_counter() - began
 
-    def flush(self) -> dict[str, float]:
+    def flush(self, tokens_per_step: float | None) -> dict[str, float]:
         """The metrics since the last call."""
         seconds = max(self.seconds_waiting + self.seconds_computing, 1e-9)
         metrics = {
             "perf/samples_per_second": self.steps * self.batch_size / seconds,
             "perf/data_wait": self.seconds_waiting / seconds,
         }
+        if tokens_per_step is not None:
+            metrics["perf/tokens_per_second"] = self.steps * tokens_per_step / seconds
         if self.device.type == "cuda":
             metrics["perf/peak_memory_mb"] = torch.cuda.max_memory_allocated(self.device) / 1e6
         elif sys.platform != "win32":

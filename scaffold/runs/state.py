@@ -26,6 +26,7 @@ class Progress:
     cut_short: bool = False  # whether a stop signal ended this step's evaluation
     window: dict[str, list[float]] = field(default_factory=dict)  # training sums and counts since the last log
     marks: dict[str, int] = field(default_factory=dict)  # how much each writer had written
+    tokens: int | None = 0  # up to the last log; None if the first steps did not count them
     launch: int = 0  # the number of the launch that saved it; 0 if that was not recorded
 
     @property
@@ -98,8 +99,12 @@ class RunState:
         data = encode(self.train.state_dict(self.progress.step), "data.train")
         return self.task_state.state_dict() | {"data": data, "progress": asdict(self.progress)}
 
-    def load_state_dict(self, state: dict[str, Any], follow_config: bool, data_changed: bool) -> None:
+    def load_state_dict(self, state: dict[str, Any], follow_config: bool, data_changed: bool, is_branch: bool) -> None:
         """Go back to a saved state. Every rank must call it."""
-        self.train.load_state_dict(decode(state["data"]), state["progress"]["step"], data_changed)
+        step = state["progress"]["step"]
+        if is_branch and data_changed and not self.train.could_continue(state["data"]):
+            self.train.start_after(step)
+        else:
+            self.train.load_state_dict(decode(state["data"]), step, data_changed)
         self.task_state.load_state_dict(state, follow_config)
-        vars(self.progress).update(state["progress"])
+        vars(self.progress).update({"tokens": None} | state["progress"])

@@ -8,7 +8,7 @@ from scaffold.distributed import world_size
 from scaffold.distributed.collectives import all_reduce_max
 from scaffold.signals import Signals
 
-PAUSED = 75  # The exit status after `stop_at`. It is EX_TEMPFAIL, "try again later".
+PAUSED = 75  # The exit status after `stop_at` or `max_minutes`. It is EX_TEMPFAIL, "try again later".
 
 # A poll is a collective, so several ranks poll only after about so many seconds, or at most so many steps.
 POLL_SECONDS = 0.25
@@ -18,16 +18,19 @@ POLL_STEPS = 32
 class Interrupted(BaseException):
     """The run has saved, and leaves the loop. It is no Exception, so that the loop's own handlers let it pass."""
 
-    def __init__(self, code: int, summary: dict[str, Any]) -> None:
+    def __init__(self, code: int, summary: dict[str, Any], out_of_time: bool) -> None:
         self.code = code  # the exit status
         self.summary = summary  # for status.json
+        self.out_of_time = out_of_time
 
 
 class StopSignals:
-    """Turns a signal to any rank into `agreed_signal` on all. The same poll says when any rank's clock wants a save."""
+    """Turns a signal to any rank into `agreed_signal` on all. The same poll agrees on what the clocks say."""
 
-    def __init__(self, signals: Signals, save_minutes: float | None) -> None:
+    def __init__(self, signals: Signals, save_minutes: float | None, deadline: float = math.inf) -> None:
         self.signals = signals
+        self.deadline = deadline  # by `time.time`
+        self.out_of_time = False
         self.agreed_signal = 0
         self.save_due = False
         self._save_seconds = 60 * (save_minutes or math.inf)
@@ -51,9 +54,13 @@ class StopSignals:
     def poll(self) -> None:
         """Agree on the signal and the clock. Every rank must call it."""
         now = time.monotonic()
-        self.agreed_signal, save_due, too_seldom = all_reduce_max(
-            self.signals.first, now - self._saved_at > self._save_seconds, now - self._polled_at > POLL_SECONDS
+        self.agreed_signal, out_of_time, save_due, too_seldom = all_reduce_max(
+            self.signals.first,
+            time.time() > self.deadline,
+            now - self._saved_at > self._save_seconds,
+            now - self._polled_at > POLL_SECONDS,
         )
+        self.out_of_time = bool(out_of_time)
         self.save_due = bool(save_due)
         self._polled_at = now
         # The ranks' clocks differ, so the next poll is counted in steps, from what they have just agreed on.

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from scaffold.checkpoint.manager import CheckpointManager
-from scaffold.config.schema import FREE, on_resume
+from scaffold.config.schema import alters_steps
 from scaffold.distributed import main_only
 from scaffold.errors import Mistake, listed
 from scaffold.files import strict_json, write_text
@@ -17,10 +17,9 @@ from scaffold.runs.recorder import RunRecorder
 log = logging.getLogger(__name__)
 NEXT_STEP = "next_step.json"  # It is written after its checkpoint has been committed, so the manifest leaves it out.
 
-# A change of any key that is not FREE may alter a step's result. So may one of these, which are.
-LAYOUT_KEYS = ("distributed.strategy", "distributed.blocks", "distributed.activation_checkpointing")
-EVALUATION_KEYS = ("batch.eval", "diagnose.eval_batches", "monitor.patience")  # These are not FREE, but alter no step.
-BATCH_KEYS = ("data", "batch.micro")  # These may alter its batch too.
+# These keys are FREE to change, but a step may then round differently.
+LAYOUT_KEYS = tuple(f"distributed.{name}" for name in ("strategy", "blocks", "activation_checkpointing", "shard_size"))
+BATCH_KEYS = ("data", "batch.micro")  # A change of these may alter its batch too.
 
 
 @main_only
@@ -91,8 +90,8 @@ class ResumeVerifier:
 
     def _promised_parts(self, known: dict[str, Any], redone: dict[str, Any]) -> tuple[set[str], list[str]]:
         """The parts of the fingerprint that must be as before, and the reasons why the others need not be."""
-        changed_keys = [key for key in self.recorder.changed_keys_since(known["launch"]) if key not in EVALUATION_KEYS]
-        altering = [key for key in changed_keys if on_resume(key) is not FREE or key in LAYOUT_KEYS]
+        changed_keys = self.recorder.changed_keys_since(known["launch"])
+        altering = [key for key in changed_keys if alters_steps(key) or key in LAYOUT_KEYS]
         reasons = [f"the change of {key}" for key in altering]
         if self.determinism == "fast":
             reasons.append("determinism=fast")

@@ -40,7 +40,7 @@ class GAN(Task):
 
     def summarize(self, outputs: Any) -> dict[str, Tensor]:
         """The energy distance between real and generated pixels: about 0 only if they are distributed alike."""
-        real, fake = (images.flatten(1).float() for images in outputs)
+        real, fake = (images.flatten(1).float().cpu() for images in outputs)  # MPS has no `pdist`.
         return {"distance": 2 * torch.cdist(real, fake).mean() - torch.pdist(real).mean() - torch.pdist(fake).mean()}
 
     def illustrate(self, batch: Any) -> dict[str, Any]:

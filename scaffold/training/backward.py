@@ -18,7 +18,7 @@ from scaffold.errors import Mistake
 from scaffold.loading.batches import Batch
 from scaffold.loading.reader import MicroBatch
 from scaffold.nested import to_device
-from scaffold.torch_adapter import multiply_all
+from scaffold.torch_adapter import collectives_so_far, multiply_all
 from scaffold.training.metrics import Mean, TokenMean, as_means
 from scaffold.training.recipe import PRECISIONS, Recipe
 
@@ -45,6 +45,8 @@ class Backward:
             self.sharded_usage = ShardedUsage(module, trainable, recipe.parallel.unused_parameters)
         elif world_size() > 1 and trainable:
             self.reducer = GradientReducer(trainable, not recipe.exact, recipe.parallel.unused_parameters)
+        # None until a forward pass has shown it. FSDP gathers parameters there, and a contrastive loss, embeddings.
+        self.forward_has_collectives = None if self.reducer else self.sharded_usage is not None
 
     def compute(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
         """Leave the gradient of the whole batch's mean loss in each `.grad`. Returns this rank's metrics."""
@@ -64,13 +66,16 @@ class Backward:
                 hook.remove()
 
     def _accumulate(self, forward: Forward, batch: Batch, means: dict[str, Mean]) -> None:
-        fillers = _fillers(batch, self.recipe.device) if self.sharded_usage else []
+        fillers = _fillers(batch, self.recipe.device) if self.forward_has_collectives else None
         for micro in batch.micros:
             loss = self._forward(forward, batch, micro, means)
+            if fillers is None and self.forward_has_collectives:  # This pass has just shown it.
+                fillers = _fillers(batch, self.recipe.device)
             if self.reducer and micro is batch.micros[-1]:
-                self.reducer.start(means["loss"].count)
+                # Buckets that left during backward could cross the collectives that other ranks make there.
+                self.reducer.start(means["loss"].count, overlap=not self.forward_has_collectives)
             self._backward(loss, 1 / batch.size)
-        for micro in fillers:
+        for micro in fillers or ():
             self._backward(self._forward(forward, batch, micro, {}), 0)
         if self.reducer:
             self.reducer.finish(has_samples=bool(batch.micros))
@@ -88,7 +93,13 @@ class Backward:
             if len(leaves) > 1:
                 return None
             if micro := micros.get(starts[leaves.start]):
-                self._backward(self._forward(forward, batch, micro, means), 1 / batch.size)
+                loss = self._forward(forward, batch, micro, means)
+                if self.forward_has_collectives and len(set(all_gather_object(len(micros)))) > 1:
+                    raise Mistake(
+                        "The task's `forward` makes a collective, but the ranks have unequal numbers of "
+                        "micro-batches; choose a batch.micro that evens them, or determinism=repeatable."
+                    )
+                self._backward(loss, 1 / batch.size)
             return self._take_gradients()
 
         sums = [tree_sum(subtree, gradients_of, _add_gradients) for subtree in subtrees[rank()]]
@@ -101,9 +112,12 @@ class Backward:
     def _forward(self, forward: Forward, batch: Batch, micro: MicroBatch, means: dict[str, Mean]) -> Tensor:
         """Run one micro-batch and add its metrics to `means`. Returns its summed loss."""
         batch.generators.reseed(batch.seed, "train", batch.step, batch.updates, micro.start, device=self.recipe.device)
+        collectives_before = collectives_so_far() if self.forward_has_collectives is None else 0
         with autocast(self.recipe):
             returned = forward(micro.data)
             values = as_means(returned, micro.size)
+        if self.forward_has_collectives is None:
+            self.forward_has_collectives = collectives_so_far() > collectives_before
         if "loss" not in values:
             raise Mistake(f"The task must return a 'loss', but returned {list(values)}.")
         loss = values["loss"].total
@@ -154,7 +168,7 @@ def _count_of(means: dict[str, Mean]) -> Any:
 
 
 def _fillers(batch: Batch, device: torch.device) -> list[MicroBatch]:
-    """FSDP needs as many forward passes on each rank. One that has fewer makes up with passes that have no weight."""
+    """Collectives need as many forward passes on each rank. One with fewer makes up with passes of no weight."""
     most, any_rank_has_none = all_reduce_max(len(batch.micros), not batch.micros)
     spare = batch.micros[:1]
     if any_rank_has_none:

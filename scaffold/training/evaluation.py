@@ -15,6 +15,7 @@ from scaffold.loading.eval_batches import EvalBatches
 from scaffold.loading.reader import MicroBatch
 from scaffold.nested import to_device, to_numpy
 from scaffold.torch_adapter import collectives_so_far
+from scaffold.training.learner import Learner
 from scaffold.training.metrics import OUTPUTS, SKIPPED, RunningMeans, as_means
 from scaffold.training.outputs import MicroOutputs, gather_outputs
 from scaffold.training.task import Task, generators_of
@@ -77,13 +78,16 @@ def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = la
 def eval_forward(task: Task, batches: EvalBatches, micro: MicroBatch) -> Mapping[str, Any]:
     """Call `task.forward`, with random draws that are the same in every evaluation."""
     generators_of(task).reseed(batches.seed, "eval", micro.start, device=task.recipe.device)
-    return task.forward(micro.data)
+    values = task.forward(micro.data)
+    _serve_other_ranks(task)
+    return values
 
 
 def illustrate(task: Task, batches: EvalBatches) -> Mapping[str, Any]:
     """Call `task.illustrate` on the set's first micro-batch, with the same random draws each time."""
     generators_of(task).reseed(batches.seed, "illustrate", device=task.recipe.device)
     pictures = task.illustrate(first_on_device(batches).data)
+    _serve_other_ranks(task)
     if not isinstance(pictures, Mapping):
         raise Mistake(f"The task's `illustrate` must return a dict by name, not a {type(pictures).__name__}.")
     return pictures
@@ -166,6 +170,13 @@ def _forward_in_step(
             has_collectives = collectives_so_far() > collectives_before
         if micro is not None:
             yield micro, values
+
+
+def _serve_other_ranks(task: Task) -> None:
+    """Under FSDP, a rank that is still calling the model needs this one's shards."""
+    for learner in task.parts(Learner).values() if task.recipe.parallel.sharded else ():
+        if learner.gatherer:
+            learner.gatherer.serve_other_ranks()
 
 
 def _torchmetrics_of(task: Task) -> list[Any]:

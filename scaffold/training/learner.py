@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 
 from scaffold.distributed import is_main, reduce_scalars
 from scaffold.distributed.collectives import all_reduce_max
+from scaffold.distributed.on_demand import OnDemandGatherer
 from scaffold.distributed.parallel import full_tensor
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.loading.batches import Batch
 from scaffold.training.backward import Backward, Forward, autocast
 from scaffold.training.metrics import SKIPPED_UPDATES, Mean
-from scaffold.training.optimizers import make_updaters
+from scaffold.training.optimizers import Updater, make_updaters
 from scaffold.training.rates import Rates
 from scaffold.training.recipe import Recipe
 
@@ -47,12 +49,17 @@ class Learner:
         self.rates = Rates(self.updaters, recipe)
         self.scaler = torch.amp.GradScaler(recipe.device.type) if recipe.precision == "fp16" else None
         self.backward = Backward(module, recipe, self.scaler)
+        self.gatherer = OnDemandGatherer(module) if recipe.parallel.sharded else None
         self.skips_in_a_row = 0
 
     @property
     def optimizer(self) -> Any:
         """The optimizer or, if there are several, the first."""
         return self.updaters[0].optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        self.updaters[0] = Updater(optimizer, factors=[1] * len(optimizer.param_groups))
 
     @property
     def scheduler(self) -> Any:
@@ -107,6 +114,18 @@ class Learner:
         """Give the monitored metric to a schedule that depends on it."""
         self.rates.observe(score)
 
+    def restart_schedule(self, done: int) -> None:
+        """Make the schedule anew from the recipe, as it would be after `done` steps."""
+        for updater in self.updaters:
+            for group, configured in zip(updater.optimizer.param_groups, updater.configured, strict=True):
+                group.pop("initial_lr", None)  # A scheduler would start from this.
+                group.update(configured)
+        self.rates = Rates(self.updaters, self.recipe)
+        with warnings.catch_warnings(action="ignore"):  # Schedulers warn of steps that no update has come before.
+            for step in range(1, done + 1) if self.scheduler else ():
+                with self.rates.applied(step):
+                    pass
+
     def state_dict(self) -> dict[str, Any]:
         """Everything but the module's weights, which its owner saves."""
         flags = zip(self._named, self._trainable_flags(), self._trainable_at_first, strict=True)
@@ -129,7 +148,8 @@ class Learner:
             self._add_stage(stage)
         for (key, parameter), at_first in zip(self._named.items(), self._trainable_at_first, strict=True):
             parameter.requires_grad_(state.get("requires_grad", {}).get(key, at_first))
-        if self.scheduler and "rates" not in state:  # Its scheduler was given rates that had their factors already.
+        has_scheduler = self.scheduler and state["scheduler"] is not None  # A branch may have another schedule.
+        if has_scheduler and "rates" not in state:  # It was given rates that had their factors already.
             self.updaters[0].configured = state["configured"]
             self.updaters[0].factors = [1] * len(state["configured"])
         # An earlier step's state, as `load_best` gives, has none for the optimizers of later stages.
@@ -137,7 +157,7 @@ class Learner:
             updater.load_state_dict(saved)
         self.rates.latest = state.get("rates", [state["lr"]])
         self.skips_in_a_row = state.get("skips_in_a_row", 0)
-        if self.scheduler:
+        if has_scheduler:
             self.scheduler.load_state_dict(state["scheduler"])
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
@@ -213,5 +233,5 @@ class Learner:
         self._stages.append(keys)
         self.updaters += self._make_updaters(keys)
 
-    def _make_updaters(self, keys: list[str]) -> list[Any]:
+    def _make_updaters(self, keys: list[str]) -> list[Updater]:
         return make_updaters(self.module, {key: self._named[key] for key in keys}, self.recipe)

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from scaffold.distributed.collectives import all_gather_object
+from scaffold.distributed.world import world_size
 from scaffold.errors import Mistake
 from scaffold.nested.convert import floats
 
 OUTPUTS = "outputs"  # In what a task's `forward` returns, the one key that is gathered and not averaged.
 SKIPPED = "skipped_samples"  # how many samples were None
 SKIPPED_UPDATES = "skipped_updates"  # how many updates were not finite
+TOKENS = "loss_count"  # a step's count, on one rank, of a loss that is a `TokenMean`
 
 
 @dataclass(slots=True)
@@ -74,7 +76,10 @@ class RunningMeans:
         """Add numbers, 0-d tensors or `Mean`s by name, as they are now."""
         for name, value in values.items():
             mean = value if isinstance(value, Mean) else Mean(value, 1)
-            self.pending.append(_Entry(step, name, _snapshot(mean.total), _snapshot(mean.count)))
+            entry = _Entry(step, name, _snapshot(mean.total), _snapshot(mean.count))
+            self.pending.append(entry)
+            if type(mean) is TokenMean and name == "loss":
+                self.pending.append(_Entry(step, TOKENS, entry.count, 1 / world_size()))
 
     def synchronize(self) -> None:
         """Fetch the pending values from every rank, and add them in order of step and rank. Every rank must call it."""

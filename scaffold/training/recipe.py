@@ -13,6 +13,7 @@ from scaffold.distributed.parallel import Parallel
 from scaffold.distributed.world import has_group
 from scaffold.errors import Mistake
 from scaffold.training import schedules
+from scaffold.training.compiling import compile_module
 from scaffold.training.optimizers import make_updaters
 
 log = logging.getLogger(__name__)
@@ -52,10 +53,9 @@ class Recipe:
             raise Mistake("An EMA or several processes need a lazy module's shapes; call it once in its constructor.")
         _warn_of_half_precision(module)
         module.train()
-        self.parallel.place(module, self.device)
+        self.parallel.place(module, self.device, PRECISIONS[self.precision])
         if self.compile:
-            # With `dynamic` left to its default, torch would pick kernels by the shapes that this launch has seen.
-            module.compile(dynamic=self.compile == "dynamic")
+            compile_module(module, dynamic=self.compile == "dynamic")
 
     def make_optimizer(self, module: nn.Module) -> torch.optim.Optimizer:
         """The optimizer of a module's trainable parameters, for use without a Learner. Its rates have their factors."""
@@ -71,9 +71,8 @@ class Recipe:
             return None
         keywords = getattr(self.schedule, "keywords", {})
         options: dict[str, Any] = {"optimizer": optimizer}
-        if keywords.get(
-            "schedulers"
-        ):  # SequentialLR and ChainedScheduler take schedulers, which need the optimizer too.
+        # SequentialLR and ChainedScheduler take schedulers, which need the optimizer too.
+        if keywords.get("schedulers"):
             options["schedulers"] = [make(optimizer=optimizer) for make in keywords["schedulers"]]
         is_plateau = "Plateau" in getattr(getattr(self.schedule, "func", self.schedule), "__name__", "")
         if is_plateau and "mode" not in keywords and "mode" in inspect.signature(self.schedule).parameters:

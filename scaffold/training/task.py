@@ -82,7 +82,13 @@ class Task:
                     stack.enter_context(learner.evaluation_weights())
                 if self.ema:
                     stack.enter_context(self.ema.applied())
-                with torch.no_grad(), self.learner.autocast():
+                stack.enter_context(torch.no_grad())
+                for learner in self.parts(Learner).values():
+                    if learner.gatherer:
+                        stack.enter_context(learner.gatherer.active())
+                if self.recipe.compile:  # An evaluation's shapes would use up the recompilations that torch allows.
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+                with self.learner.autocast():
                     yield
         finally:
             for submodule, training in was_training.items():

@@ -79,6 +79,9 @@ class Writer:
     def finish(self, results: dict[str, float]) -> None:
         """Called when the run has reached its end, with its final metrics."""
 
+    def fail(self) -> None:
+        """Called before `close` when the launch ends with an error."""
+
     def mark(self) -> int:
         """How much has been written. A checkpoint keeps this for `rewind`."""
         return 0
@@ -95,7 +98,9 @@ class Writer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object = None, error: BaseException | None = None, _traceback: object = None) -> None:
+        if isinstance(error, Exception):
+            self.fail()
         self.close()
 
 

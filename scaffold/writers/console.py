@@ -9,11 +9,12 @@ import time
 from tabulate import tabulate
 from tqdm import tqdm
 
+from scaffold.notebook import in_notebook
 from scaffold.writers.base import RunInfo, Writer
 
 
 class ConsoleWriter(Writer):
-    """A progress bar on a terminal; elsewhere, a line of training metrics at most every `seconds`."""
+    """A progress bar on a terminal or in a notebook; elsewhere, a line of training metrics at most every `seconds`."""
 
     def __init__(self, seconds: float = 10.0) -> None:
         self.seconds = seconds
@@ -30,7 +31,7 @@ class ConsoleWriter(Writer):
         sizes = [(name, *counts) for name, counts in run.sizes.items()]
         say(tabulate(settings, ["config", "value"], disable_numparse=True) + "\n")
         say(tabulate(sizes, ["module", "parameters", "trainable"], intfmt=",") + "\n")
-        if sys.stdout.isatty():
+        if sys.stdout.isatty() or in_notebook():
             layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
             self.bar = tqdm(total=run.steps, initial=run.step, bar_format=layout, file=sys.stdout, dynamic_ncols=True)
 
@@ -81,5 +82,5 @@ def say(text: str, error: bool = False) -> None:
     try:
         tqdm.write(text, stream)
         stream.flush()
-    except BrokenPipeError:
+    except OSError:  # a broken pipe, or a terminal that has been closed
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -41,6 +41,10 @@ class Writers(Writer):
         """Call each writer's `finish`."""
         self._call_all("finish", results)
 
+    def fail(self) -> None:
+        """Call each writer's `fail`."""
+        self._call_all("fail")
+
     def sync(self) -> None:
         """Call each writer's `sync`."""
         self._call_all("sync")

@@ -66,6 +66,10 @@ class MlflowWriter(Writer):
         """Have `close` mark the run as finished."""
         self.status = "FINISHED"
 
+    def fail(self) -> None:
+        """Have `close` mark the run as failed."""
+        self.status = "FAILED"
+
     def close(self) -> None:
         """End the MLflow run."""
         if self.id:

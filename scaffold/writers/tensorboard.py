@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
@@ -24,6 +24,7 @@ class TensorboardWriter(Writer):
         self.records: RecordWriter | None = None
         self.config: dict[str, Any] = {}
         self.step = 0
+        self.first_redone_step: int | None = None
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
         """Write the scalars as one event."""
@@ -61,6 +62,7 @@ class TensorboardWriter(Writer):
 
     def rewind(self, mark: int, step: int) -> None:
         """Cut the event files back to `mark` bytes in all."""
+        self.first_redone_step = step + 1 if mark else 0
         for path in self._files():
             kept = min(mark, path.stat().st_size)
             os.truncate(path, kept)
@@ -81,6 +83,10 @@ class TensorboardWriter(Writer):
             number = max((int(path.name.split(".")[3]) for path in self._files()), default=0) + 1
             self.records = RecordWriter((self.folder / f"events.out.tfevents.{number:06d}.scaffold").open("ab"))
             self.records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+            if self.first_redone_step is not None:  # A TensorBoard that is running forgets that step and later ones.
+                restart = SessionLog(status=SessionLog.START)
+                event = Event(wall_time=time.time(), step=self.first_redone_step, session_log=restart)
+                self.records.write(event.SerializeToString())
         self.step = step
         self.records.write(Event(wall_time=time.time(), step=step, summary=values).SerializeToString())
         self.records.flush()

@@ -20,11 +20,13 @@ class WandbWriter(Writer):
         self.folder = Path(save_dir)
         self.options = options
         self.client: Any = None
+        self.ending = "finished"  # or "stopped" or "failed"
 
     def start(self, run: RunInfo) -> None:
         """Create the W&B run, or continue the one that an earlier launch created."""
         self._open(id=run.id, name=run.folder.name, resume="allow")
         self.client.config.update(run.config, allow_val_change=True)
+        self.ending = "stopped"  # until `finish` or `fail` says otherwise
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
         """Log the scalars against our own step."""
@@ -38,10 +40,20 @@ class WandbWriter(Writer):
         """Log the text as a table of one cell, which W&B does not read as HTML."""
         self._log({tag: wandb.Table(columns=["text"], data=[[text]])}, step)
 
+    def finish(self, results: dict[str, float]) -> None:
+        """Have `close` mark the run as finished."""
+        self.ending = "finished"
+
+    def fail(self) -> None:
+        """Have `close` mark the run as failed."""
+        self.ending = "failed"
+
     def close(self) -> None:
-        """End the W&B run."""
+        """End the W&B run. One that has stopped, to be continued, shows as preempted."""
         if self.client is not None:
-            self.client.finish()
+            if self.ending == "stopped":
+                self.client.mark_preempting()
+            self.client.finish(exit_code=0 if self.ending == "finished" else 1)
             self.client = None
 
     def _open(self, **defaults: Any) -> None:
