@@ -4,11 +4,13 @@ import functools
 import importlib
 import os
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.distributions import Distribution
 
 
@@ -45,7 +47,21 @@ def collectives_so_far() -> int:
         return 0
     groups = dist.distributed_c10d._world.pg_map
     backends: list[Any] = [group._get_backend(device) for group in groups for device in group._device_types]
-    return sum(backend._get_sequence_number_for_group() for backend in backends)
+    count = 0
+    for backend in backends:
+        with suppress(RuntimeError):  # gloo and NCCL keep this count. Some other backends do not.
+            count += backend._get_sequence_number_for_group()
+    return count
+
+
+def refresh_fsdp_dtypes(module: torch.nn.Module) -> None:
+    """Call it after unfreezing. Before torch 2.14, a unit that began frozen would get its gradients in bf16."""
+    for unit in module.modules():
+        if isinstance(unit, FSDPModule):
+            state: Any = unit._get_fsdp_state()
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            for group in filter(None, groups):
+                group._init_mp_dtypes()
 
 
 def was_made_from_probs(distribution: Distribution) -> bool:

@@ -34,7 +34,7 @@ def weight_file_in(folder: Path) -> Path | None:
 def read_weight_file(path: Path) -> dict[str, Any]:
     """The state dict in a file, or in the files that an index lists."""
     if not path.is_file():
-        raise Mistake(f"init_from: there is no file or folder {path}.")
+        raise Mistake(f"init_from={path}: there is no such file or folder.")
     if path.name.endswith(".index.json"):
         names = sorted(set(read_record(path).get("weight_map", {}).values()))
         return {key: value for name in names for key, value in read_weight_file(path.with_name(name)).items()}

@@ -22,7 +22,8 @@ class Integer:
 
     def __str__(self) -> str:
         bounds = {", at least": self.least, " and at most": self.most}
-        return "a whole number" + "".join(f"{words} {bound:,}" for words, bound in bounds.items() if bound is not None)
+        text = "".join(f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None)
+        return "a whole number" + text.replace("e+0", "e").replace("e+", "e")
 
     def parse(self, value: Any) -> int:
         """An int."""

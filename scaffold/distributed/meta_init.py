@@ -5,6 +5,8 @@ So every rank runs the constructor for real, but keeps only its slice of each la
 that moment. The model gets the very weights that it would have had without this.
 """
 
+import ctypes
+import platform
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from scaffold.distributed.world import rank, world_size
 from scaffold.nested.tree import leaves
 
 SMALLEST_SLICED = 2**16  # bytes
+M_MMAP_THRESHOLD = -3  # glibc's option for the size from which freed memory goes back to the system at once
 # These read no values, so they need no gathering.
 SHAPE_QUERIES = {
     "shape",
@@ -46,6 +49,8 @@ class SlicedTensors(TorchFunctionMode):
         super().__init__()
         self.slices: weakref.WeakKeyDictionary[UntypedStorage, _Slice] = weakref.WeakKeyDictionary()
         self.whole: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        if platform.libc_ver()[0] == "glibc":  # Left to itself, it keeps the memory of freed tensors up to 32 MB.
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2 * SMALLEST_SLICED)
 
     def __torch_function__(self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")

@@ -33,7 +33,7 @@ from scaffold.config.expansion import check_interpolations
 from scaffold.config.schema import DEFAULTS
 from scaffold.config.values import as_written, convert_literals
 from scaffold.errors import Mistake
-from scaffold.formats import check_yaml_expansion
+from scaffold.formats import DEEPEST_NESTING, check_yaml_expansion
 
 IS_HYDRA_1_3 = hydra.__version__.startswith("1.3")
 FORGET_JOBS = f"+hydra.callbacks.forget._target_={__name__}.ForgetJobs"  # an override that installs that callback
@@ -117,7 +117,10 @@ class FileConfigSource(file_config_source.FileConfigSource):
             if header := re.fullmatch(r"(?:---)?[#\s]+@package\s+(\S+)\s*(?:#.*)?", line):
                 package = header[1]
         location = f"{self.scheme()}://{self.path}"
-        return ConfigResult(self.provider, location, OmegaConf.load(path), header={"package": package})
+        try:
+            return ConfigResult(self.provider, location, OmegaConf.load(path), header={"package": package})
+        except RecursionError:
+            raise Mistake(f"{path} nests deeper than the limit of {DEEPEST_NESTING} levels.") from None
 
 
 class ConfigLoader(config_loader_impl.ConfigLoaderImpl):

@@ -119,11 +119,12 @@ def _untracked_source(root: Path, has_commit: bool, left_out: dict[str, str]) ->
 def _imported_files() -> dict[str, Path]:
     """By module name, the imported Python files that are neither Python's own nor in an installed package."""
     files = {}
+    start = working_folder()
     for name, module in list(sys.modules.items()):
         file = str(getattr(module, "__dict__", {}).get("__file__"))
         is_installed = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-        if file.endswith(".py") and not is_installed and name != "__mp_main__" and Path(file).is_file():
-            files[name] = Path(file).absolute()
+        if file.endswith(".py") and not is_installed and name != "__mp_main__" and (start / file).is_file():
+            files[name] = start / file
     return files
 
 

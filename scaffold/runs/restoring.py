@@ -6,11 +6,11 @@ from omegaconf import DictConfig
 
 from scaffold.checkpoint.manager import CheckpointManager
 from scaffold.checkpoint.soundness import fall_back_to_sound
-from scaffold.config.changes import check_past_steps, describe
+from scaffold.config.changes import check_past_steps
 from scaffold.config.schema import UNLESS_SCHEDULER, alters_scores, alters_steps, on_resume
 from scaffold.distributed import is_main
 from scaffold.distributed.collectives import broadcast_object
-from scaffold.errors import Mistake
+from scaffold.errors import Mistake, listed
 from scaffold.patterns import matches
 from scaffold.runs.recorder import RunRecorder
 from scaffold.runs.state import RunState
@@ -76,11 +76,11 @@ def follows_config(state: dict[str, Any], recorder: RunRecorder, config: DictCon
     return config.init_from is None and (has_changed or recorder.processes_changed_since(launch))
 
 
-def check_changes_are_used(recorder: RunRecorder, step: int) -> None:
-    """For a launch that has no step to do: refuse to label the run with values that no step has used."""
-    changes = recorder.changes
-    if unused := {key: changes[key] for key in changes if alters_steps(key) and key not in ("steps", "epochs")}:
+def check_changes_are_used(recorder: RunRecorder, step: int, saved_by: int) -> None:
+    """For a run that has no step left to do: refuse to label it with values that no step has used."""
+    changed_keys = recorder.changed_keys_since(saved_by) if saved_by else recorder.changes
+    if unused := [key for key in changed_keys if alters_steps(key) and key not in ("steps", "epochs")]:
         raise Mistake(
-            f"No step is left to use {describe(unused)} after step {step}. "
+            f"No step is left to use {listed(unused)} as changed after step {step}. "
             "Lengthen the run too, or go back to an earlier checkpoint with branch_from=."
         )

@@ -351,8 +351,8 @@ class Run:
         self._logger.restore_position()
         self._verifier.expect(step, ranks_differ=any(state.get("ranks", ())))
         self._ends_where_restored = self._recorder.status.get("loop_left_at") == step and self.config.resume is None
-        if step in (self._state.train.steps, self.config.stop_at) or self._out_of_patience():
-            check_changes_are_used(self._recorder, step)
+        if step == self._state.train.steps or self._out_of_patience():
+            check_changes_are_used(self._recorder, step, saved_by=self._progress.launch)
 
     def _open_folder(self, config: dict[str, Any]) -> None:
         """On rank 0: record this launch, and take the folder back to how it was at the checkpoint."""

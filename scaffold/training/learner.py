@@ -16,6 +16,7 @@ from scaffold.distributed.on_demand import OnDemandGatherer
 from scaffold.distributed.parallel import full_tensor
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.loading.batches import Batch
+from scaffold.torch_adapter import refresh_fsdp_dtypes
 from scaffold.training.backward import Backward, Forward, autocast
 from scaffold.training.metrics import SKIPPED_UPDATES, Mean
 from scaffold.training.optimizers import Updater, make_updaters
@@ -226,6 +227,7 @@ class Learner:
             log.info("Now training %s.", listed(unfrozen))
             self._add_stage(unfrozen)
         self.module.zero_grad()  # A parameter that is frozen now must not be stepped with its last gradient.
+        refresh_fsdp_dtypes(self.module)
         self.backward.close()
         self.backward = Backward(self.module, self.recipe, self.scaler)
 

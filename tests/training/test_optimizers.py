@@ -1,0 +1,328 @@
+"""Each kind of optimizer, schedule and freezing, against a plain torch loop that is fed the same batches."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.optim import lr_scheduler
+
+from scaffold.distributed import all_gather, rank, world_size
+from scaffold.distributed.parallel import Parallel, full_tensor
+from scaffold.errors import Failure
+from scaffold.training import EvalBatches, Recipe, Task, TrainBatches, evaluate, schedules
+from scaffold.training.optimizers import muon
+from tests.harness import bits, on_ranks
+from tests.training.test_learner import SGD, Classify, problem
+
+STEPS = 8
+MOMENTUM = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+
+
+def batches(after=0, **options):
+    return TrainBatches(problem()[1], 8, STEPS, **options).after(after)
+
+
+def ours(recipe, make_model=lambda: problem()[0], before_step=lambda task, step: None, kind=Classify):
+    """The trained task. A second task, which is restored from it halfway, must end with the same bits."""
+    task = kind(make_model(), recipe)
+    for step, batch in batches():
+        before_step(task, step)
+        task.step(batch)
+        if step == STEPS // 2:
+            halfway = copy.deepcopy(task.state_dict())
+    restored = kind(make_model(), recipe)
+    restored.load_state_dict(halfway)
+    for step, batch in batches(STEPS // 2):
+        before_step(restored, step)
+        restored.step(batch)
+    assert bits(whole(restored.model)) == bits(whole(task.model))
+    return task
+
+
+def whole(model):
+    return {key: full_tensor(value) for key, value in model.state_dict().items()}
+
+
+def plain_loop(model, update):
+    """`update(step, closure)` is called with the step's gradients in place."""
+    for step, batch in batches():
+        inputs, labels, _ = batch.micros[0].data
+
+        def closure(inputs=inputs, labels=labels):
+            model.zero_grad()
+            loss = cross_entropy(model(inputs), labels)
+            loss.backward()
+            return loss
+
+        closure()
+        update(step, closure)
+    return model.state_dict()
+
+
+def test_muon_trains_the_hidden_matrices_and_adamw_the_rest():
+    model, _ = problem()
+    hidden = torch.optim.Muon([model[0].weight], 0.02, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
+    rest = torch.optim.AdamW(list(model.parameters())[1:], 0.02, weight_decay=0.1)
+    expected = plain_loop(model, lambda *_: (hidden.step(), rest.step()))
+    task = ours(Recipe(partial(muon, lr=0.02, momentum=0.9, betas=(0.9, 0.999), weight_decay=0.1, exclude=["3"])))
+    torch.testing.assert_close(task.model.state_dict(), expected)
+
+
+class Sam(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        self.base = torch.optim.SGD(self.param_groups, lr=lr, momentum=0.9)
+        self.param_groups = self.base.param_groups
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        assert closure is not None, "This optimizer requires a closure."
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        before = [parameter.clone() for parameter in parameters]
+        for parameter in parameters:
+            parameter += 0.05 * parameter.grad
+        torch.enable_grad()(closure)()
+        for parameter, value in zip(parameters, before, strict=True):
+            parameter.copy_(value)
+        self.base.step()
+
+
+class Lookahead(torch.optim.Optimizer):
+    """As the public ones, it never calls Optimizer's constructor."""
+
+    def __init__(self, params, lr):
+        self.inner = torch.optim.Adam(params, lr)
+        self.param_groups, self.defaults = self.inner.param_groups, self.inner.defaults
+        self.slow = [parameter.detach().clone() for parameter in self.param_groups[0]["params"]]
+        self.count = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        self.count += 1
+        for slow, fast in zip(self.slow, self.param_groups[0]["params"], strict=True) if self.count % 3 == 0 else ():
+            fast.copy_(slow.lerp_(fast, 0.5))
+
+    def state_dict(self):
+        return {"slow": self.slow, "count": self.count}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("kind", [Sam, Lookahead])
+def test_an_optimizer_may_need_a_closure_or_wrap_another(kind):
+    model, _ = problem()
+    optimizer = kind(model.parameters(), lr=0.05)
+    expected = plain_loop(model, lambda _, closure: optimizer.step(*[closure] * (kind is Sam)))
+    torch.testing.assert_close(ours(Recipe(partial(kind, lr=0.05))).model.state_dict(), expected)
+
+
+@pytest.mark.slow
+def test_a_schedule_free_optimizer_is_scored_and_saved_with_its_evaluation_weights():
+    schedulefree = pytest.importorskip("schedulefree")
+    model, data = problem()
+    optimizer = schedulefree.AdamWScheduleFree(model.parameters(), lr=0.05)
+    optimizer.train()
+    plain_loop(model, lambda *_: optimizer.step())
+    optimizer.eval()
+    task = ours(
+        Recipe(partial(schedulefree.AdamWScheduleFree, lr=0.05)),
+        before_step=lambda task, _: evaluate(task, EvalBatches(data, 24)),
+    )
+    torch.testing.assert_close(task.state_dict()["model"], model.state_dict())
+    expected = cross_entropy(model(data.tensors[0]), data.tensors[1]).item()
+    assert evaluate(task, EvalBatches(data, 24))["loss"] == pytest.approx(expected)
+
+
+def test_rate_factors_hold_under_one_cycle():
+    model, _ = problem()
+    groups = [{"params": model[:3].parameters()}, {"params": model[3].parameters()}]
+    optimizer = torch.optim.SGD(groups, lr=0.1)
+    scheduler = lr_scheduler.OneCycleLR(optimizer, [0.1, 0.5], STEPS)
+    expected = plain_loop(model, lambda *_: (optimizer.step(), scheduler.step()))
+    one_cycle = partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=STEPS)
+    torch.testing.assert_close(ours(Recipe(SGD, one_cycle, lr_factors={"3": 5})).model.state_dict(), expected)
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("max", 0.1), ("min", 0.001)])
+def test_a_plateau_schedule_follows_the_monitors_mode(mode, expected):
+    task = Classify(problem()[0], Recipe(SGD, partial(lr_scheduler.ReduceLROnPlateau, patience=0), monitor_mode=mode))
+    for rising in (0.1, 0.2, 0.3):
+        task.learner.observe(rising)
+    task.step(next(batches())[1])
+    assert task.learner.lr == pytest.approx(expected)
+
+
+def test_wsd_warms_up_holds_and_decays():
+    factors = [schedules.wsd(step, 10, decay=4, warmup=2, floor=0.2) for step in range(1, 11)]
+    assert factors == pytest.approx([0.5, 1, 1, 1, 1, 1, 1, 0.8, 0.6, 0.4])
+
+
+def test_a_lazy_matrix_is_decayed_and_its_bias_is_not():
+    recipe = Recipe(partial(SGD, weight_decay=0.5), decay_biases_and_norms=False)
+    task = Classify(nn.Sequential(nn.LazyLinear(3)), recipe)
+    task.step(next(batches())[1])
+    groups = task.learner.optimizer.param_groups
+    assert {group["params"][0].ndim: group["weight_decay"] for group in groups} == {2: 0.5, 1: 0}
+
+
+def half_frozen():
+    model, _ = problem()
+    model[0].requires_grad_(False)
+    return model
+
+
+def unfrozen_at_step_3(by_recipe, options):
+    def unfreeze(task, step):
+        if step == 3 and not by_recipe:
+            task.model.requires_grad_(True)
+
+    until = {"freeze_until": 2, "frozen_names": ["0.weight", "0.bias"]} if by_recipe else {}
+    return whole(ours(Recipe(partial(torch.optim.AdamW, lr=0.05), **until, **options), half_frozen, unfreeze).model)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "by_recipe", "options", "tolerance"),
+    [
+        (1, False, {}, 1e-5),
+        (2, True, {}, 1e-5),
+        (2, False, {"parallel": Parallel("fsdp", ["Linear"])}, 1e-5),
+        (2, True, {"parallel": Parallel("fsdp", ["Linear"]), "precision": "bf16"}, 0.05),
+    ],
+)
+def test_a_parameter_that_is_unfrozen_trains_from_then_on(ranks, by_recipe, options, tolerance):
+    model = half_frozen()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    expected = plain_loop(model, lambda step, _: (optimizer.step(), step == 2 and model.requires_grad_(True)))
+    assert (expected["0.weight"] - half_frozen()[0].weight).abs().max() > 0.2
+    for found in on_ranks(ranks, unfrozen_at_step_3, by_recipe, options):
+        torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+
+
+def test_skipped_steps_make_no_update_but_move_the_schedule_on():
+    model, _ = problem()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def update(step, _):
+        optimizer.param_groups[0]["lr"] = 0.1 * 0.5 ** (step - 1)
+        if step not in (2, 6):
+            optimizer.step()
+
+    halving = partial(lr_scheduler.ExponentialLR, gamma=0.5)
+    task = ours(Recipe(MOMENTUM, halving, skip_steps={2, 6}))
+    torch.testing.assert_close(task.model.state_dict(), plain_loop(model, update))
+
+
+class Spiking(Classify):
+    """The last rank's loss is NaN in the steps that `bad` has."""
+
+    bad = (2, 6)
+
+    def train_step(self, batch):
+        self.factor = torch.nan if batch.step in self.bad and rank() == world_size() - 1 else 1.0
+        return super().train_step(batch)
+
+    def forward(self, batch):
+        return super().forward([batch[0] * self.factor, batch[1]])
+
+
+def with_batchnorm():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 3))
+
+
+def nonfinite_and_listed():
+    nonfinite = ours(Recipe(SGD, skip_nonfinite=True), with_batchnorm, kind=Spiking)
+    return nonfinite.model.state_dict(), ours(Recipe(SGD, skip_steps={2, 6}), with_batchnorm).model.state_dict()
+
+
+def test_all_ranks_leave_out_an_update_that_is_not_finite_on_one():
+    for nonfinite, listed in on_ranks(2, nonfinite_and_listed):
+        assert bits(nonfinite) == bits(listed)
+
+
+def test_many_updates_in_a_row_that_are_not_finite_end_the_run():
+    task = Spiking(problem()[0], Recipe(SGD, skip_nonfinite=True))
+    task.bad = range(3, 99)
+    with pytest.raises(Failure, match="20 updates in a row were not finite, up to step 22"):
+        for _, batch in TrainBatches(problem()[1], 8, 99).after():
+            task.step(batch)
+
+
+def test_fused_sgd_takes_a_first_gradient_that_comes_late():
+    class Late(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.shift = problem()[0], nn.Parameter(torch.zeros(3))
+            self.register_buffer("calls", torch.tensor(0))
+
+        def forward(self, x):
+            self.calls += 1
+            return self.body(x) + (self.shift if self.calls > 2 else 0)
+
+    model = Late()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    task = ours(Recipe(MOMENTUM), Late)
+    assert task.learner.optimizer.defaults["fused"]
+    torch.testing.assert_close(task.model.state_dict(), plain_loop(model, lambda *_: optimizer.step()))
+
+
+def test_fused_sgd_has_no_momentum_after_a_first_step_that_fp16_skips():
+    task = Spiking(problem()[0], Recipe(MOMENTUM, precision="fp16"))
+    task.bad = (1,)
+    for parameter in task.model.parameters():
+        torch.full_like(parameter, 7)  # Memory that is handed out again now holds sevens.
+    task.step(next(batches())[1])
+    assert [state["momentum_buffer"].count_nonzero() for state in task.learner.optimizer.state.values()] == [0] * 6
+
+
+def test_weights_in_half_precision_are_warned_of(caplog):
+    Classify(problem()[0].bfloat16(), Recipe(SGD))
+    assert "trained with bfloat16 weights" in caplog.text
+
+
+def test_activation_checkpointing_counts_each_batch_once_in_batchnorm():
+    def make_model():
+        return nn.Sequential(with_batchnorm(), nn.Dropout())
+
+    recomputed = ours(Recipe(SGD, parallel=Parallel(blocks=["Sequential"], activation_checkpointing=True)), make_model)
+    assert recomputed.model[0][0].num_batches_tracked == STEPS
+    assert bits(recomputed.model.state_dict()) == bits(ours(Recipe(SGD), make_model).model.state_dict())
+
+
+@pytest.mark.slow
+def test_activation_checkpointing_works_with_the_cache_of_a_transformers_model():
+    transformers = pytest.importorskip("transformers")
+
+    class Tokens(Task):
+        def forward(self, batch):
+            tokens = (batch[0].abs() * 3).long().clamp(max=9)
+            return {"loss": self.model(tokens, labels=tokens).loss}
+
+    def make_model():
+        torch.manual_seed(0)
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=10, n_embd=8, n_layer=2, n_head=2))
+
+    recomputed = ours(Recipe(SGD, parallel=Parallel(activation_checkpointing=True)), make_model, kind=Tokens)
+    torch.testing.assert_close(whole(recomputed.model), whole(ours(Recipe(SGD), make_model, kind=Tokens).model))
+
+
+class Contrastive(Task):
+    def forward(self, batch):
+        own = self.model(batch[0])
+        others = all_gather(self.model(batch[0].flip(1)), grad=True)
+        labels = all_gather(batch[1])
+        return {"loss": -((own @ others.T).log_softmax(1) * (batch[1][:, None] == labels)).sum(1)}
+
+
+def contrastive_weights():
+    return ours(Recipe(SGD), kind=Contrastive).model.state_dict()
+
+
+def test_a_contrastive_loss_on_uneven_ranks_has_the_gradient_of_one_process():
+    for found in on_ranks(3, contrastive_weights):
+        torch.testing.assert_close(found, contrastive_weights(), atol=1e-4, rtol=0)
