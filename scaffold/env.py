@@ -55,9 +55,12 @@ def packages() -> dict[str, str]:
     """The version of each installed distribution, as it was when first asked."""
     versions: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():
-        metadata = distribution.metadata
-        if metadata and "Name" in metadata:
-            versions.setdefault(metadata["Name"].lower(), metadata["Version"])  # The first on the path is imported.
+        # `distribution.metadata` would parse each package's whole description too, which slows every launch.
+        text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+        name = re.search(r"^Name: *(\S+)", text, re.MULTILINE)
+        version = re.search(r"^Version: *(\S+)", text, re.MULTILINE)
+        if name and version:
+            versions.setdefault(name[1].lower(), version[1])  # The first on the path is imported.
     return dict(sorted(versions.items()))
 
 

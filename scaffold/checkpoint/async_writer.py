@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from scaffold.nested.tree import map_with_path
+from scaffold.distributed.parallel import local_part
+from scaffold.nested.tree import Path, leaves, map_with_path
 
 
 class AsyncWriter:
@@ -19,6 +20,16 @@ class AsyncWriter:
         self.thread = ThreadPoolExecutor(1, "checkpoint")
         self.pending: Future[None] | None = None
         self.buffers: dict[Any, Tensor] = {}
+
+    def prepare(self, state: dict[str, Any]) -> None:
+        """Have the thread make the buffers for a state like this one, so that the first save need not wait for that."""
+        if self.pending is not None or self.buffers:
+            return
+        first_by_memory: dict[Any, tuple[Path, Tensor]] = {}
+        for path, leaf in leaves(state).items():
+            if type(leaf) is Tensor and leaf.layout == torch.strided:
+                first_by_memory.setdefault(_memory_of(leaf), (path, leaf))
+        self.pending = self.thread.submit(self._allocate, dict(first_by_memory.values()))
 
     def submit(self, write: Callable[[dict[str, Any]], None], state: dict[str, Any]) -> None:
         """Have the thread call `write` with a copy of `state`. The caller may change `state` once this returns."""
@@ -45,28 +56,51 @@ class AsyncWriter:
         """End the thread."""
         self.thread.shutdown(wait=wait)
 
+    def _allocate(self, tensors: dict[Path, Tensor]) -> None:
+        for path, tensor in tensors.items():
+            self.buffers[_key(path, tensor)] = _new_buffer(tensor).zero_()  # Writing makes the system map its pages.
+
     def _copy(self, state: dict[str, Any]) -> dict[str, Any]:
         reusable = self.buffers
         self.buffers = {}
         copies: dict[Any, Tensor] = {}  # by the memory copied, so that tied weights are written once
 
-        def copy_leaf(path: Any, leaf: Any) -> Any:
+        def copy_leaf(path: Path, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return copy.deepcopy(leaf)
-            if isinstance(leaf, DTensor) or leaf.layout != torch.strided:
+            if leaf.layout != torch.strided:
                 return leaf.detach().to("cpu", copy=True)
-            memory = leaf.device, leaf.data_ptr(), leaf.shape, leaf.stride(), leaf.dtype
+            memory = _memory_of(leaf)
             if memory not in copies:
-                key = path, leaf.shape, leaf.dtype
-                buffer = reusable.pop(key, None)
+                buffer = reusable.pop(_key(path, leaf), None)
                 if buffer is None:
-                    buffer = torch.empty_like(leaf, device="cpu", pin_memory=leaf.is_cuda)
-                buffer.copy_(leaf.detach(), non_blocking=leaf.is_cuda)
-                self.buffers[key] = buffer
+                    buffer = _new_buffer(leaf)
+                local_part(buffer).copy_(local_part(leaf), non_blocking=leaf.is_cuda)
+                self.buffers[_key(path, leaf)] = buffer
                 copies[memory] = buffer
             return copies[memory]
 
-        copied = map_with_path(copy_leaf, state)
+        with torch.no_grad():
+            copied = map_with_path(copy_leaf, state)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         return copied
+
+
+def _key(path: Path, tensor: Tensor) -> Any:
+    return path, tensor.shape, tensor.dtype
+
+
+def _memory_of(tensor: Tensor) -> Any:
+    if isinstance(tensor, DTensor):  # A rank's part may be empty, and then has no address of its own.
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _new_buffer(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DTensor):
+        return tensor.detach().to("cpu", copy=True)
+    if not tensor.is_cuda:
+        return torch.empty_like(tensor, device="cpu")
+    with torch.cuda.device(tensor.device):  # A thread's current device begins as GPU 0, which pinning would touch.
+        return torch.empty_like(tensor, device="cpu", pin_memory=True)

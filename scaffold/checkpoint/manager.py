@@ -66,6 +66,13 @@ class CheckpointManager:
         """Whether `checkpoint.keep_every` asks for this step to be saved, and kept for good."""
         return Step(step).due(self.keep_every)
 
+    def prepare(self) -> None:
+        """Make the buffers of the first save, in the background. Call it once a step has given the optimizer state."""
+        if self._shard_group is None and self._frozen is None:
+            state = {"task": self.task.state_dict()}
+            if is_main():
+                self.writer.prepare(state)
+
     def save(self, state: dict[str, Any], request: SaveRequest) -> None:
         """Copy `state`, and return while the copy is written."""
         if is_main() and self._frozen:

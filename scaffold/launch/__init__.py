@@ -6,7 +6,10 @@ this folder uses Hydra's composition.
 runs many jobs, after `preflight.py` has checked them, and `naming.py` names their folders.
 """
 
-from scaffold.launch.main import Result, launch
-from scaffold.runs.run import Run
+from scaffold.imports import collector_paused
+
+with collector_paused():
+    from scaffold.launch.main import Result, launch
+    from scaffold.runs.run import Run
 
 __all__ = ["Result", "Run", "launch"]

@@ -67,7 +67,7 @@ def floats(numbers: Sequence[Any]) -> list[float]:
     numbers = list(numbers)
     indices_by_device = defaultdict(list)
     for index, number in enumerate(numbers):
-        if isinstance(number, torch.Tensor):
+        if type(number) is not float and isinstance(number, torch.Tensor):  # The first test is the quicker.
             if number.is_cpu:
                 numbers[index] = number.item()
             else:

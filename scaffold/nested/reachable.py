@@ -4,7 +4,6 @@ import functools
 import inspect
 import logging
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -15,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import Dataset
+
+from scaffold.imports import is_installed
 
 MOST_ITEMS = 100  # of one container, which may have an item for each sample
 MOST_OBJECTS = 200_000
@@ -104,5 +105,4 @@ def _is_own_code(module: str | None) -> bool:
     if package == "scaffold":
         return rest.startswith(("tasks.", "models.", "datasets."))
     file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
-    is_installed = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-    return bool(file or module == "__main__") and not is_installed
+    return bool(file or module == "__main__") and not is_installed(file)

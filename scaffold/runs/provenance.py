@@ -4,7 +4,6 @@ import hashlib
 import os
 import shutil
 import sys
-import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from scaffold.config.hydra_values import working_folder
 from scaffold.config.schema import FREE, on_resume
 from scaffold.env import git, packages, project_folder, source_folder, without_credentials
 from scaffold.files import strict_json
+from scaffold.imports import is_installed
 from scaffold.runs.drift import LEFT_OUT, Code
 from scaffold.secrecy import environment_variables, holds_secret
 
@@ -122,8 +122,7 @@ def _imported_files() -> dict[str, Path]:
     start = working_folder()
     for name, module in list(sys.modules.items()):
         file = str(getattr(module, "__dict__", {}).get("__file__"))
-        is_installed = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-        if file.endswith(".py") and not is_installed and name != "__mp_main__" and (start / file).is_file():
+        if file.endswith(".py") and not is_installed(file) and name != "__mp_main__" and (start / file).is_file():
             files[name] = start / file
     return files
 

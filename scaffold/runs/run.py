@@ -138,6 +138,8 @@ class Run:
             elif self.step % SYNCHRONIZE_EVERY == 0:
                 self._synchronize()
             yield from self._iterate(*self._logger.speed.next_batch(batches))
+            if self.step == self._restored_step + 1:
+                self._checkpoints.prepare()
         if self._out_of_patience():
             log.info("Stopping early, with no improvement since step %s.", self._progress.best_step)
         else:

@@ -36,7 +36,7 @@ class StopSignals:
         self._save_seconds = 60 * (save_minutes or math.inf)
         self._saved_at = time.monotonic()
         self._polled_at = time.monotonic()
-        self._most_steps = POLL_STEPS if world_size() > 1 else 1
+        self._is_alone = world_size() == 1
         self._steps_between_polls = 1
         self._steps_until_poll = 1
 
@@ -46,9 +46,9 @@ class StopSignals:
         return bool(self.agreed_signal or self.signals.first)
 
     def poll_if_due(self) -> None:
-        """Every rank calls this before each step."""
+        """Every rank calls this before each step. A single process need not wait for a poll to be due."""
         self._steps_until_poll -= 1
-        if self._steps_until_poll == 0:
+        if self._steps_until_poll == 0 or (self._is_alone and self._has_news()):
             self.poll()
 
     def poll(self) -> None:
@@ -67,10 +67,14 @@ class StopSignals:
         if too_seldom:
             self._steps_between_polls = max(self._steps_between_polls // 2, 1)
         else:
-            self._steps_between_polls = min(self._steps_between_polls * 2, self._most_steps)
+            self._steps_between_polls = min(self._steps_between_polls * 2, POLL_STEPS)
         self._steps_until_poll = self._steps_between_polls
 
     def restart_save_clock(self) -> None:
         """Count `checkpoint.minutes` from now."""
         self._saved_at = time.monotonic()
         self.save_due = False
+
+    def _has_news(self) -> bool:
+        is_save_due = time.monotonic() - self._saved_at > self._save_seconds
+        return bool(self.signals.received) or is_save_due or time.time() > self.deadline

@@ -96,8 +96,7 @@ class Learner:
     def skip(self, batch: Batch) -> None:
         """Leave out a step's update. The schedule moves on all the same."""
         batch.skipped_updates += 1
-        with self.rates.applied(batch.step):
-            pass
+        self.rates.skip_step(batch.step)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context in which a forward pass has the recipe's precision."""
@@ -124,8 +123,7 @@ class Learner:
         self.rates = Rates(self.updaters, self.recipe)
         with warnings.catch_warnings(action="ignore"):  # Schedulers warn of steps that no update has come before.
             for step in range(1, done + 1) if self.scheduler else ():
-                with self.rates.applied(step):
-                    pass
+                self.rates.skip_step(step)
 
     def state_dict(self) -> dict[str, Any]:
         """Everything but the module's weights, which its owner saves."""
@@ -173,9 +171,10 @@ class Learner:
         norm = self._clip()
         if norm is not None and is_main():  # It counts once a step, not once a rank, and not at all if fp16 overflowed.
             means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())
-        with self.rates.applied(batch.step):
-            for updater in self.updaters:
-                updater.step(lambda: self._recompute(forward, batch), self.scaler)
+        self.rates.begin_step(batch.step)
+        for updater in self.updaters:
+            updater.step(lambda: self._recompute(forward, batch), self.scaler)
+        self.rates.end_step()
         if self.scaler:
             self.scaler.update()
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,10 +45,8 @@ def as_means(values: Mapping[str, Any], samples: int) -> dict[str, Mean]:
             continue
         if isinstance(value, Mean):
             means[name] = value
-        elif isinstance(value, Tensor) and value.ndim and value.dtype == torch.bool:
-            means[name] = Mean(value.count_nonzero(), value.numel())
         elif isinstance(value, Tensor):
-            total = value.sum(dtype=None if value.dtype == torch.float64 else torch.float32)
+            total = _total_of(value)
             means[name] = Mean(total, value.numel()) if value.ndim else Mean(total * samples, samples)
         elif isinstance(value, int | float):
             means[name] = Mean(value * samples, samples)
@@ -57,18 +55,11 @@ def as_means(values: Mapping[str, Any], samples: int) -> dict[str, Mean]:
     return means
 
 
-class _Entry(NamedTuple):
-    step: int
-    name: str
-    total: Any
-    count: Any
-
-
 class RunningMeans:
     """Means over steps and ranks. Adding costs no device sync, and the result does not depend on when it syncs."""
 
     def __init__(self) -> None:
-        self.pending: list[_Entry] = []
+        self.pending: list[tuple[int, str, Any, Any]] = []  # step, name, total and count
         self.sums: dict[str, list[float]] = {}  # [total, count] by name
         self.first_nonfinite_loss: tuple[int, str] | None = None  # its step and its name
 
@@ -76,18 +67,18 @@ class RunningMeans:
         """Add numbers, 0-d tensors or `Mean`s by name, as they are now."""
         for name, value in values.items():
             mean = value if isinstance(value, Mean) else Mean(value, 1)
-            entry = _Entry(step, name, _snapshot(mean.total), _snapshot(mean.count))
-            self.pending.append(entry)
+            count = _snapshot(mean.count)
+            self.pending.append((step, name, _snapshot(mean.total), count))
             if type(mean) is TokenMean and name == "loss":
-                self.pending.append(_Entry(step, TOKENS, entry.count, 1 / world_size()))
+                self.pending.append((step, TOKENS, count, 1 / world_size()))
 
     def synchronize(self) -> None:
         """Fetch the pending values from every rank, and add them in order of step and rank. Every rank must call it."""
-        totals = floats([entry.total for entry in self.pending])
-        counts = floats([entry.count for entry in self.pending])
+        totals = floats([total for _, _, total, _ in self.pending])
+        counts = floats([count for _, _, _, count in self.pending])
         fetched = [
-            (entry.step, entry.name, total, count)
-            for entry, total, count in zip(self.pending, totals, counts, strict=True)
+            (step, name, total, count)
+            for (step, name, _, _), total, count in zip(self.pending, totals, counts, strict=True)
         ]
         self.pending = []
         entries = [entry for rank_entries in all_gather_object(fetched) for entry in rank_entries]
@@ -107,8 +98,15 @@ class RunningMeans:
         return means
 
 
+def _total_of(values: Tensor) -> Tensor:
+    dtype = values.dtype
+    if dtype is torch.float32 or dtype is torch.float64:
+        return values.sum()
+    return values.count_nonzero() if dtype is torch.bool and values.ndim else values.sum(dtype=torch.float32)
+
+
 def _snapshot(number: Any) -> Any:
     """A value that later changes to `number` do not reach. One on a GPU stays there, so the loop need not wait."""
-    if isinstance(number, Tensor):
+    if type(number) is not int and isinstance(number, Tensor):  # The first test is the quicker.
         return number.item() if number.is_cpu else number.detach().clone()
     return float(number)

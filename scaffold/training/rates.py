@@ -1,7 +1,5 @@
 """Setting each step's learning rates: from a function of the step, or from a torch or timm scheduler."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from scaffold.training.optimizers import Updater
@@ -21,29 +19,38 @@ class Rates:
         self.follows_scores = "Plateau" in type(self.scheduler).__name__
         self._is_timm = hasattr(self.scheduler, "step_update")
         self._step = 0
+        self._scheduled: list[Any] = []  # the rates that the scheduler has set, which have no factors
         self.latest = self._rates(step=None)  # of each parameter group, in the latest update
 
-    @contextmanager
-    def applied(self, step: int) -> Iterator[None]:
-        """Within the block, each parameter group has its rate for this step. After it, the scheduler moves on."""
+    def begin_step(self, step: int) -> None:
+        """Give each parameter group its rate for this step."""
         self._step = step
         self.latest = self._rates(step)
-        groups = [group for updater in self.updaters for group in updater.optimizer.param_groups]
-        scheduled = [group["lr"] for group in self.updaters[0].optimizer.param_groups]
-        for group, rate in zip(groups, self.latest, strict=True):
-            group["lr"] = rate
-        yield
+        if self.scheduler is not None:
+            self._scheduled = [group["lr"] for group in self.updaters[0].optimizer.param_groups]
+        rates = iter(self.latest)
+        for updater in self.updaters:
+            for group in updater.optimizer.param_groups:
+                group["lr"] = next(rates)
+
+    def end_step(self) -> None:
+        """Give a scheduler its own rates back, and move it on."""
         if self.scheduler is None:
             return
-        for group, rate in zip(groups, scheduled, strict=False):
+        for group, rate in zip(self.updaters[0].optimizer.param_groups, self._scheduled, strict=True):
             group["lr"] = rate
         if self.follows_scores:
             return
         if self._is_timm:  # It heeds one of these two, by its `t_in_epochs`. Either way, its unit here is a step.
-            self.scheduler.step(step)
-            self.scheduler.step_update(step)
+            self.scheduler.step(self._step)
+            self.scheduler.step_update(self._step)
         else:
             self.scheduler.step()
+
+    def skip_step(self, step: int) -> None:
+        """Move on past a step that makes no update."""
+        self.begin_step(step)
+        self.end_step()
 
     def observe(self, score: float) -> None:
         """Give the monitored metric to a schedule that depends on it."""

@@ -1,0 +1,27 @@
+"""Importing modules quickly, and telling the user's from the installed ones."""
+
+import gc
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def is_installed(file: str) -> bool:
+    """Whether a module's file is a part of Python or of an installed package."""
+    return "-packages" in file or file.startswith(STANDARD_LIBRARY)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Collect no garbage within the block. Going through torch's objects again and again costs its import a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # Together, these move every object into the oldest generation without looking at it.
+        if was_enabled:
+            gc.enable()
