@@ -1,6 +1,6 @@
 """Kill runs at random moments until they finish, and compare each with a run that was never killed.
 
-python -m benchmarks.crash --kills=200
+python -m benchmarks.crash --kills=500
 """
 
 import argparse
@@ -21,7 +21,9 @@ BASE = "name=run", "steps=120", "model.width=192", "threads=1", "checkpoint.keep
 SETTINGS = [
     "every={log:3,eval:7,save:1}",
     "every={log:4,eval:5,save:3} batch.micro=5 precision=bf16 ema=0.9 model.batchnorm=true",
-    "every={log:7,eval:9,save:2} distributed.nproc=3",
+    "every={log:5,eval:9,save:2} data._target_=benchmarks.ours.Sampled determinism=exact batch.micro=5",
+    "every={log:7,eval:9,save:2} task._target_=benchmarks.ours.TelltaleTeacher distributed.nproc=3",
+    "every={log:4,eval:7,save:3} data._target_=benchmarks.ours.Mixed determinism=exact batch.micro=3 clip_norm=1",
     "every={log:3,eval:11,save:4} distributed=fsdp distributed.nproc=2 clip_norm=1",
 ]
 # A random delay seldom lands in what takes a millisecond, so some kills wait for it to begin.
@@ -44,10 +46,13 @@ def kill_once(folder, setting, span, rng, resumes):
     newest = max(run.glob("checkpoints/step_*"), default=None)
     comparable = newest is not None and (newest / "next_step.json").exists()
     (folder / "evaluating").unlink(missing_ok=True)
-    process = launch(folder, setting, f"batch.workers={rng.choice([0, 0, 1])}")
+    varied = [f"batch.workers={rng.choice([0, 0, 1])}"]
+    if "determinism=exact" in setting:
+        varied.append(f"distributed.nproc={rng.choice([1, 2, 3, 4])}")
+    process = launch(folder, setting, *varied)
     aim = rng.choice(["start-up", "any", "any", "any", *AMBUSHES])
     if aim == "start-up":
-        time.sleep(rng.uniform(0, 0.8))
+        time.sleep(rng.uniform(0, 0.5))
     else:
         until(lambda: launches(run) > before or process.code is not None)
         time.sleep(rng.uniform(0, span))
@@ -75,10 +80,11 @@ def kill_once(folder, setting, span, rng, resumes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     rng, kills, resumes, runs = random.Random(args.seed), Counter(), Counter(), 0
+    moves = 0
     with tempfile.TemporaryDirectory() as scratch:
         for seed, setting in enumerate(itertools.cycle(SETTINGS)):
             if kills.total() >= args.kills:
@@ -94,9 +100,12 @@ def main():
                 kills[phase] += 1
             assert_same_run(victim / "outputs/run", reference / "outputs/run")
             runs += 1
+            counts = [launch["processes"] for launch in status(victim / "outputs/run")["launches"]]
+            moves += sum(before != after for before, after in itertools.pairwise(counts))
             print(f"{kills.total():4} kills so far; same bits with {setting}", flush=True)
     print(tabulate(kills.most_common(), ["killed during", "times"]))
     print(tabulate(resumes.most_common(), ["resumes", "times"]))
+    print(f"{moves} resumes had another number of processes than the launch before.")
     print(
         f"{kills.total()} kills over {runs} runs, all bit-identical to their references, with each point logged once."
     )

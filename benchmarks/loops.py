@@ -1,15 +1,19 @@
 """The contenders. Each trains the same model on the same data, reads the loss every 50 steps, and returns
-seconds a step. None writes a file or computes an accuracy, as ours does."""
+seconds a step. Only `tuned_with_metrics` computes an accuracy and writes files, as ours does."""
 
 import itertools
+import json
 import logging
+import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import torch
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.tensorboard import SummaryWriter
 
 from scaffold.datasets.characters import Characters
 from scaffold.datasets.digits import Digits
@@ -80,6 +84,43 @@ def tuned(steps):
     if world_size() > 1:
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     return plain(model, optimizer, indexed(loader.dataset, 64 // world_size()), steps)
+
+
+def tuned_with_metrics(steps):
+    """The tuned loop, which also logs what ours does, to TensorBoard and as lines of JSON."""
+    model, optimizer, loader = parts(tuned=True)
+    timer = Timer()
+    losses, correct, waited, began = 0.0, 0, 0.0, time.perf_counter()
+    batches = indexed(loader.dataset, 64)
+    with tempfile.TemporaryDirectory() as scratch, SummaryWriter(scratch) as board:
+        for step in range(1, steps + 1):
+            asked = time.perf_counter()
+            inputs, labels = next(batches)
+            waited += time.perf_counter() - asked
+            logits = model(inputs)
+            loss = cross_entropy(logits, labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses += loss.item()
+            correct += (logits.argmax(1) == labels).sum().item()
+            if step % timer.every == 0:
+                seconds = time.perf_counter() - began
+                scalars = {
+                    "train/loss": losses / timer.every,
+                    "train/accuracy": correct / (64 * timer.every),
+                    "train/lr": optimizer.param_groups[0]["lr"],
+                    "train/epoch": step * 64 / len(loader.dataset),
+                    "perf/samples_per_second": 64 * timer.every / seconds,
+                    "perf/data_wait": waited / seconds,
+                }
+                for name, value in scalars.items():
+                    board.add_scalar(name, value, step)
+                with Path(scratch, "metrics.jsonl").open("a") as file:
+                    print(json.dumps({"step": step, **scalars}), file=file)
+                losses, correct, waited, began = 0.0, 0, 0.0, time.perf_counter()
+            timer(loss)
+    return timer.result()
 
 
 def tuned_lm(path, steps, threads, size=12, every=50, device="cpu", context=64, shape=(4, 4, 128), vocabulary=None):

@@ -6,11 +6,12 @@ import time
 from pathlib import Path
 
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, WeightedRandomSampler
 
+from scaffold.training import Mixture
 from scaffold.writers import Writer
 from tests.harness import ROOT, TRAIN, Process
-from tests.lab.parts import Tripwire
+from tests.lab.parts import Noisy, Points, Tripwire
 
 QUIET = "every={log:50,eval:null,save:null}", "diagnose.eval_batches=1"
 
@@ -43,12 +44,48 @@ class Telltale(Tripwire):
         return super().train_step(batch)
 
 
+class TelltaleTeacher(Telltale):
+    """Has state that differs between the ranks, and that each step reads."""
+
+    def __init__(self, model, recipe):
+        super().__init__(model, recipe)
+        self.teacher = torch.nn.BatchNorm1d(8, affine=False)
+        self.queue = torch.zeros(8)
+
+    def forward(self, batch):
+        shifted = batch["x"] - self.teacher.running_mean - 0.1 * self.queue
+        if self.model.training:
+            self.teacher(batch["x"])
+            self.queue = batch["x"][0].clone()
+        return super().forward(batch | {"x": shifted})
+
+
+class Sampled(Noisy):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.sampler = WeightedRandomSampler(torch.arange(len(self.train)) % 5, 100)
+
+
+class Mixed(Noisy):
+    def __init__(self, **options):
+        super().__init__(**options)
+        stages = [{"from_step": 1, "weights": {"wide": 3, "few": 1}}, {"from_step": 80, "weights": {"few": 1}}]
+        self.train = Mixture({"wide": self.train, "few": Points(17, 4, noise=0.1)}, stages)
+
+
 class Virtual:
     """Any number of samples, in no memory."""
 
     def __init__(self, samples: int):
         self.train = TensorDataset(torch.zeros(1, 64).expand(samples, 64), torch.zeros(1).long().expand(samples))
         self.val = TensorDataset(*self.train[:64])
+
+
+class VirtualMixture:
+    def __init__(self, samples: int):
+        half = Virtual(samples // 2)
+        self.train = Mixture({"first": half.train, "second": half.train}, {"first": 3, "second": 1})
+        self.val = half.val
 
 
 def ticks(*overrides, cold=False):

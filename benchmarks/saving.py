@@ -35,7 +35,10 @@ def measure(way):
             for key, value in model.state_dict().items():
                 room[key] = room[key].copy_(value) if key in room else value.clone()
 
-        waits, usual = [], loops.tuned(2000)
+        if way == "ours":  # A run does this after its first step. Here the first save comes 2,000 small steps later.
+            manager.prepare()
+        loops.tuned(1000)
+        waits, usual = [], loops.tuned(1000)
         small, optimizer, loader = loops.parts(tuned=True)
         batches = loops.indexed(loader.dataset, 64)
         for step in (1, 2):

@@ -4,6 +4,7 @@ python -m benchmarks.speed [--rounds N] [SECTION…]
 """
 
 import argparse
+import compileall
 import random
 import shutil
 import string
@@ -19,7 +20,7 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import loops, ours, saving
-from tests.harness import TRAIN, Process, on_ranks
+from tests.harness import ROOT, TRAIN, VISION, Process, on_ranks
 
 TINY = "model=mlp", "batch.size=64", "threads=1", "device=cpu"
 STEPS = 2000
@@ -53,8 +54,10 @@ def text_file(scratch):
 
 def tiny(rounds, _):
     contenders = {"scaffold": partial(ours.step_time, *TINY, f"steps={STEPS}")}
-    contenders |= {each.__name__: elsewhere(each, STEPS) for each in (loops.textbook, loops.tuned)}
-    show("step, tiny MLP", medians(rounds * 5, contenders), "textbook", "tuned")
+    contenders |= {
+        each.__name__: elsewhere(each, STEPS) for each in (loops.textbook, loops.tuned, loops.tuned_with_metrics)
+    }
+    show("step, tiny MLP", medians(rounds * 5, contenders), "textbook", "tuned", "tuned_with_metrics")
 
 
 def peers(rounds, _):
@@ -83,14 +86,38 @@ def char_lm(rounds, scratch):
     show("step, char_lm", medians(rounds * 2, contenders), "tuned")
 
 
+def jpeg(rounds, scratch):
+    if Path(sys.prefix) != VISION:
+        subprocess.run([VISION / "bin/python", "-m", "benchmarks.speed", f"--rounds={rounds}", "jpeg"], check=True)
+        return
+    from benchmarks import jpeg
+
+    jpeg.write_photos(scratch)
+    contenders = {
+        "scaffold": partial(ours.step_time, *jpeg.overrides(scratch)),
+        "tuned": elsewhere(jpeg.tuned, scratch),
+    }
+    show(f"step, JPEG folder, torch {torch.__version__}", medians(rounds, contenders), "tuned")
+
+
+def lora(rounds, _):
+    from benchmarks import lora
+
+    contenders = {"scaffold": partial(ours.step_time, *lora.OVERRIDES), "Trainer": elsewhere(lora.trainer)}
+    show("step with saves, distilgpt2 with LoRA", medians(rounds, contenders), "Trainer")
+
+
 def ranks(rounds, scratch):
-    for title, overrides, micro, plain in (
-        ("tiny MLP", (*TINY, "steps=1500"), 32, (loops.tuned, 1500)),
-        ("char_lm", (*language(scratch, 100), "device=cpu"), 6, (loops.tuned_lm, text_file(scratch), 100, 1, 12, 10)),
+    char_lm_loop = loops.tuned_lm, text_file(scratch), 60, 1, 12, 10
+    for title, count, overrides, micro, plain in (
+        ("tiny MLP", 2, (*TINY, "steps=1000"), 32, (loops.tuned, 1000)),
+        ("char_lm", 2, (*language(scratch, 60), "device=cpu"), 6, char_lm_loop),
+        ("char_lm", 3, (*language(scratch, 60), "device=cpu"), 4, char_lm_loop),
     ):
-        launch = partial(ours.step_time, *overrides, "distributed.nproc=2", "threads=1")
+        launch = partial(ours.step_time, *overrides, f"distributed.nproc={count}", "threads=1")
         contenders = {"scaffold": launch, "exact": partial(launch, "determinism=exact", f"batch.micro={micro}")}
-        show(f"step, {title}, 2 ranks", medians(rounds, contenders | {"DDP": elsewhere(*plain, ranks=2)}), "DDP")
+        contenders["DDP"] = elsewhere(*plain, ranks=count)
+        show(f"step, {title}, {count} ranks", medians(rounds, contenders), "DDP")
 
 
 def save(rounds, _):
@@ -128,14 +155,18 @@ def scaling(_, scratch):
         return ours.ticks(*TINY, *overrides)[0][-1]
 
     virtual = "data._target_=benchmarks.ours.Virtual", "steps=3000"
+    mixed = "data._target_=benchmarks.ours.VirtualMixture", "steps=1"
     measures = {
         "steps: 10⁴, 10⁵": [last(f"steps={n}") for n in (10**4, 10**5)],
         "samples: 10⁸, 10⁹": [last(*virtual, f"+data.samples={n}") for n in (10**8, 10**9)],
+        "samples of a mixture: 10⁴, 10⁹": [last(*mixed, f"+data.samples={n}") for n in (10**4, 10**9)],
         "kept checkpoints: 100, 1,000": [last(f"steps={n}", "checkpoint.keep_every=1") for n in (100, 1000)],
         "sweep jobs: 20, 200": [sweep_ticks(n)[-1] for n in (20, 200)],
     }
     rows = [(name, a[1], b[1], b[1] / a[1], a[2], b[2]) for name, (a, b) in measures.items()]
-    print(tabulate(rows, ["ten times the", "s", "s", "ratio", "peak MB", "peak MB"], "github", floatfmt=".1f"), "\n")
+    print(
+        tabulate(rows, ["from less to more", "s", "s", "ratio", "peak MB", "peak MB"], "github", floatfmt=".1f"), "\n"
+    )
 
 
 def listing(rounds, scratch):
@@ -166,22 +197,22 @@ def gpu(rounds, scratch):
         print("The GPU benchmark was not run: there is no CUDA device.")
         return
     gpt2 = "model={layers:12,heads:12,width:768,vocabulary:50304}", "data.context=1024", "batch.size=16"
-    launch = partial(ours.step_time, *language(scratch, 100), *gpt2, "device=cuda", "precision=bf16", "compile=true")
+    launch = partial(ours.step_time, *language(scratch, 60), *gpt2, "device=cuda", "precision=bf16", "compile=true")
     contenders = {mode: partial(launch, f"determinism={mode}") for mode in ("fast", "repeatable", "exact")}
     contenders["tuned"] = elsewhere(
-        loops.tuned_lm, text_file(scratch), 100, 1, 16, 10, "cuda", 1024, (12, 12, 768), 50304
+        loops.tuned_lm, text_file(scratch), 60, 1, 16, 10, "cuda", 1024, (12, 12, 768), 50304
     )
     show("step of 16,384 tokens, GPT-2 size", medians(rounds, contenders), "tuned")
 
 
 def main():
-    sections = {
-        each.__name__: each for each in (tiny, peers, char_lm, ranks, save, start, sweep, scaling, listing, memory, gpu)
-    }
+    in_order = tiny, peers, char_lm, jpeg, lora, ranks, save, start, sweep, scaling, listing, memory, gpu
+    sections = {section.__name__: section for section in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(sections)}; default: all")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    compileall.compile_dir(ROOT / "scaffold", quiet=1)  # as any launch but the first finds it
     for name in args.sections or sections:
         with tempfile.TemporaryDirectory() as scratch:
             sections[name](args.rounds, Path(scratch))

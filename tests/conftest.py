@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.harness import LAB, ROOT, TRAIN, Process, processes_in
+from tests.harness import LAB, ROOT, TRAIN, VISION, Process, processes_in
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -57,6 +57,14 @@ def lab(tmp_path):
     for pid in set(processes_in(tmp_path)) - {os.getpid()}:  # what a failed test has left
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def vision_python():
+    """The interpreter of the environment that has torchvision and timm."""
+    if not (VISION / ".ready").exists():
+        pytest.skip("needs the environment that `make test-slow` sets up")
+    return VISION / "bin/python"
 
 
 @pytest.fixture(scope="session")

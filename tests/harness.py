@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten_with_path
 
 ROOT = Path(__file__).resolve().parents[1]
 TRAIN = str(ROOT / "train.py")
+VISION = ROOT / ".venv/vision"  # the environment with torchvision and timm, which the Makefile sets up
 LAB = ("--config-dir", str(ROOT / "tests/lab/conf"), "experiment=lab")
 
 # Forked from a server that has imported torch, a process starts in milliseconds instead of seconds.

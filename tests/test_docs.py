@@ -1,85 +1,252 @@
 """The docs' examples, run as printed."""
 
+import ast
+import importlib
 import os
 import re
-import shlex
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
-from tests.harness import ROOT, TRAIN, Process, bits, logged, processes_in, status, until, weights
+from tests.harness import ROOT, Process, assert_same_run, bits, logged, processes_in, status, until, weights
+from tests.release.test_format_1 import RELEASE
 
 
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.S | re.M)
-    return [text for language, text in found if language in languages]
+def blocks(page, *languages, section=None):
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    if section:
+        text = text.split(f"\n## {section}\n")[1].split("\n## ")[0]
+    return [code for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.S | re.M) if language in languages]
 
 
 def write_files(page, folder):
     """Each block that begins with a comment naming its file."""
     for block in blocks(page, "python", "yaml"):
-        name, content = block.removeprefix("# ").split("\n", 1)
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(content)
+        if named := re.match(r"# (\S+)\n", block):
+            (folder / named[1]).parent.mkdir(parents=True, exist_ok=True)
+            (folder / named[1]).write_text(block[named.end() :])
+
+
+def commands(page, section=None):
+    return "".join(blocks(page, "sh", section=section)).replace("\\\n", "").splitlines()
+
+
+class Project:
+    """A copy of the template, in which commands are typed into a shell."""
+
+    def __init__(self, path):
+        self.path = path
+        self.python = Path(sys.executable)
+
+    def start(self, command):
+        env = {"PYTHONPATH": self.path, "PATH": f"{self.python.parent}:{os.environ['PATH']}", "TEMPLATE": ROOT}
+        env |= {"HF_DATASETS_CACHE": self.path / "cache"}
+        return Process("bash", "-c", command, cwd=self.path, env=env, cold=True)
+
+    def run(self, command):
+        return self.start(command).wait(75 if "stop_at=" in command else 0, timeout=900).output
+
+    def follow(self, page, section=None):
+        write_files(page, self.path)
+        return "".join(map(self.run, commands(page, section)))
+
+    def kill_and_repeat(self, command, name):
+        """Run a command under another name, kill it after its first save, and run it again."""
+        command = re.sub(r"\bname=\w+", f"name={name}", command)
+        killed = self.start(command)
+        until((self.path / "outputs" / name / "checkpoints/latest").exists, 300, lambda: killed.output)
+        killed.send(signal.SIGKILL, group=True)
+        until(lambda: not processes_in(self.path))
+        self.run(command)
+        first, second = status(self.path / "outputs" / name)["launches"]
+        assert first["step"] < second["step"] < status(self.path / "outputs" / name)["steps"]
+
+    def commit(self):
+        self.run("git init -q && git add -A && git -c user.name=t -c user.email=t@example.org commit -qm work")
+
+
+@pytest.fixture
+def project(lab):
+    for name in ("scaffold", "conf", "tests", "benchmarks"):
+        shutil.copytree(ROOT / name, lab.path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("train.py", "pyproject.toml", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, lab.path)
+    yield Project(lab.path)
+    shutil.rmtree(lab.outputs, ignore_errors=True)  # Pretrained models leave gigabytes.
+
+
+def curve(folder, name):
+    return {step: value for step, logged_name, value in logged(folder) if logged_name == name}
 
 
 def test_the_utilities_page(tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(blocks("docs/utilities.md", "python")), "utf-8")
+    (tmp_path / "page.py").write_text("\n".join(blocks("utilities.md", "python")), "utf-8")
     assert "val/ema_loss 0.6" in Process("page.py", cwd=tmp_path).wait().output
 
 
+def test_the_readmes_links_lead_somewhere():
+    """`make docs` checks those of the manual."""
+    targets = re.findall(r"]\((?!http)([^)#]+)", (ROOT / "README.md").read_text("utf-8"))
+    assert [target for target in targets if not (ROOT / target).exists()] == [] != targets
+
+
+def test_the_loop_that_the_docs_show_is_that_of_train_py():
+    [loop] = blocks("extending.md", "python", section="A line in the loop")
+    assert "".join(f"    {line}\n" for line in loop.splitlines()) in (ROOT / "train.py").read_text()
+
+
+def test_the_api_reference_has_each_public_name_and_the_examples_import_no_other():
+    documented = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.M))
+    for package in ("launch", "training", "writers", "distributed", "nested"):
+        public = {f"scaffold.{package}.{name}" for name in importlib.import_module(f"scaffold.{package}").__all__}
+        assert public <= documented
+    examples = [path for folder in ("tasks", "models", "datasets") for path in ROOT.glob(f"scaffold/{folder}/*.py")]
+    for path in (*examples, ROOT / "train.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if (
+                isinstance(node, ast.ImportFrom)
+                and node.module.startswith("scaffold")
+                and node.module not in documented
+            ):
+                assert {f"{node.module}.{alias.name}" for alias in node.names} <= documented, path
+
+
+def test_splits_may_be_targets_themselves(lab):
+    split = "{_target_: parts.Points, length: 50, seed: 0}"
+    (lab.path / "conf/data").mkdir(parents=True)
+    (lab.path / "conf/data/plain.yaml").write_text(f"train: {split}\nval: {split}\n")
+    lab.train("name=a", f"hydra.searchpath=[file://{lab.path}/conf]", "data=plain")
+    assert status(lab["a"])["metrics"]["val/counted"] == 50
+
+
 @pytest.mark.slow
-def test_adding_a_model_a_dataset_a_task_and_a_writer(lab):
-    for name in ("scaffold", "conf"):
-        shutil.copytree(ROOT / name, lab.path / name)
-    shutil.copy(TRAIN, lab.path)
-    write_files("docs/extending.md", lab.path)
-    for command in blocks("docs/extending.md", "sh"):
-        Process(*shlex.split(command)[1:], cwd=lab.path, env={"PYTHONPATH": ""}, cold=True).wait()
+def test_the_tutorial_and_then_dropping_the_examples(lab, project):
+    project.commit()
+    said = project.follow("tutorial.md")
+    assert blocks("tutorial.md", "text")[0] in said and "the same bits: True" in said
+    assert said.count("ok    the same bits") == 5
+    assert status(lab["whole"])["best"]["val/accuracy"] > 0.97
+    assert len(list(lab["rates"].glob("*/checkpoints/best"))) == 4
+    assert status(lab["two"])["launches"][0]["processes"] == 2
+
+    config = (lab.path / "conf/config.yaml").read_text()
+    for line in blocks("own-project.md", "yaml")[0].splitlines():
+        config = re.sub(rf"^{line.split(':')[0]}: \w+", line, config, flags=re.M)
+    (lab.path / "conf/config.yaml").write_text(config)
+    project.follow("own-project.md", "Dropping the examples")
+    assert status(lab["mine"])["status"] == "finished"
+    assert [
+        path
+        for path in lab.path.glob("conf/*/*.yaml")
+        if re.search(r"scaffold\.(tasks|models|datasets)", path.read_text())
+    ] == []
+    assert not list(lab.path.glob("scaffold/models/*.py"))
+
+
+@pytest.mark.slow
+def test_a_clone_of_the_first_release_takes_this_one_and_its_run_goes_on(lab):
+    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT, capture_output=True).returncode:
+        pytest.skip("needs the git history")
+    project = Project(lab.path)
+    project.run(f'git clone -q --no-checkout "$TEMPLATE" . && git checkout -q {RELEASE}')
+    write_files("extending.md", lab.path)
+    project.commit()
+    project.run("python train.py experiment=rings epochs=3 name=whole")
+    project.run("python train.py experiment=rings epochs=3 name=a stop_at=15")
+    project.follow("own-project.md", "Taking a later release")
+    assert "Changed since the last launch, code" in project.run("python train.py resume=outputs/a")
+    assert bits(weights(lab["a"])) == bits(weights(lab["whole"]))
+    project.run("python train.py name=new max_minutes=5 every.eval=1ep epochs=1")  # with the old examples and conf/
+
+
+@pytest.mark.slow
+def test_adding_a_model_a_dataset_a_task_and_a_writer(lab, project):
+    project.follow("extending.md")
     assert status(lab["rings"])["metrics"]["val/accuracy"] > 0.95
     assert status(lab["auroc"])["best"]["val/auroc"] > 0.99
     assert "4\tval/loss\t" in (lab["tsv"] / "metrics.tsv").read_text()
 
 
-def test_a_torch_scheduler_and_splits_that_are_targets_themselves(lab):
-    write_files("docs/recipes.md", lab.path)
-    split = "{_target_: parts.Points, length: 50, seed: 0}"
-    (lab.path / "conf/data/plain.yaml").write_text(f"train: {split}\nval: {split}\n")
-    lab.train("name=a", f"hydra.searchpath=[file://{lab.path}/conf]", "schedule=one_cycle", "data=plain", "every.log=1")
-    rates = [value for _, name, value in logged(lab["a"]) if name == "train/lr"]
-    assert (rates[0], max(rates)) == pytest.approx((0.02 / 25, 0.02))
-
-
-def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+@pytest.mark.slow
+def test_the_data_page(lab, project):
+    said = project.follow("data.md")
+    assert list(curve(lab["epochs"], "val/loss")) == [20, 40, 60, 80]
+    assert status(lab["balanced"])["steps"] == 3 * 600 // 60
+    assert curve(lab["mixed"], "train/epoch/noisy")[60] == pytest.approx(40 * 45 / 1197)
+    assert sum(curve(lab["on_disk"], "train/skipped_samples").values()) in (24, 25)
+    assert "splits itself among the 2 workers" in said
+    assert curve(lab["sine"], "train/loss")[200] < curve(lab["sine"], "train/loss")[10] / 2
+    assert {"val/clean/candidates", "val/dim/loss"} <= status(lab["two_sets"])["metrics"].keys()
+    assert len(torch.load(lab.path / "candidates.pt")) == 300
 
 
 @pytest.mark.slow
-def test_a_hugging_face_model_is_killed_on_two_ranks_and_resumes_to_the_same_bits(lab):
+def test_the_training_page(lab, project):
+    said = project.follow("training.md")
+    assert max(curve(lab["first"], "train/lr/1").values()) == pytest.approx(10 * 2e-3, rel=0.02)
+    assert "Now training blocks.0.0.weight" in said
+    assert f"{lab['notebook']} {status(lab['notebook'])['metrics']['val/accuracy']}" in said
+
+
+@pytest.mark.slow
+def test_the_recipes_for_a_branch_and_a_spike(lab, project):
+    project.follow("recipes.md", "A branch")
+    rates = sorted(curve(job, "train/lr")[150] for job in lab["decays"].glob("decay*"))
+    assert rates == pytest.approx([2e-3 / 50, 2e-3 / 25])
+    project.follow("recipes.md", "Recovering from a loss spike")
+    spiky, mended = (curve(lab[name], "train/loss") for name in ("spiky", "mended"))
+    assert [step for step in spiky if spiky[step] != mended[step]] == list(range(130, 201, 10))
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_is_killed_on_two_ranks_and_resumes_to_the_same_bits(lab, project):
     pytest.importorskip("transformers")
     pytest.importorskip("datasets")
-    write_files("docs/recipes.md", lab.path)
-    (lab.path / "lines.txt").write_text("".join(f"Line {n} says{' so' * (n % 7)}.\n" for n in range(60)))
-    preset = shlex.split(
-        re.search(r"python train.py (model=distilgpt2.*\n.*)", (ROOT / "docs/recipes.md").read_text())[1]
-    )
-    args = "data.path=lines.txt", "steps=8", "every={log:1,eval:null,save:3}", "checkpoint.keep=1"
-    options = {"preset": ["--config-dir=conf", *filter(str.strip, preset)], "HF_DATASETS_CACHE": lab.path / "cache"}
-    lab.start("name=whole", *args, **options).wait(timeout=900)
-    killed = lab.start("name=killed", *args, **options)
-    until((lab["killed"] / "checkpoints/latest").exists, 300, lambda: killed.output)
-    killed.send(signal.SIGKILL, group=True)
-    until(lambda: not processes_in(lab.path))
-    lab.start("name=killed", *args, **options).wait(timeout=300)
-    assert status(lab["killed"])["launches"][1]["step"] == 3
-    assert bits(weights(lab["killed"])) == bits(weights(lab["whole"]))
-    assert logged(lab["killed"]) == logged(lab["whole"])
-    shutil.rmtree(lab.outputs)  # 2 GB
+    project.follow("recipes.md", "A Hugging Face model and dataset")
+    [command] = commands("recipes.md", "A Hugging Face model and dataset")
+    project.kill_and_repeat(f"{command} every.save=3 checkpoint.keep=1", "killed")
+    assert bits(weights(lab["killed"])) == bits(weights(lab["lines"]))
+    assert logged(lab["killed"]) == logged(lab["lines"])
+
+
+@pytest.mark.slow
+def test_a_lora_run_has_small_checkpoints_and_resumes_to_the_same_bits(lab, project):
+    pytest.importorskip("peft")
+    pytest.importorskip("datasets")
+    project.follow("recipes.md", "A LoRA fine-tune")
+    project.kill_and_repeat(*commands("recipes.md", "A LoRA fine-tune"), "killed")
+    assert_same_run(lab["killed"], lab["lora"])
+    sizes = {path.stat().st_ino: path.stat().st_size for path in lab["killed"].glob("checkpoints/step_*/*")}
+    assert sum(sorted(sizes.values())[:-1]) < 10e6 and max(sizes.values()) > 300e6
+    export = "import scaffold; scaffold.load_model('outputs/lora').save_pretrained('adapter')"
+    project.run(f'python -c "{export}"')
+    from safetensors.torch import load_file
+
+    adapter = load_file(lab.path / "adapter/adapter_model.safetensors")
+    assert len(adapter) == 12 and all(tensor.any() for tensor in adapter.values())
+
+
+@pytest.mark.slow
+def test_an_image_folder_with_a_weighted_sampler_and_timm_resumes_to_the_same_bits(lab, project, vision_python):
+    rng = np.random.default_rng(0)
+    for split, counts in (("train", (60, 14, 6)), ("val", (4, 4, 4))):
+        for label, count in enumerate(counts):
+            (lab.path / f"photos/{split}/{label}").mkdir(parents=True)
+            for number in range(count):
+                pixels = rng.integers(100, size=(80, 96, 3)) + 150 * np.eye(3)[label]
+                Image.fromarray(pixels.astype(np.uint8)).save(lab.path / f"photos/{split}/{label}/{number}.jpg")
+    project.python = vision_python
+    project.follow("recipes.md", "An image folder and a timm model")
+    project.kill_and_repeat(*commands("recipes.md", "An image folder and a timm model"), "killed")
+    assert_same_run(lab["killed"], lab["photos"])
+    assert status(lab["photos"])["metrics"]["val/accuracy"] > 0.9
 
 
 @pytest.mark.slow

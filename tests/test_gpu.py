@@ -1,11 +1,13 @@
+import random
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
 from scaffold.training import Recipe, Task, TrainBatches
 from scaffold.training.metrics import RunningMeans
-from tests.harness import assert_same_run, bits, status, weights
+from tests.harness import LAB, TRAIN, Process, assert_same_run, bits, status, weights
 from tests.lab.parts import Net, Points
 
 pytestmark = pytest.mark.gpu
@@ -13,15 +15,39 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(
     "setting",
-    ["precision=fp32", "precision=bf16", "precision=fp16", "compile=true", "distributed=fsdp", "batch.workers=2"],
+    [
+        "precision=fp32 tf32=true batch.workers=2",
+        "precision=bf16",
+        "precision=fp16",
+        "precision=fp16 optimizer=sgd",
+        "compile=true",
+        "distributed=fsdp precision=bf16 distributed.meta_init=true",
+    ],
 )
 def test_resume_is_exact_on_cuda_and_the_checkpoint_opens_on_a_cpu(lab, reference, setting):
-    args = "device=cuda", "ema=0.9", "clip_norm=1", "batch.micro=8", setting
+    args = "device=cuda", "ema=0.9", "clip_norm=1", "batch.micro=8", *setting.split()
     lab.start("name=a", *args, TRIP="SIGKILL@11").wait(-9, timeout=300)
     lab.train("name=a", *args)
     assert_same_run(lab["a"], reference(*args))
     assert status(lab["a"])["best"]["val/accuracy"] > 0.7
     assert all(each.is_cpu for each in weights(lab["a"]).values())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_attention_repeats_in_the_default_mode(lab, precision):
+    """The sequences are long, so that a backward pass which adds in any order would show it."""
+    (lab.path / "text.txt").write_text("".join(random.Random(0).choices("abcdefgh \n", k=50_000)))
+    args = "data.path=text.txt", "data.context=1024", "steps=5", "task.sample_length=1", f"precision={precision}"
+    for name in "ab":
+        output = lab.train(f"name={name}", "device=cuda", *args, preset=["experiment=char_lm"]).output
+        assert "non-deterministic" not in output
+    assert bits(weights(lab["a"])) == bits(weights(lab["b"]))
+
+
+def test_a_sweep_runs_though_the_users_module_has_asked_for_cuda(lab):
+    (lab.path / "asking.py").write_text("import torch\ntorch.cuda.is_available()\n" + Path(TRAIN).read_text())
+    Process("asking.py", *LAB, "-m", "device=cuda", "seed=0,1", cwd=lab.path, cold=True).wait()
+    assert [status(run)["status"] for run in lab.runs()] == ["finished"] * 2
 
 
 def test_nccl_on_one_rank_matches_a_plain_process(lab, reference):
@@ -61,3 +87,12 @@ def test_two_ranks_over_nccl_give_the_bits_of_one(lab, reference):
     args = "device=cuda", "determinism=exact", "batch.micro=6"
     lab.train("name=a", *args, "distributed.nproc=2")
     assert bits(weights(lab["a"])) == bits(weights(reference(*args)))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_resume_is_exact_over_nccl(lab, reference, strategy):
+    args = "device=cuda", f"distributed={strategy}", "distributed.nproc=2", "precision=bf16"
+    lab.train("name=a", *args, TRIP="group-SIGKILL@11", expect=-9)
+    lab.train("name=a", *args)
+    assert_same_run(lab["a"], reference(*args))

@@ -8,12 +8,14 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     strategy:
       matrix:
         python: ["3.11", "3.14"]
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # Some tests run the first release.
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

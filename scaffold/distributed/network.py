@@ -37,7 +37,10 @@ def _own_address_towards(host: str) -> str:
 
 def _own_name_is_reachable() -> bool:
     with suppress(OSError):
-        return not _is_loopback(str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0]))
+        family, _, _, _, address = socket.getaddrinfo(socket.gethostname(), None)[0]
+        with socket.socket(family) as probe:
+            probe.bind(address)  # This fails if the name leads to an address that no interface here has.
+        return not _is_loopback(str(address[0]))
     return False
 
 

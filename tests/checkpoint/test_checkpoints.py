@@ -135,6 +135,16 @@ def test_the_loop_goes_on_while_its_copy_is_written(manager, tmp_path):
     assert [each.data_ptr() for each in writer.buffers.values()] == first
 
 
+def test_the_first_save_copies_into_buffers_that_were_made_ahead(manager, tmp_path):
+    manager.prepare()
+    manager.writer.wait()
+    prepared = list(manager.writer.buffers.values())
+    manager.save({"task": manager.task.state_dict()}, SaveRequest(1))
+    manager.writer.wait()
+    assert list(map(id, manager.writer.buffers.values())) == list(map(id, prepared)) != []
+    assert torch.load(tmp_path / "step_00000001/model.pt")["weight"].equal(manager.task.model.weight)
+
+
 def test_a_sparse_buffer_is_saved(manager, tmp_path):
     manager.task.model.register_buffer("graph", torch.eye(2).to_sparse())
     manager.save({"task": manager.task.state_dict()}, SaveRequest(1))
@@ -145,5 +155,5 @@ def test_a_sparse_buffer_is_saved(manager, tmp_path):
 @pytest.mark.slow
 def test_a_short_crash_test(lab):
     assert (
-        "all bit-identical" in Process("-m", "benchmarks.crash", "--kills=25", cwd=ROOT, cold=True).wait(0, 600).output
+        "all bit-identical" in Process("-m", "benchmarks.crash", "--kills=60", cwd=ROOT, cold=True).wait(0, 900).output
     )

@@ -11,7 +11,7 @@ from scaffold import cli, load_model
 from scaffold.errors import Mistake
 from scaffold.launch import launch
 from scaffold.runs.devices import torch_settings_kept
-from tests.harness import contents
+from tests.harness import ROOT, contents
 from train import train
 
 SEED = int(os.environ.get("DAMAGE_SEED", 0))
@@ -84,6 +84,27 @@ def test_every_command_works_or_names_the_damaged_file(lab, damage, capsys, monk
             said = "".join(capsys.readouterr())
             if code != 0 and name.name not in said:
                 unnamed.append((str(name), command, said[-300:]))
+    assert unnamed == []
+
+
+@pytest.mark.slow
+def test_reproduce_gives_its_verdict_or_names_the_damaged_file(lab):
+    """Each rerun takes seconds, so each file gets only one kind of damage."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git clone")
+    lab.train("name=whole", "steps=3", "monitor.metric=null", "writers=[local]")
+    rng = random.Random(SEED)
+    unnamed = []
+    for name in sorted(path.relative_to(lab["whole"]) for path in contents(lab["whole"])):
+        if {"untracked", "images"} & set(name.parts):
+            continue
+        shutil.rmtree(lab["a"], ignore_errors=True)
+        shutil.copytree(lab["whole"], lab["a"], symlinks=True)
+        damage = rng.choice([delete, truncate, garble])
+        damage(lab["a"] / name, rng)
+        said = lab.scaffold("reproduce", "outputs/a", expect=None).output
+        if "Traceback" in said or not any(word in said for word in ("bit-identical", "Differs", name.name)):
+            unnamed.append((str(name), damage.__name__, said[-300:]))
     assert unnamed == []
 
 

@@ -102,3 +102,31 @@ def test_an_edit_is_noticed_in_a_module_that_git_ignores_and_in_a_script_of_ones
     python(clone, "mine.py", *OWN, "name=b", "stop_at=7", expect=75)
     edit(clone / "mine.py", "p = 0.5", "p = 0.4")
     assert "Changed since then: code: outside/mine.py." in python(clone, "mine.py", "resume=outputs/b")
+
+
+def test_secret_and_large_files_are_left_out_and_named_and_the_run_still_reproduces(clone):
+    for name in (".env", "table.csv"):
+        (clone / name).write_text("old\n")
+    commit(clone)
+    (clone / ".env").write_text("DB=hunter2\n")
+    (clone / "table.csv").write_text("1,2,3\n" * 400_000)
+    (clone / "env.sh").write_text("export WANDB_API_KEY=hunter2hunter2\n")
+    (clone / "lab/secrets.py").write_text("CODE = 'hunter2'\n")
+    (clone / "lab/squash.py").write_text("from torch.nn import GELU as Squash\npassword = 'hunter2!'\n")
+    edit(clone / "lab/parts.py", "nn.Tanh()", "__import__('squash').Squash()")
+    said = python(clone, "train.py", *OWN, "name=a", "steps=4")
+    files = contents(clone / "outputs/a")
+    left_out = json.loads(files[clone / "outputs/a/code/left_out.json"])
+    assert sorted(left_out) == [".env", "env.sh", "lab/secrets.py", "lab/squash.py", "table.csv"]
+    assert "table.csv is too large" in said and ".env seems to hold a secret" in said
+    assert not any(b"hunter2" in data for data in files.values())
+    assert sum(map(len, files.values())) < 1_000_000
+    said = python(clone, "-m", "scaffold", "reproduce", "outputs/a")
+    assert "lab/squash.py was not recorded" in said and "bit-identical" in said
+
+
+def test_a_branch_reproduces_without_its_parent(clone):
+    python(clone, "train.py", *OWN, "name=a", "stop_at=8", expect=75)
+    python(clone, "train.py", "branch_from=outputs/a", "name=b", "optimizer.lr=0.001", "monitor.metric=val/accuracy")
+    shutil.rmtree(clone / "outputs/a")
+    assert "bit-identical" in python(clone, "-m", "scaffold", "reproduce", "outputs/b")

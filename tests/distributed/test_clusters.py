@@ -65,6 +65,31 @@ def test_losing_one_of_two_nodes_loses_nothing(lab, reference):
     assert_same_run(lab["a"], reference(RANKS, *LONG))
 
 
+def test_an_elastic_job_goes_on_with_the_surviving_node_to_the_same_bits(lab, reference):
+    """No interface is named for gloo, and this machine's name leads to neither node."""
+    args = "determinism=exact", "batch.micro=8", "distributed.timeout=20", *LONG
+
+    def launch(number, enter):
+        flags = "--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", "--rdzv-endpoint=10.77.0.1:29400"
+        flags += f"--rdzv-conf=is_host={int(number == 0)},last_call_timeout=8", f"--local-addr=10.77.0.{number + 1}"
+        command = *enter, sys.executable, "-m", "torch.distributed.run", *flags, TRAIN, *LAB, "name=a", *args
+        return Process(*command, cwd=lab.path, cold=True)
+
+    def has_saved_on_two():
+        if not (lab["a"] / "checkpoints/latest").exists():
+            return False
+        launch = status(lab["a"])["launches"][-1]
+        return launch["processes"] == 2 and status(lab["a"]).get("saved", 0) > launch["step"]
+
+    with two_hosts() as hosts:
+        survivor, lost = (launch(*numbered) for numbered in enumerate(hosts))
+        until(has_saved_on_two, 120, lambda: survivor.output + lost.output)
+        lost.send(signal.SIGKILL)
+        survivor.wait(timeout=240)
+    assert [launch["processes"] for launch in status(lab["a"])["launches"]][-2:] == [2, 1]
+    assert_same_run(lab["a"], reference(*args))
+
+
 @pytest.fixture
 def slurm(tmp_path_factory):
     """The words that run a command against a one-node Slurm."""

@@ -14,7 +14,7 @@ from scaffold.distributed.parallel import Parallel, full_tensor
 from scaffold.errors import Failure
 from scaffold.training import EvalBatches, Recipe, Task, TrainBatches, evaluate, schedules
 from scaffold.training.optimizers import muon
-from tests.harness import bits, on_ranks
+from tests.harness import ROOT, Process, bits, on_ranks
 from tests.training.test_learner import SGD, Classify, problem
 
 STEPS = 8
@@ -136,6 +136,12 @@ def test_a_schedule_free_optimizer_is_scored_and_saved_with_its_evaluation_weigh
     torch.testing.assert_close(task.state_dict()["model"], model.state_dict())
     expected = cross_entropy(model(data.tensors[0]), data.tensors[1]).item()
     assert evaluate(task, EvalBatches(data, 24))["loss"] == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_timms_optimizer_factory_and_scheduler_match_a_plain_loop(vision_python, tmp_path):
+    script = ROOT / "tests/lab/timm_against_plain.py"
+    assert "The weights agree." in Process(vision_python, script, cwd=tmp_path, cold=True).wait(timeout=300).output
 
 
 def test_rate_factors_hold_under_one_cycle():

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import pytest
 
@@ -21,6 +22,22 @@ def test_mlflow_keeps_one_run_with_each_step_once(lab):
     assert history == [row for row in logged(lab["a"]) if row[1] == "train/loss"]
     assert (run.info.status, run.data.params["optimizer.lr"]) == ("FINISHED", "0.02")
     assert len(client.list_artifacts(run.info.run_id, "images/val/picture")) == 4
+
+
+def test_in_mlflow_a_copy_is_another_run_and_a_failure_shows(lab):
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    mlflow = pytest.importorskip("mlflow")
+    lab.train("name=a", "writers=[local,mlflow]", "stop_at=8", expect=75)
+    shutil.copytree(lab["a"], lab["copy"], symlinks=True)
+    lab.resume("copy", TRIP="raise@14", expect=1)
+    client = mlflow.MlflowClient(f"sqlite:///{lab.outputs}/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("scaffold").experiment_id])
+    steps = {run.info.run_name: client.get_metric_history(run.info.run_id, "train/loss") for run in runs}
+    assert {name: sorted(point.step for point in points) for name, points in steps.items()} == {
+        "a": [3, 6],
+        "copy": [9, 12],
+    }
+    assert {run.info.run_name: run.info.status for run in runs} == {"a": "KILLED", "copy": "FAILED"}
 
 
 def test_a_tracker_that_fails_warns_and_training_goes_on(lab):
@@ -45,6 +62,22 @@ def test_wandb_keeps_one_run_across_a_resume(lab):
             rows.append({item.key or ".".join(item.nested_key): item.value_json for item in record.history.item})
     sent = [(int(row["step"]), "train/loss", json.loads(row["train/loss"])) for row in rows if "train/loss" in row]
     assert sent == [row for row in logged(lab["a"]) if row[1] == "train/loss"]
+
+
+def test_in_wandb_a_copy_is_another_run_and_a_failure_shows(lab):
+    pytest.importorskip("wandb")
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    options = {"cold": True, "HOME": lab.path}
+    lab.train("name=a", "writers=[local,wandb]", "writers.wandb.mode=offline", "stop_at=8", expect=75, **options)
+    shutil.copytree(lab["a"], lab["copy"], symlinks=True)
+    lab.resume("copy", TRIP="raise@14", expect=1, **options)
+    endings = {}
+    for path in lab["copy"].glob("wandb/offline-run-*/*.wandb"):
+        records = list(map(Record.FromString, leveldb_records(path.read_bytes())))
+        [code] = [record.exit.exit_code for record in records if record.HasField("exit")]
+        endings[path.stem] = code, any(record.HasField("preempting") for record in records)
+    assert endings == {f"run-{status(lab['a'])['id']}": (1, True), f"run-{status(lab['copy'])['id']}": (1, False)}
 
 
 def leveldb_records(data):
