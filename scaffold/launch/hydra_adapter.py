@@ -6,6 +6,7 @@ and cannot compose a sweep's jobs before it runs them.
 
 import argparse
 import copy
+import functools
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -118,7 +119,9 @@ class FileConfigSource(file_config_source.FileConfigSource):
                 package = header[1]
         location = f"{self.scheme()}://{self.path}"
         try:
-            return ConfigResult(self.provider, location, OmegaConf.load(path), header={"package": package})
+            return ConfigResult(
+                self.provider, location, copy.deepcopy(_parsed(path, text)), header={"package": package}
+            )
         except RecursionError:
             raise Mistake(f"{path} nests deeper than the limit of {DEEPEST_NESTING} levels.") from None
 
@@ -189,6 +192,12 @@ class ForgetJobs(Callback):
             self.previous.cfg = None
             self.previous.hydra_cfg = None
         self.previous = job_return
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(path: Path, _text: str) -> Any:
+    """A launch reads each file several times, and parsing is slow. The text is in the key, so that an edit counts."""
+    return OmegaConf.load(path)
 
 
 def _add_missing(node: DictConfig, defaults: dict[str, Any]) -> None:

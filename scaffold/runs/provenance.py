@@ -32,7 +32,8 @@ def snapshot(import_paths: list[str]) -> Code:
     """The files of a `code/` folder for this process, by name."""
     texts = {"packages.txt": "".join(f"{name}=={version}\n" for name, version in packages().items())}
     source: dict[str, Any] = {"python": sys.version.split()[0], "cwd": working_folder(), "project": project_folder()}
-    source["script"] = _imported_files().get("__main__")
+    imported = _imported_files()
+    source["script"] = imported.get("__main__")
     root = repository_root(source_folder())
     untracked = {}
     left_out: dict[str, str] = {}  # why, by the file's name in the repository
@@ -42,7 +43,7 @@ def snapshot(import_paths: list[str]) -> Code:
         source |= {"root": root, "commit": commit, "remote": remote}
         texts["diff.patch"] = _diff(root, left_out)
         untracked = _untracked_source(root, commit is not None, left_out)
-    outside = _modules_outside(root, [*import_paths, str(project_folder())], left_out)
+    outside = _modules_outside(imported, root, [*import_paths, str(project_folder())], left_out)
     if left_out:
         texts[LEFT_OUT] = strict_json(left_out, indent=1) + "\n"
     texts["commit.txt"] = (source.get("commit") or "This code is not in a git commit.") + "\n"
@@ -50,7 +51,7 @@ def snapshot(import_paths: list[str]) -> Code:
     files = {name: text.encode(errors="surrogateescape") for name, text in texts.items()}
     files |= untracked
     if root is not None:
-        files |= _digests_of_ignored_modules(root, untracked)
+        files |= _digests_of_ignored_modules(imported, root, untracked)
     return files | outside
 
 
@@ -127,20 +128,21 @@ def _imported_files() -> dict[str, Path]:
     return files
 
 
-def _digests_of_ignored_modules(root: Path, untracked: Code) -> Code:
+def _digests_of_ignored_modules(imported: dict[str, Path], root: Path, untracked: Code) -> Code:
     """The imported modules in the repository that git does not record. They may hold secrets, so no text is kept."""
     tracked = set((git(root, "ls-files", "-z") or "").split("\0"))
     found = {}
-    for path in map(Path.resolve, _imported_files().values()):
+    for path in map(Path.resolve, imported.values()):
         name = path.relative_to(root).as_posix() if path.is_relative_to(root) else None
         if name is not None and name not in tracked and f"untracked/{name}" not in untracked:
             found[f"ignored/{name}.sha256"] = hashlib.sha256(path.read_bytes()).hexdigest().encode() + b"\n"
     return found
 
 
-def _modules_outside(root: Path | None, import_paths: list[str], left_out: dict[str, str]) -> Code:
+def _modules_outside(
+    files: dict[str, Path], root: Path | None, import_paths: list[str], left_out: dict[str, str]
+) -> Code:
     """The script, and the user's imported modules, that are beyond the repository, such as those of --config-dir."""
-    files = _imported_files()
     own_folders = [Path(path) for path in import_paths]
     if "__main__" in files:
         own_folders.append(files["__main__"].parent)

@@ -112,6 +112,7 @@ def test_a_copy_of_the_config_follows_a_requested_change_even_after_a_kill(lab):
     assert (at_step_8["train/total"], at_step_8["train/ramp"], at_step_8["train/done"]) == (30, 30, 8)
 
 
+@pytest.mark.slow
 def test_a_teachers_statistics_return_to_their_ranks_and_another_count_is_told_of(lab, reference):
     args = "task._target_=research.Teacher", "distributed.nproc=3"
     lab.train("name=a", *args, "stop_at=7", expect=75)

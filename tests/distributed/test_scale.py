@@ -82,6 +82,7 @@ def test_a_step_makes_no_more_collectives_on_512_ranks_than_on_8(options):
 
 
 @pytest.mark.parametrize(("size", "shard_size", "rows"), [(8, None, 128), (512, None, 2), (512, 8, 128)])
+@pytest.mark.slow
 def test_under_fsdp_a_rank_of_a_large_job_holds_its_share(size, shard_size, rows):
     options = {"parallel": Parallel("fsdp", ["Linear"], shard_size=shard_size)}
     assert on_ranks(1, step_among_fake_ranks, size, options)[0][1] == rows * 5

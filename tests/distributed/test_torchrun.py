@@ -31,6 +31,7 @@ def test_an_elastic_restart_continues_in_the_same_unnamed_folder(lab, reference)
     assert_same_run(run, reference(RANKS))
 
 
+@pytest.mark.slow
 def test_a_late_rank_shares_the_folder_and_the_drawn_seed(lab, reference):
     port = free_port()
     first = node(0, port, "seed=null", cwd=lab.path)
@@ -49,6 +50,7 @@ def test_ranks_whose_configs_differ_are_refused(lab):
     assert lab.runs() == []
 
 
+@pytest.mark.slow
 def test_with_no_shared_disk_ddp_resumes_and_fsdp_says_why_it_cannot(lab, reference):
     def both(*args, expect):
         port = free_port()

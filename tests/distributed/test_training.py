@@ -23,6 +23,7 @@ def test_resume_is_exact_on_several_ranks(lab, reference, ranks):
 
 
 @pytest.mark.parametrize("micro", [2, 3])
+@pytest.mark.slow
 def test_exact_gives_the_same_bits_on_any_power_of_two_of_ranks(lab, reference, micro):
     args = "determinism=exact", f"batch.micro={micro}", "clip_norm=0.5"
     lab.train("name=a", *args, "distributed.nproc=4", "stop_at=7", expect=75)
@@ -69,6 +70,7 @@ def test_a_shared_stream_is_dealt_out_as_on_one_process(lab, reference):
 
 
 @pytest.mark.parametrize("setting", [pytest.param("distributed=fsdp", marks=pytest.mark.slow), "data.stateful=false"])
+@pytest.mark.slow
 def test_streams_of_unequal_length_resume_and_never_hang(lab, reference, setting):
     args = "data=streams", "data.self_sharding=true", "distributed.nproc=2", setting
     lab.train("name=a", *args, "stop_at=7", expect=75)

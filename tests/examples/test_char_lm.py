@@ -51,6 +51,7 @@ def test_missing_text_leaves_no_folder(lab, args, message):
     assert not lab.outputs.exists()
 
 
+@pytest.mark.slow
 def test_samples_do_not_crash_a_console_that_lacks_their_letters(lab):
     (lab.path / "a.txt").write_text("éè" * 200, "utf-8")
     args = "-m", "seed=0,1", "data.path=a.txt", "model={layers:1,width:16}", "steps=1", "task.sample_length=2"

@@ -30,6 +30,7 @@ GAN = "experiment=gan", "steps=9", "every={log:2,eval:4,save:4}", "clip_norm=0.1
 
 
 @pytest.mark.parametrize("setting", ["precision=bf16", pytest.param("distributed=fsdp", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_gan_resumes_exactly_on_two_ranks(lab, setting):
     args = *GAN, "distributed.nproc=2", setting
     lab.train("name=whole", *args, preset=())

@@ -19,6 +19,7 @@ class Net(parts.Net):
 
 
 @pytest.mark.parametrize("chdir", [False, True])
+@pytest.mark.slow
 def test_runtime_values_and_own_resolvers_mean_the_same_in_every_command(lab, reference, monkeypatch, chdir):
     (lab.path / "noting.py").write_text(NOTING)
     resolver = "import omegaconf\nomegaconf.OmegaConf.register_new_resolver('twice', lambda x: 2 * x)\n"

@@ -22,6 +22,7 @@ def states(lab):
     return [row["status"] for row in summary(lab)]
 
 
+@pytest.mark.slow
 def test_a_sweep_with_a_failure_and_a_kill_ends_as_its_jobs_would_alone(lab, reference):
     rates, seeds = (0.0001, 0.02, 0.003), (0, 1)
     args = *SWEEP, "optimizer.lr=1e-4,2e-2,3e-3", "seed=0,1"
@@ -46,6 +47,7 @@ def test_a_sweep_with_a_failure_and_a_kill_ends_as_its_jobs_would_alone(lab, ref
     assert re.search(rf"Best checkpoint: \S+/lr-{winner}_seed-{best.index(min(best))}_\w+/checkpoints/best", output)
 
 
+@pytest.mark.slow
 def test_widening_the_grid_runs_only_the_new_points(lab):
     lab.train(*SWEEP, "optimizer.lr=0.01,0.02")
     before = {run: contents(run) for run in lab.runs()}
@@ -103,6 +105,7 @@ def test_nothing_carries_over_between_jobs(lab, reference):
     assert_same_run(lab.runs()[1], reference("seed=1"))
 
 
+@pytest.mark.slow
 def test_groups_and_rank_counts_can_be_swept(lab, reference):
     lab.train(*SWEEP, "optimizer=adamw,sgd", "distributed.nproc=1,2")
     rows = {(row["optimizer"], row["distributed.nproc"]): lab["s"] / row["job"] for row in summary(lab)}

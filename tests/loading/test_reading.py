@@ -52,6 +52,7 @@ def test_samples_that_are_none_are_left_out_and_counted(lab, seen, layout):
 
 
 @pytest.mark.parametrize("stateful", ["", "1"])
+@pytest.mark.slow
 def test_a_stream_that_ignores_workers_has_one_order_with_any_number(lab, seen, stateful):
     whole = seen("whole_stream", name="whole", STATEFUL=stateful)
     assert flat(whole) == [number % 100 for number in range(480)]
@@ -63,6 +64,7 @@ def test_a_stream_that_ignores_workers_has_one_order_with_any_number(lab, seen, 
 
 @pytest.mark.parametrize("stateful", ["", "1"])
 @pytest.mark.parametrize("workers", [2, 4])
+@pytest.mark.slow
 def test_a_stream_that_splits_by_worker_gives_each_sample_once_an_epoch(lab, seen, stateful, workers):
     args = "files_by_worker", f"batch.workers={workers}", "determinism=exact", "batch.micro=6"
     whole = seen(*args, name="whole", STATEFUL=stateful)
@@ -84,6 +86,7 @@ def test_a_stream_that_splits_by_worker_gives_each_sample_once_an_epoch(lab, see
         ("objects", 100, "the same on all ranks"),
     ],
 )
+@pytest.mark.slow
 def test_whether_a_stream_shards_itself_is_decided_and_told(lab, seen, data, count, told):
     steps = seen(data, "distributed.nproc=2", "steps=4")
     assert status(lab["a"])["best"]["val/count"] == count
@@ -97,6 +100,7 @@ def test_shards_that_differ_only_late_are_never_halved_in_silence(seen):
 
 
 @pytest.mark.parametrize("stateful", ["", "1"])
+@pytest.mark.slow
 def test_another_stream_is_read_from_its_start_and_the_same_one_from_its_place(lab, seen, stateful):
     seen("whole_stream", "stop_at=3", STATEFUL=stateful, expect=75)
     lab.resume("a", "data.noise=0.5", "stop_at=7", SEEN="a.seen", STATEFUL=stateful, expect=75)
@@ -106,6 +110,7 @@ def test_another_stream_is_read_from_its_start_and_the_same_one_from_its_place(l
     assert numbers == [number % 100 for number in range(7 * 24)] + [500 + number % 100 for number in range(13 * 24)]
 
 
+@pytest.mark.slow
 def test_a_replay_heeds_a_stop_signal(lab, seen):
     seen("whole_stream", "steps=400", "every={eval:null,save:null}", "stop_at=399", expect=75)
     replaying = lab.start("resume=outputs/a", preset=(), PAUSE=0.02)  # The whole replay would take three minutes.

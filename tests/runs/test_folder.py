@@ -107,6 +107,7 @@ def test_a_step_that_becomes_the_last_is_logged_and_evaluated(lab, reference):
     assert sorted(logged(lab["a"])) == sorted(logged(reference("schedule=constant", "steps=7")))
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_lines(lab):
     plain = lab.train("name=a").output
     assert re.search(r"step 20/20  train/loss .* samples/s .* left", plain)
@@ -135,6 +136,7 @@ def test_fine_tuning_loads_what_fits_and_skips_only_what_is_named(lab, reference
     assert kept == {"stem.0.weight", "stem.0.bias", "blocks.0.0.weight", "blocks.0.0.bias"}
 
 
+@pytest.mark.slow
 def test_debug_presets(lab, reference):
     lab.train("name=quick", "debug=quick")
     assert (status(lab["quick"])["step"], status(lab["quick"])["metrics"]["val/counted"]) == (4, 48)

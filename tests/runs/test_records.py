@@ -28,6 +28,7 @@ def ranking(output):
     return [line.split() for line in output.rsplit("--\n", 1)[1].split("\n\n")[0].splitlines()]
 
 
+@pytest.mark.slow
 def test_a_change_under_a_swept_group_is_not_averaged_as_a_seed(lab):
     lab.train("-m", "name=s", "steps=1", "optimizer=adamw,sgd", "seed=0,1")
     output = lab.train("-m", "name=s", "steps=1", "optimizer=adamw,sgd", "seed=2,3", "optimizer.lr=0.5").output
@@ -36,6 +37,7 @@ def test_a_change_under_a_swept_group_is_not_averaged_as_a_seed(lab):
     ]
 
 
+@pytest.mark.slow
 def test_folds_are_averaged_when_named_and_a_change_of_code_is_told(lab):
     (lab.path / "mine.py").write_text("from parts import Net\n")
     args = "-m", "name=s", "steps=1", "model._target_=mine.Net", "average_over=[data.note]", "data.noise=0.1,0.2"

@@ -206,6 +206,7 @@ def test_a_folder_in_use_is_refused_and_a_second_ctrl_c_frees_it(lab):
     lab.train("name=a")
 
 
+@pytest.mark.slow
 def test_a_ctrl_c_that_also_ends_the_reader_of_the_console_still_saves(lab):
     command = sys.executable, TRAIN, *LAB, "name=a"
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": os.environ | {"TRIP": "dawdle@9"}}

@@ -24,6 +24,7 @@ def test_a_branch_with_no_overrides_ends_as_its_parent_and_never_touches_it(lab,
     assert contents(parent) == before
 
 
+@pytest.mark.slow
 def test_a_sweep_of_branches_gives_the_runs_that_decayed_from_the_start(lab, reference):
     lab.train("name=a", "schedule=constant", "schedule.warmup=2", "steps=100", "stop_at=12", expect=75)
     lab.train("-m", "name=s", "branch_from=outputs/a", *WSD, "steps=20", "schedule.decay=4,8", preset=())
