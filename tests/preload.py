@@ -1,11 +1,8 @@
 """What the server behind `Process` does once, so that the processes forked from it need not."""
 
-import gc
-
 import torch.distributed.checkpoint  # noqa: F401
 
 import tests.harness  # noqa: F401
 from scaffold.launch.job_launcher import prepare_to_fork
 
 prepare_to_fork()
-gc.freeze()  # A collection in a fork would copy every page that holds an object.

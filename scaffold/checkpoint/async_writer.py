@@ -27,8 +27,8 @@ class AsyncWriter:
             return
         first_by_memory: dict[Any, tuple[Path, Tensor]] = {}
         for path, leaf in leaves(state).items():
-            if type(leaf) is Tensor and leaf.layout == torch.strided:
-                first_by_memory.setdefault(_memory_of(leaf), (path, leaf))
+            if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_quantized:
+                first_by_memory.setdefault(_view_of(leaf), (path, leaf))
         self.pending = self.thread.submit(self._allocate, dict(first_by_memory.values()))
 
     def submit(self, write: Callable[[dict[str, Any]], None], state: dict[str, Any]) -> None:
@@ -58,7 +58,9 @@ class AsyncWriter:
 
     def _allocate(self, tensors: dict[Path, Tensor]) -> None:
         for path, tensor in tensors.items():
-            self.buffers[_key(path, tensor)] = _new_buffer(tensor).zero_()  # Writing makes the system map its pages.
+            self.buffers[_buffer_key(path, tensor)] = _new_buffer(
+                tensor
+            ).zero_()  # Writing makes the system map its pages.
 
     def _copy(self, state: dict[str, Any]) -> dict[str, Any]:
         reusable = self.buffers
@@ -70,13 +72,13 @@ class AsyncWriter:
                 return copy.deepcopy(leaf)
             if leaf.layout != torch.strided:
                 return leaf.detach().to("cpu", copy=True)
-            memory = _memory_of(leaf)
+            memory = _view_of(leaf)
             if memory not in copies:
-                buffer = reusable.pop(_key(path, leaf), None)
+                buffer = reusable.pop(_buffer_key(path, leaf), None)
                 if buffer is None:
                     buffer = _new_buffer(leaf)
                 local_part(buffer).copy_(local_part(leaf), non_blocking=leaf.is_cuda)
-                self.buffers[_key(path, leaf)] = buffer
+                self.buffers[_buffer_key(path, leaf)] = buffer
                 copies[memory] = buffer
             return copies[memory]
 
@@ -87,11 +89,12 @@ class AsyncWriter:
         return copied
 
 
-def _key(path: Path, tensor: Tensor) -> Any:
+def _buffer_key(path: Path, tensor: Tensor) -> Any:
     return path, tensor.shape, tensor.dtype
 
 
-def _memory_of(tensor: Tensor) -> Any:
+def _view_of(tensor: Tensor) -> Any:
+    """A value that two tensors share if they are the same view of the same memory."""
     if isinstance(tensor, DTensor):  # A rank's part may be empty, and then has no address of its own.
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -46,14 +46,14 @@ class FrozenWeights:
     def _frozen_entries(self, parts: dict[str, Any]) -> dict[str, dict[str, Tensor]]:
         """The entries of any state dict, the EMA's too, that are the memory of a frozen parameter."""
         parameters = [parameter for module in self.task.parts(nn.Module).values() for parameter in module.parameters()]
-        memory = {_memory_of(parameter) for parameter in parameters if not parameter.requires_grad} - {None}
+        memory = {_address_of(parameter) for parameter in parameters if not parameter.requires_grad} - {None}
         return {
-            part: {key: value for key, value in entries.items() if _memory_of(value) in memory}
+            part: {key: value for key, value in entries.items() if _address_of(value) in memory}
             for part, entries in parts.items()
             if isinstance(entries, dict)
         }
 
 
-def _memory_of(value: Any) -> int | None:
+def _address_of(value: Any) -> int | None:
     is_plain = type(value) in (Tensor, nn.Parameter) and not value.is_sparse
     return value.data_ptr() if is_plain else None

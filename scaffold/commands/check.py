@@ -144,7 +144,7 @@ def _try(experiment: Experiment, expected: Trial, kind: str, *overrides: str, **
 def _try_two_processes(experiment: Experiment, alone: Trial, stops: tuple[int, ...]) -> Verdict:
     try:
         straight = experiment.trial("distributed.nproc=2")
-    except LaunchFailed as error:  # It is refused with one GPU, for example, or with a batch that does not divide.
+    except LaunchFailed as error:  # It is refused on a machine with one GPU, for example.
         return Verdict("skip", str(error).splitlines()[-1]) if error.was_refused else _failed_launch(error)
     if alone.folder.config()["determinism"] == "exact":
         for step, line in straight.steps.items():

@@ -120,14 +120,14 @@ def _rerun_stretch(run: RunFolder, stretch: Stretch, config: dict[str, Any], rer
     import_paths = [str(tree / "outside"), *run.status_or_recovered().get("import_paths", [])]
     import_paths += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     rebuilt_paths = [str(in_tree(path)) for path in ([] if is_installed else [source["project"]]) + import_paths]
+    python_path = os.pathsep.join(rebuilt_paths + import_paths)  # Modules that git ignores are only in the second.
     overrides = [path_override("resume", rerun.path), f"stop_at={stretch.last_step}"]
     if run.status().get("chdir"):
         overrides.append("hydra.job.chdir=true")
     done = subprocess.run(
         [sys.executable, *program, *overrides],
         cwd=source["cwd"] if Path(source["cwd"]).is_dir() else None,  # Relative data paths lead from there.
-        env=os.environ
-        | {"PYTHONPATH": os.pathsep.join(rebuilt_paths + import_paths)},  # Ignored modules are only there.
+        env=os.environ | {"PYTHONPATH": python_path},
         capture_output=True,
         text=True,
     )

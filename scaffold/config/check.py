@@ -9,7 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from scaffold.config.dotted import flatten
 from scaffold.config.lengths import with_stand_in_lengths
-from scaffold.config.schema import ARGUMENT_TYPES, BUILT, DEFAULTS, KEYS
+from scaffold.config.schema import ARGUMENT_TYPES, BUILT, DEFAULTS, KEYS, WITH_TARGET
 from scaffold.config.targets import check_targets
 from scaffold.config.values import as_written, convert
 from scaffold.errors import Mistake, listed, nearest
@@ -86,7 +86,7 @@ def _take_conversions(config: DictConfig, stand_in: DictConfig, converted: DictC
 def _check_targets_are_named(tree: dict[str, Any]) -> None:
     if "_target_" in tree["writers"]:
         raise Mistake("A writer's YAML file nests its keys under a name, as conf/writers/local.yaml does.")
-    nodes = {section: tree[section] for section in ("task", "model", "optimizer", "schedule")}
+    nodes = {section: tree[section] for section in WITH_TARGET}
     nodes |= {f"writers.{name}": node for name, node in tree["writers"].items()}
     for key, node in nodes.items():
         if not isinstance(node, dict) or "_target_" not in node:

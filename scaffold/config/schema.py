@@ -115,6 +115,7 @@ KEYS = {
 
 # The keys in these sections are the arguments of a `_target_`, whose signature says which there are.
 BUILT = ("task", "model", "data", "optimizer", "schedule", "writers")
+WITH_TARGET = ("task", "model", "optimizer", "schedule")  # `data` may be a dict of splits, and `writers` is a dict.
 
 # What the library knows of some such arguments, for the targets that take them.
 ARGUMENT_TYPES: dict[str, Type] = {

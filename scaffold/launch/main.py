@@ -118,12 +118,10 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: 
         rank_info, _store_server = rendezvous(distributed_timeout(config))
     launcher = JobLauncher(train, composer.own_keys, import_paths, rank_info, is_command)
     folder_key = "hydra.sweep.dir" if is_sweep else "hydra.run.dir"
-    is_resumed = stored is not None and stored.is_resumed
-    folder = (
-        Path(config.hydra.run.dir).absolute()
-        if is_resumed
-        else output_folder(config, folder_key, swept_keys, rank_info)
-    )
+    if stored and stored.is_resumed:
+        folder = Path(config.hydra.run.dir).absolute()
+    else:
+        folder = output_folder(config, folder_key, swept_keys, rank_info)
     overrides = [*overrides, path_override(folder_key, folder)]
     with _created_and_removed_if_empty(folder):
         if is_sweep:

@@ -56,7 +56,7 @@ def run_sweep(
         if launcher.is_main:
             sweep.summary.add_keys(sweep.swept_keys, list(config.average_over))
         try:
-            code = _run_jobs(sweep, composer, overrides, is_grid(config))
+            code = _run_jobs(sweep, composer, overrides, is_search=not is_grid(config))
         finally:
             sweep.halt_file.unlink(missing_ok=True)
         if launcher.is_main:
@@ -72,7 +72,7 @@ def run_sweep(
     return Outcome(code, message="A job of the sweep has failed." if code else "")
 
 
-def _run_jobs(sweep: "Sweep", composer: Composer, overrides: list[str], is_grid: bool) -> int:
+def _run_jobs(sweep: "Sweep", composer: Composer, overrides: list[str], is_search: bool) -> int:
     """Returns the exit status. Hydra raises the error of the first job that had one, once the others have run."""
     try:
         composer.hydra.multirun(composer.name, sweep, [*QUIET, FORGET_JOBS, *overrides])
@@ -87,7 +87,7 @@ def _run_jobs(sweep: "Sweep", composer: Composer, overrides: list[str], is_grid:
             raise
         say(f"Slurm has refused or ended a job: {error}", error=True)
         return FAILED
-    return FAILED if not is_grid and sweep.summary.has_failures() else 0  # A search hides its jobs' errors.
+    return FAILED if is_search and sweep.summary.has_failures() else 0  # A search hides its jobs' errors.
 
 
 class Paused(Failure):

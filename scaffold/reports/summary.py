@@ -88,9 +88,8 @@ class Summary:
         swept = self._listed("keys")
         averaged = self._averaged_keys()
         differing = [key for runs in _grouped(records, swept, averaged) for key in differing_keys(runs)]
-        if not {"experiment", "debug"} & set(
-            swept
-        ):  # A preset may account for any difference between its jobs and others.
+        sweeps_presets = "experiment" in swept or "debug" in swept
+        if not sweeps_presets:  # A preset may account for any difference between its jobs and others.
             differing += [key for key in differing_keys(records) if not matches_any(key, swept)]
         timestamped = {key for record in records for key in record.timestamped}
         others = [key for key in differing if on_resume(key) is not FREE and key not in timestamped]

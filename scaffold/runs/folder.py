@@ -13,7 +13,7 @@ from scaffold.config.schema import with_defaults
 from scaffold.errors import Mistake
 from scaffold.files import is_locked, locked, strict_json, write_text
 from scaffold.formats import FORMAT, read_record
-from scaffold.runs.validation import check_status, check_stored_config
+from scaffold.runs.record_checks import check_status, check_stored_config
 
 LAUNCH_RECORD = "launch.json"  # `status.json` as a launch began, with only its own entry of `launches`
 # What a run writes at the top of its folder.

@@ -99,9 +99,8 @@ def record_failure(job: Job, message: str) -> None:
     remember_secrets(flatten(as_written(job.config)))
     # The disk may be full, or the folder be another run's. The console has the cause all the same.
     with suppress(Exception), lock_folder(job.folder):
-        status = {"step": 0, "metrics": {}, "best": {}} | inspect_folder(
-            folder, job.config, job.own_keys, job.origin
-        ).status
+        found = inspect_folder(folder, job.config, job.own_keys, job.origin)
+        status = {"step": 0, "metrics": {}, "best": {}} | found.status
         if status.get("status") != "finished":
             lines = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", message, re.MULTILINE) or message.splitlines()
             folder.write_status(status | {"status": "failed", "error": masked(lines[-1])})

@@ -40,7 +40,6 @@ class Backward:
         self.recipe = recipe
         self.scaler = scaler
         self.is_alone = world_size() == 1
-        self._loss_gradients: dict[Any, Tensor] = {}  # kept, since making one takes 1% of a small model's step
         self.reducer = None
         self.sharded_usage = None
         if world_size() > 1 and recipe.parallel.sharded:
@@ -136,10 +135,7 @@ class Backward:
         if self.scaler:
             loss = self.scaler.scale(loss)
         # The true count, of tokens say, is known only after the last micro-batch. The batch size stands in for it.
-        key = weight, loss.dtype, loss.shape
-        if key not in self._loss_gradients:
-            self._loss_gradients[key] = torch.full_like(loss, weight)
-        loss.backward(self._loss_gradients[key])
+        loss.backward(torch.full_like(loss, weight))
 
     def _take_gradients(self) -> Gradients:
         """Return each parameter's gradient, and clear it."""
@@ -151,7 +147,8 @@ class Backward:
     def _rescale(self, count: Any, batch: Batch) -> None:
         """Turn the gradients of `total / batch.size` into those of `total / count`, with the count of all ranks."""
         if self.reducer:
-            count, gradients = self.reducer.summed_count, self.reducer.flat_gradients
+            count = self.reducer.summed_count
+            gradients = self.reducer.flat_gradients
         elif self.is_alone and not isinstance(count, Tensor) and count == batch.size:
             return
         else:

@@ -39,7 +39,8 @@ class Learner:
         self.recipe = recipe
         self.prefix = f"{name}_" if name else ""
         self._named = dict(module.named_parameters())
-        self._trainable_at_first = self._trainable = self._trainable_flags()
+        self._trainable_at_first = self._trainable_flags()
+        self._trainable = self._trainable_flags()
         # The names of the parameters that got their optimizers together: at first, and then at each unfreezing.
         self._stages = [[key for key, parameter in self._named.items() if parameter.requires_grad]]
         self.updaters = self._make_updaters(self._stages[0]) if self._stages[0] else []

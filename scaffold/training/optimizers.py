@@ -79,7 +79,10 @@ class Updater:
             self.optimizer.step(closure)
             return
         try:
-            scaler.step(self.optimizer) if scaler else self.optimizer.step()
+            if scaler:
+                scaler.step(self.optimizer)
+            else:
+                self.optimizer.step()
         except Exception as error:
             if "closure" not in str(error).lower():  # Most versions of SAM take None by default, and then refuse it.
                 raise
@@ -148,7 +151,8 @@ class Updater:
 def make_updaters(module: nn.Module, parameters: dict[str, nn.Parameter], recipe: "Recipe") -> list[Updater]:
     """Optimizers for these parameters of a module, with a group for each pairing of rate factor and weight decay."""
     kinds = {parameter: _kind_of(module, name, parameter, recipe) for name, parameter in module.named_parameters()}
-    module_argument = next((name for name in MODULE_ARGUMENTS if name in _arguments_of(recipe.optimizer)), None)
+    arguments = inspect.signature(recipe.optimizer).parameters
+    module_argument = next((name for name in MODULE_ARGUMENTS if name in arguments), None)
     try:
         if module_argument is None:
             groups = _split_by_kind({"params": list(parameters.values())}, kinds)
@@ -163,9 +167,7 @@ def make_updaters(module: nn.Module, parameters: dict[str, nn.Parameter], recipe
     updaters = []
     for optimizer in made if isinstance(made, list | tuple) else [made]:
         if module_argument is not None:  # The factory has chosen the groups, from all parameters of the module.
-            chosen = [
-                group | {"params": [p for p in group["params"] if p in wanted]} for group in optimizer.param_groups
-            ]
+            chosen = [_keeping_only(wanted, group) for group in optimizer.param_groups]
             optimizer.param_groups[:] = [part for group in chosen for part in _split_by_kind(group, kinds)]
         factors = []
         for group in optimizer.param_groups:
@@ -192,16 +194,16 @@ def _kind_of(module: nn.Module, name: str, parameter: Tensor, recipe: "Recipe") 
     return factor, recipe.decay_biases_and_norms or is_matrix
 
 
+def _keeping_only(wanted: set[nn.Parameter], group: dict[str, Any]) -> dict[str, Any]:
+    return group | {"params": [parameter for parameter in group["params"] if parameter in wanted]}
+
+
 def _split_by_kind(group: dict[str, Any], kinds: dict[Any, tuple[float, bool]]) -> list[dict[str, Any]]:
     by_kind: dict[tuple[float, bool], list[Tensor]] = {}
     for parameter in group["params"]:
         by_kind.setdefault(kinds[parameter], []).append(parameter)
     settings = {key: value for key, value in group.items() if key != "param_names"}
     return [settings | {"params": parameters} for parameters in by_kind.values()]
-
-
-def _arguments_of(factory: Callable[..., Any]) -> Mapping[str, Any]:
-    return inspect.signature(factory).parameters
 
 
 def _should_fuse(module: nn.Module, recipe: "Recipe") -> bool:

@@ -54,8 +54,12 @@ class Rates:
 
     def observe(self, score: float) -> None:
         """Give the monitored metric to a schedule that depends on it."""
-        if self.scheduler is not None and self.follows_scores:
-            self.scheduler.step(self._step, score) if self._is_timm else self.scheduler.step(score)
+        if self.scheduler is None or not self.follows_scores:
+            return
+        if self._is_timm:
+            self.scheduler.step(self._step, score)
+        else:
+            self.scheduler.step(score)
 
     def _rates(self, step: int | None) -> list[Any]:
         leader = self.updaters[0]

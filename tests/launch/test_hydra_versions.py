@@ -7,18 +7,25 @@ import pytest
 
 from tests.harness import ROOT
 
+WITHOUT_PLUGINS = "not (joblib or optuna or browser)"  # The pinned plugins are those for Hydra 1.3.
+
 
 @pytest.mark.slow
 def test_configs_sweeps_and_commands_work_on_hydra_1_4(tmp_path):
     install = "pip", "install", "--quiet", "--target", tmp_path / "site", "hydra-core>=1.4.0rc1,<1.5"
     subprocess.run([sys.executable, "-m", *install], check=True)
-    tests = "tests/config", "tests/launch/test_sweep.py", "tests/commands/test_tools.py"
+    tests = (
+        "tests/config",
+        "tests/launch/test_sweep.py",
+        "tests/launch/test_hydra_idioms.py",
+        "tests/commands/test_tools.py",
+    )
     script = (
         "import os, sys, pytest\n"
         f"os.environ['PYTHONPATH'] = sys.path[0] = {str(tmp_path / 'site')!r}\n"
         "import hydra\n"
         "assert hydra.__version__.startswith('1.4')\n"
-        f"sys.exit(pytest.main([*{tests}, '-m', 'not slow', '-q', '--basetemp', {str(tmp_path / 'runs')!r}]))"
+        f"sys.exit(pytest.main([*{tests}, '-k', {WITHOUT_PLUGINS!r}, '-q', '--basetemp', {str(tmp_path / 'runs')!r}]))"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from scaffold.config.schema import BUILT
+from scaffold.config.schema import BUILT, WITH_TARGET
 from scaffold.errors import Mistake, listed
 from scaffold.formats import check_format
 
@@ -46,11 +46,7 @@ def check_stored_config(config: dict[str, Any], path: Path) -> None:
     if not config:
         raise Mistake(f"{path} is missing.")
     wrong = [section for section in BUILT if not isinstance(config.get(section), dict)]
-    wrong += [
-        name
-        for name in ("task", "model", "optimizer", "schedule")
-        if name not in wrong and "_target_" not in config[name]
-    ]
+    wrong += [section for section in WITH_TARGET if section not in wrong and "_target_" not in config[section]]
     if wrong:
         raise Mistake(f"{path} is damaged, in {listed(wrong)}. Each folder in launches/ has a copy of its config.")
 
