@@ -26,6 +26,8 @@ theme:
   font: false  # The site then needs no network.
   features: [navigation.sections, content.code.copy]
 
+extra_css: [wide.css]
+
 validation:
   omitted_files: warn
   unrecognized_links: warn

@@ -16,6 +16,7 @@ from scaffold.checkpoint import storage
 from scaffold.env import git, source_folder
 from scaffold.errors import Failure, Mistake
 from scaffold.formats import read_record
+from scaffold.imports import is_installed
 from scaffold.launch.naming import path_override
 from scaffold.nested.tree import leaves, spell
 from scaffold.reports.summary import run_or_best_job
@@ -115,19 +116,21 @@ def _rerun_stretch(run: RunFolder, stretch: Stretch, config: dict[str, Any], rer
     script = in_tree(source.get("script") or str(project / "train.py"))
     if (tree / "outside" / script.name).exists():
         script = tree / "outside" / script.name
-    is_installed = project.name == "scaffold" and not (project / "pyproject.toml").exists()
-    program = ["-P", "-m", "scaffold", "train"] if is_installed and script.parent == project else [str(script)]
-    import_paths = [str(tree / "outside"), *run.status_or_recovered().get("import_paths", [])]
-    import_paths += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    rebuilt_paths = [str(in_tree(path)) for path in ([] if is_installed else [source["project"]]) + import_paths]
-    python_path = os.pathsep.join(rebuilt_paths + import_paths)  # Modules that git ignores are only in the second.
+    is_clone = project.name != "scaffold" or (project / "pyproject.toml").exists()
+    program = [str(script)] if is_clone or script.parent != project else ["-P", "-m", "scaffold", "train"]
+    # As in the run, installed packages win over the folders that `_target_`s may name. Modules that git ignores
+    # are only in the original folders, which come last.
+    first = [*([source["project"]] if is_clone else []), str(tree / "outside")]
+    first += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    last = run.status_or_recovered().get("import_paths", [])
+    search_path = [*map(in_tree, first), *filter(is_installed, sys.path), *map(in_tree, last), *first, *last]
     overrides = [path_override("resume", rerun.path), f"stop_at={stretch.last_step}"]
     if run.status().get("chdir"):
         overrides.append("hydra.job.chdir=true")
     done = subprocess.run(
         [sys.executable, *program, *overrides],
         cwd=source["cwd"] if Path(source["cwd"]).is_dir() else None,  # Relative data paths lead from there.
-        env=os.environ | {"PYTHONPATH": python_path},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, search_path))},
         capture_output=True,
         text=True,
     )

@@ -111,7 +111,7 @@ def test_secret_and_large_files_are_left_out_and_named_and_the_run_still_reprodu
     (clone / ".env").write_text("DB=hunter2\n")
     (clone / "table.csv").write_text("1,2,3\n" * 400_000)
     (clone / "env.sh").write_text("export WANDB_API_KEY=hunter2hunter2\n")
-    (clone / "lab/secrets.py").write_text("CODE = 'hunter2'\n")
+    (clone / "lab/secrets.py").write_text("CODE = 'hunter2'\n")  # It must not hide Python's module of that name.
     (clone / "lab/squash.py").write_text("from torch.nn import GELU as Squash\npassword = 'hunter2!'\n")
     edit(clone / "lab/parts.py", "nn.Tanh()", "__import__('squash').Squash()")
     said = python(clone, "train.py", *OWN, "name=a", "steps=4")
