@@ -209,7 +209,8 @@ def test_meta_init_and_sharding_groups_give_the_weights_of_plain_fsdp(lab, refer
 
 
 MEASURED = """
-import os, re, torch
+import os, re, threading, torch
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from scaffold.launch import launch
 
@@ -224,20 +225,31 @@ class Deep(torch.nn.Module):
             x = block(x)
         return x[:, :3]
 
-def megabytes(field):
-    return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) // 1000
+def megabytes():
+    return int(re.search(r"VmRSS:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) // 1000
+
+@contextmanager
+def watching(what):
+    readings, done = [megabytes()], threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            readings.append(megabytes())
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield
+    done.set()
+    os.write(1, b"grew %d to %s\\n" % (max(readings) - readings[0], what))
 
 def train(run):
-    before = megabytes("VmRSS")
-    task, _ = run.start()
-    os.write(1, b"grew %d to start\\n" % (megabytes("VmHWM") - before))
-    for _, batch in run.steps():
-        run.track(task.step(batch))
-        task.model.zero_grad()
-        Path("/proc/self/clear_refs").write_text("5")  # From here on, the peak is that of saving.
-        before = megabytes("VmRSS")
-    run.finish()
-    os.write(1, b"grew %d to save\\n" % (megabytes("VmHWM") - before))
+    with watching(b"start"):
+        task, _ = run.start()
+    with ExitStack() as from_then_on:
+        for _, batch in run.steps():  # Each launch has one.
+            run.track(task.step(batch))
+            task.model.zero_grad()
+            from_then_on.enter_context(watching(b"save"))
+        run.finish()
 
 launch(train)
 """
