@@ -83,9 +83,11 @@ class CheckpointManager:
         self.saved_step = request.step
 
     def read(self, step: int) -> dict[str, Any]:
-        """A checkpoint's state, on every rank."""
+        """A checkpoint's state, on every rank. Sharded weights are read straight into the task's modules."""
         if self._shard_group is not None:
-            return storage.read(self.directory.path(step), self.task.recipe.parallel.mesh(self.task.recipe.device))
+            mesh = self.task.recipe.parallel.mesh(self.task.recipe.device)
+            weights = {name: module.state_dict() for name, module in self.task.parts(nn.Module).items()}
+            return storage.read(self.directory.path(step), mesh, into={"task": weights})
         # Only rank 0 reads, so that the ranks need no shared disk.
         return broadcast_state(storage.read(self.directory.path(step)) if is_main() else None)
 

@@ -44,13 +44,20 @@ def write_shards(state: dict[str, Any], folder: Path, group: "dist.ProcessGroup"
     return {name: digest for checksums in by_rank for name, digest in checksums.items()}
 
 
-def read_shards(state: dict[str, Any], folder: Path, mesh: DeviceMesh | None) -> dict[str, Any]:
-    """`state`, with each placeholder replaced by its tensor: cut for `mesh`, or else whole, on the CPU."""
+def read_shards(state: dict[str, Any], folder: Path, mesh: DeviceMesh | None, into: Any = None) -> dict[str, Any]:
+    """`state`, with each placeholder replaced by its tensor: cut for `mesh`, or else whole, on the CPU.
+
+    Where `into` has a fitting sharded tensor at the same path, that one is filled, and no second one is made.
+    """
     tensors: dict[str, Tensor] = {}
+    existing = leaves(into)
 
     def allocate(path: Any, leaf: Any) -> Any:
         if not _is_placeholder(leaf):
             return leaf
+        tensor = existing.get(path)
+        if isinstance(tensor, DTensor) and (tensor.shape, tensor.dtype) == (leaf.shape, leaf.dtype):
+            return tensors.setdefault(spell("", path), tensor)
         if mesh is None:
             tensor = torch.empty_like(leaf, device="cpu")
         else:

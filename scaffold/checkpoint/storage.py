@@ -44,11 +44,11 @@ def write(state: dict[str, Any], folder: Path, shard_group: "dist.ProcessGroup |
     sync(folder)
 
 
-def read(folder: Path, mesh: DeviceMesh | None = None) -> dict[str, Any]:
-    """A checkpoint's state, still encoded. Sharded tensors come back cut for `mesh`, or else whole, on the CPU."""
+def read(folder: Path, mesh: DeviceMesh | None = None, into: Any = None) -> dict[str, Any]:
+    """A checkpoint's state, still encoded. `read_shards` says what `mesh` and `into` do to sharded tensors."""
     state = _load(folder / TRAINING)
     if (folder / SHARDS).exists():
-        return read_shards(state, folder, mesh)
+        return read_shards(state, folder, mesh, into)
     for name in OWN_FILE:
         if (folder / f"{name}.pt").exists():
             state["task"][name] = _load(folder / f"{name}.pt")
