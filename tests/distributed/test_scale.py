@@ -261,8 +261,8 @@ def test_with_meta_init_no_rank_ever_holds_much_more_than_its_share(lab):
     args = "distributed=fsdp", "distributed.nproc=4", "distributed.meta_init=true", "model._target_=__main__.Deep"
     args += "optimizer=sgd", "optimizer.momentum=0", "name=a", "diagnose.eval_batches=1"
     share = 105
-    first = Process("measured.py", *LAB, *args, "steps=1", cwd=lab.path).wait().output
-    second = Process("measured.py", "resume=outputs/a", "steps=2", cwd=lab.path).wait().output
+    first = Process("measured.py", *LAB, *args, "steps=1", cwd=lab.path).wait(timeout=300).output
+    second = Process("measured.py", "resume=outputs/a", "steps=2", cwd=lab.path).wait(timeout=300).output
     growth = [int(number) for number in re.findall(r"grew (\d+)", first + second)]
     print(growth)
     assert len(growth) == 16 and max(growth) < 1.7 * share, growth
