@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 from benchmarks.loops import Timer, endless
 from scaffold.models.convnet import ConvNet
 
-SIZE, MICRO, WORKERS, STEPS = 64, 16, 2, 80
+SIZE, MICRO, WORKERS, STEPS = 64, 16, 2, 50
 
 
 def write_photos(root):

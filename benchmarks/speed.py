@@ -97,7 +97,7 @@ def jpeg(rounds, scratch):
         "scaffold": partial(ours.step_time, *jpeg.overrides(scratch)),
         "tuned": elsewhere(jpeg.tuned, scratch),
     }
-    show(f"step, JPEG folder, torch {torch.__version__}", medians(rounds, contenders), "tuned")
+    show(f"step, JPEG folder, torch {torch.__version__}", medians(rounds * 3, contenders), "tuned")
 
 
 def lora(rounds, _):
@@ -135,7 +135,7 @@ def start(rounds, _):
         return float(subprocess.check_output([sys.executable, "-c", script])) - began
 
     contenders = {"scaffold": lambda: ours.ticks("steps=1", cold=True)[0][0][1], "torch and an optimizer": bare}
-    show("launch to first step", medians(rounds, contenders), "torch and an optimizer")
+    show("launch to first step", medians(rounds * 3, contenders), "torch and an optimizer")
 
 
 def sweep_ticks(jobs):
