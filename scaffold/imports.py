@@ -15,7 +15,10 @@ def is_installed(file: str) -> bool:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Collect no garbage within the block. Going through torch's objects again and again costs its import a second."""
+    """Collect no garbage within the block. Going through torch's objects again and again costs its import a second.
+
+    Garbage that is there at its end may stay for long, so it is not for code that runs again and again.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

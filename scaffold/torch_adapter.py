@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributions import Distribution
 
+from scaffold.imports import collector_paused
+
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source into its target. A loop of `copy_` would launch one GPU kernel for each tensor."""
@@ -98,6 +100,8 @@ def fork_breaks_cuda() -> bool:
     os._exit(torch.cuda._is_in_bad_fork())
 
 
+@functools.cache
 def preload_compiler() -> None:
     """Import what the first optimizer of a process would import, which takes about a second."""
-    importlib.import_module("torch._dynamo")
+    with collector_paused():
+        importlib.import_module("torch._dynamo")

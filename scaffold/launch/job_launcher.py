@@ -23,7 +23,6 @@ from scaffold.config.schema import KEYS
 from scaffold.config.values import convert
 from scaffold.distributed.rendezvous import RankInfo, local_ranks
 from scaffold.env import packages
-from scaffold.imports import collector_paused
 from scaffold.launch.supervisor import LostContact, supervise
 from scaffold.runs.job import FAILED, Job, Outcome, execute, record_failure
 from scaffold.runs.logs import append_to_log
@@ -108,8 +107,7 @@ class JobLauncher:
 
 def prepare_to_fork() -> None:
     """Do once here what every child would otherwise spend seconds on."""
-    with collector_paused():
-        preload_compiler()
+    preload_compiler()
     imageio.imwrite("<bytes>", np.zeros((1, 1), np.uint8), extension=".png")  # This loads all of Pillow's formats.
     packages()
     sys.stdout.flush()

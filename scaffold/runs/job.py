@@ -27,7 +27,6 @@ from scaffold.distributed.rendezvous import RankInfo, process_group
 from scaffold.env import collect_env
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.files import write_text
-from scaffold.imports import collector_paused
 from scaffold.runs.branching import Parent, has_own_launch
 from scaffold.runs.continuation import Continuation, inspect_folder
 from scaffold.runs.devices import set_up_torch
@@ -118,8 +117,7 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
     secret_keys = remember_secrets(flatten(as_written(job.config)))
     config = checked(job.config, job.own_keys, processes)
     _warn_of_likely_mistakes(config, secret_keys)
-    with collector_paused():
-        preload_compiler()
+    preload_compiler()
     device = set_up_torch(config, job.threads, local_rank, processes)
     if rank_info or config.distributed.strategy == "fsdp":
         stack.enter_context(process_group(rank_info, device, config.distributed.timeout))

@@ -1,15 +1,18 @@
 import csv
+import gc
 import json
 import re
 import signal
 import statistics
+import weakref
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from scaffold.launch.job_launcher import prepare_to_fork
 from scaffold.launch.naming import job_name
-from tests.harness import LAB, TRAIN, Process, assert_same_run, contents, processes_in, status, until
+from tests.harness import LAB, TRAIN, Process, assert_same_run, contents, on_ranks, processes_in, status, until
 
 SWEEP = "-m", "name=s"
 
@@ -164,3 +167,21 @@ def test_jobs_of_unlike_launches_are_not_averaged_together(lab):
     lab.train(*SWEEP, "seed=0,1", "steps=1")
     output = lab.train(*SWEEP, "seed=2,3", "steps=5", "every.log=1").output
     assert re.findall(r"^(\d+) +2 finished", output, re.M) == ["5", "1"]
+
+
+def garbage_outlasts_a_job():
+    prepare_to_fork()
+    gc.collect()
+
+    def cycle():
+        return cycle
+
+    left = weakref.ref(cycle)
+    cycle.itself, cycle = cycle, None
+    prepare_to_fork()
+    gc.collect(generation=1)  # Python seldom makes a full collection in a process that holds torch.
+    return left() is not None
+
+
+def test_what_a_sweeps_leader_leaves_behind_between_jobs_is_collected():
+    assert on_ranks(1, garbage_outlasts_a_job) == [False]
