@@ -117,7 +117,7 @@ def ranks(rounds, scratch):
         launch = partial(ours.step_time, *overrides, f"distributed.nproc={count}", "threads=1")
         contenders = {"scaffold": launch, "exact": partial(launch, "determinism=exact", f"batch.micro={micro}")}
         contenders["DDP"] = elsewhere(*plain, ranks=count)
-        show(f"step, {title}, {count} ranks", medians(rounds, contenders), "DDP")
+        show(f"step, {title}, {count} ranks", medians(rounds * 2, contenders), "DDP")
 
 
 def save(rounds, _):
