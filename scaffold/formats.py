@@ -34,12 +34,12 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-def check_yaml_expansion(text: str | bytes, path: Path) -> None:
+def check_yaml_expansion(text: str | bytes, path: Path, loader: Any = yaml.CSafeLoader) -> None:
     """Refuse YAML that nests too deep, or whose aliases stand for too many values, without building any of it."""
     values = 0
     unclosed: list[tuple[str | None, int]] = []  # each list's or dict's anchor, and the count at its start
     sizes: dict[str | None, float] = {}  # by anchor
-    for event in yaml.parse(text, yaml.CSafeLoader):
+    for event in yaml.parse(text, loader):
         if isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor, values))
             sizes[event.anchor] = math.inf  # An alias to it from within would never end.

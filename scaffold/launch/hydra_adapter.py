@@ -94,8 +94,11 @@ def checked_yaml(path: Path) -> str:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise Mistake(f"{path} is not UTF-8; save it as UTF-8.") from None
-    with suppress(yaml.YAMLError):  # OmegaConf reports that, with the file's name.
+    try:
         check_yaml_expansion(text, path)
+    except yaml.YAMLError:  # The quick parser also gives up on very deep brackets, before it has reported any.
+        with suppress(yaml.YAMLError):  # OmegaConf reports that, with the file's name.
+            check_yaml_expansion(text, path, yaml.SafeLoader)
     return text
 
 
