@@ -58,9 +58,8 @@ class AsyncWriter:
 
     def _allocate(self, tensors: dict[Path, Tensor]) -> None:
         for path, tensor in tensors.items():
-            self.buffers[_buffer_key(path, tensor)] = _new_buffer(
-                tensor
-            ).zero_()  # Writing makes the system map its pages.
+            # Writing to a buffer makes the system map its pages.
+            self.buffers[_buffer_key(path, tensor)] = _new_buffer(tensor).zero_()
 
     def _copy(self, state: dict[str, Any]) -> dict[str, Any]:
         reusable = self.buffers

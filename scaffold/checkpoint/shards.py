@@ -56,18 +56,20 @@ def read_shards(state: dict[str, Any], folder: Path, mesh: DeviceMesh | None, in
         if not _is_placeholder(leaf):
             return leaf
         tensor = existing.get(path)
-        if isinstance(tensor, DTensor) and (tensor.shape, tensor.dtype) == (leaf.shape, leaf.dtype):
-            return tensors.setdefault(spell("", path), tensor)
-        if mesh is None:
-            tensor = torch.empty_like(leaf, device="cpu")
-        else:
-            placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
-            tensor = empty(leaf.shape, dtype=leaf.dtype, device_mesh=mesh, placements=placements)
+        if not (isinstance(tensor, DTensor) and (tensor.shape, tensor.dtype) == (leaf.shape, leaf.dtype)):
+            tensor = _empty_for(leaf, mesh)
         return tensors.setdefault(spell("", path), tensor)
 
     state = map_with_path(allocate, state)
     _load_into(tensors, folder, alone=mesh is None)
     return state
+
+
+def _empty_for(placeholder: Tensor, mesh: DeviceMesh | None) -> Tensor:
+    if mesh is None:
+        return torch.empty_like(placeholder, device="cpu")
+    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
+    return empty(placeholder.shape, dtype=placeholder.dtype, device_mesh=mesh, placements=placements)
 
 
 def write_in_pieces(part: str, entries: dict[str, Any], folder: Path, file: Path) -> None:

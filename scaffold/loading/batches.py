@@ -225,11 +225,10 @@ class TrainBatches:
             positions = (steps[:, None] - 1) * self.size + places
             indices, epochs = (array.reshape(positions.shape) for array in order.samples_at(positions.ravel()))
             for row, step in enumerate(steps.tolist()):
+                seed_key = (self.seed, "read", step)
                 for span in self.spans:
                     columns = slice(span.start - offset, span.stop - offset)
-                    yield ReadRequest(
-                        (self.seed, "read", step), span.start, indices[row, columns], epochs[row, columns]
-                    )
+                    yield ReadRequest(seed_key, span.start, indices[row, columns], epochs[row, columns])
 
 
 def _cut(places: range, length: int) -> list[range]:

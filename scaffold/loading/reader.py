@@ -95,9 +95,10 @@ class Reader(Dataset):
     def _read_in_groups(self, request: ReadRequest) -> list[Any]:
         """Read the samples of each source and epoch together, and return them in the request's order."""
         seed_key, start, indices, epochs = request
-        sources = (
-            np.searchsorted(self.source_starts, indices, side="right") - 1 if len(self.sources) > 1 else 0 * epochs
-        )
+        if len(self.sources) > 1:
+            sources = np.searchsorted(self.source_starts, indices, side="right") - 1
+        else:  # A sampler's indices need not be numbers.
+            sources = np.zeros_like(epochs)
         groups: dict[tuple[int, int], list[int]] = {}
         for place, group in enumerate(zip(sources.tolist(), epochs.tolist(), strict=True)):
             groups.setdefault(group, []).append(place)
