@@ -8,10 +8,10 @@ train: .venv/.core
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/.test
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 test-slow: .venv/.dev .venv/vision/.ready
-	$(BIN)/pytest -n 2 -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-gpu: .venv/.test
 	$(BIN)/python -m benchmarks.gpu

@@ -1,5 +1,5 @@
 """The contenders. Each trains the same model on the same data, reads the loss every 50 steps, and returns
-seconds a step. Only `tuned_with_metrics` computes an accuracy and writes files, as ours does."""
+seconds a step. Only `tuned_with_metrics` and `same_work` compute an accuracy and write files, as ours does."""
 
 import itertools
 import json
@@ -20,6 +20,7 @@ from scaffold.datasets.digits import Digits
 from scaffold.distributed import world_size
 from scaffold.models.gpt import GPT
 from scaffold.models.mlp import MLP
+from scaffold.seeding import reseed
 from scaffold.training.schedules import cosine
 
 
@@ -86,9 +87,27 @@ def tuned(steps):
     return plain(model, optimizer, indexed(loader.dataset, 64 // world_size()), steps)
 
 
-def tuned_with_metrics(steps):
-    """The tuned loop, which also logs what ours does, to TensorBoard and as lines of JSON."""
+def decay_groups(model, weight_decay):
+    """Weight decay for the matrices, and none for biases and norms."""
+    return [
+        {"params": [p for p in model.parameters() if (p.ndim > 1) == decayed], "weight_decay": weight_decay * decayed}
+        for decayed in (True, False)
+    ]
+
+
+def same_work(steps):
+    """Not a target, but the profile of our gap: what is left of it is the library's own Python."""
+    return tuned_with_metrics(steps, like_ours=True)
+
+
+def tuned_with_metrics(steps, like_ours=False):
+    """The tuned loop, which also logs what ours does, to TensorBoard and as lines of JSON.
+
+    If `like_ours`, it also spares biases the weight decay, seeds each step, and adds up a loss for each sample.
+    """
     model, optimizer, loader = parts(tuned=True)
+    if like_ours:
+        optimizer = torch.optim.AdamW(decay_groups(model, 0.01), fused=True)
     timer = Timer()
     losses, correct, waited, began = 0.0, 0, 0.0, time.perf_counter()
     batches = indexed(loader.dataset, 64)
@@ -97,8 +116,13 @@ def tuned_with_metrics(steps):
             asked = time.perf_counter()
             inputs, labels = next(batches)
             waited += time.perf_counter() - asked
+            if like_ours:
+                reseed(0, "train", step)
             logits = model(inputs)
-            loss = cross_entropy(logits, labels)
+            if like_ours:
+                loss = cross_entropy(logits, labels, reduction="none").mean()
+            else:
+                loss = cross_entropy(logits, labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -128,11 +152,7 @@ def tuned_lm(path, steps, threads, size=12, every=50, device="cpu", context=64, 
     torch.set_num_threads(threads)
     data, timer, cuda = Characters(path, context), Timer(every), device == "cuda"
     model = GPT(vocabulary or data.vocabulary, context, *shape, dropout=0.0).to(device)
-    groups = [
-        {"params": [p for p in model.parameters() if (p.ndim > 1) == decayed], "weight_decay": 0.1 * decayed}
-        for decayed in (True, False)
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+    optimizer = torch.optim.AdamW(decay_groups(model, 0.1), betas=(0.9, 0.99), fused=True)
     if world_size() > 1:
         model, size = DistributedDataParallel(model, gradient_as_bucket_view=True), size // world_size()
     if cuda:

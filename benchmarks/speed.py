@@ -54,10 +54,9 @@ def text_file(scratch):
 
 def tiny(rounds, _):
     contenders = {"scaffold": partial(ours.step_time, *TINY, f"steps={STEPS}")}
-    contenders |= {
-        each.__name__: elsewhere(each, STEPS) for each in (loops.textbook, loops.tuned, loops.tuned_with_metrics)
-    }
-    show("step, tiny MLP", medians(rounds * 5, contenders), "textbook", "tuned", "tuned_with_metrics")
+    plain = {loop.__name__: loop for loop in (loops.textbook, loops.tuned, loops.tuned_with_metrics, loops.same_work)}
+    contenders |= {name: elsewhere(loop, STEPS) for name, loop in plain.items()}
+    show("step, tiny MLP", medians(rounds * 5, contenders), *plain)
 
 
 def peers(rounds, _):

@@ -11,7 +11,7 @@ from scaffold.config.dotted import flatten
 from scaffold.config.lengths import with_stand_in_lengths
 from scaffold.config.schema import ARGUMENT_TYPES, BUILT, DEFAULTS, KEYS, WITH_TARGET
 from scaffold.config.targets import check_targets
-from scaffold.config.values import as_written, convert
+from scaffold.config.values import as_written, convert, keys_to_convert
 from scaffold.errors import Mistake, listed, nearest
 from scaffold.loading.batches import deal
 
@@ -63,8 +63,8 @@ def as_one_process(config: DictConfig) -> None:
 
 def convert_values(config: DictConfig) -> None:
     """Put each key and argument into the plain form of its type, in place, or raise a Mistake."""
-    for key, entry in KEYS.items():
-        convert(config, key, entry.type)
+    for key, kind in keys_to_convert(config).items():
+        convert(config, key, kind)
     for key, kind in ARGUMENT_TYPES.items():
         if OmegaConf.select(config, key) is not None:
             convert(config, key, kind)

@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.config.dotted import flatten
 from scaffold.config.schema import KEYS
 from scaffold.config.types import Type
 from scaffold.errors import Mistake
@@ -39,11 +40,21 @@ def convert(config: DictConfig, key: str, kind: Type) -> None:
 
 def convert_literals(config: DictConfig) -> None:
     """Convert the library's keys early, for the launcher and for Hydra. Mistakes are left for `checked` to name."""
-    for key, entry in KEYS.items():
+    for key, kind in keys_to_convert(config).items():
         section, name = _locate(config, key)
         if section is not None and "${" not in str(_as_typed(section, name)):
             with suppress(Mistake):
-                convert(config, key, entry.type)
+                convert(config, key, kind)
+
+
+def keys_to_convert(config: DictConfig) -> dict[str, Type]:
+    """The library's keys and their types, without those that are in plain form already, because `convert` is slow."""
+    types = {key: entry.type for key, entry in KEYS.items()}
+    for key, value in flatten(as_written(config)).items():
+        with suppress(ValueError):
+            if key in types and "${" not in str(value) and repr(types[key].parse(value)) == repr(value):
+                del types[key]
+    return types
 
 
 def _locate(config: DictConfig, key: str) -> tuple[DictConfig | None, str]:
