@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import math
 import os
 import re
 import shutil
@@ -171,6 +172,9 @@ def test_adding_a_model_a_dataset_a_task_and_a_writer(lab, project):
     project.follow("extending.md")
     assert status(lab["rings"])["metrics"]["val/accuracy"] > 0.95
     assert status(lab["auroc"])["best"]["val/auroc"] > 0.99
+    warmup = math.ceil(2 * status(lab["penalized"])["samples_per_epoch"] / 60)
+    (step, first), *_, (_, last) = curve(lab["penalized"], "train/strength").items()
+    assert (first, last) == (pytest.approx(np.minimum(np.arange(1, step + 1) / warmup, 1).mean()), 1)
     assert "4\tval/loss\t" in (lab["tsv"] / "metrics.tsv").read_text()
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scaffold import signals
 from scaffold.env import project_folder
 from scaffold.errors import Mistake, listed
 from scaffold.launch.naming import path_override
@@ -100,7 +101,7 @@ def main(arguments: list[str]) -> int:
         raise Mistake("`scaffold check` takes the overrides of one new run, so neither -m nor resume=.")
 
     failures = 0
-    with tempfile.TemporaryDirectory(prefix="check-") as scratch:
+    with signals.exiting(), tempfile.TemporaryDirectory(prefix="check-") as scratch:
         for promise, verdict in _verdicts(Experiment(script, overrides, Path(scratch))):
             print(f"{verdict.word:<4}  {promise}{': ' if verdict.detail else ''}{verdict.detail}", flush=True)
             failures += verdict.word == "FAIL"

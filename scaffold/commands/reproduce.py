@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from omegaconf import OmegaConf
 
+from scaffold import signals
 from scaffold.checkpoint import storage
 from scaffold.env import git, source_folder
 from scaffold.errors import Failure, Mistake
@@ -48,7 +49,7 @@ def main(arguments: list[str]) -> int:
     stretches = _stretches(run.status_or_recovered().get("launches", []), last_step)
     if not stretches:
         raise Mistake(f"{run.path / 'status.json'} has no launch that saved step {last_step}.")
-    with tempfile.TemporaryDirectory(prefix="reproduce-") as scratch:
+    with signals.exiting(), tempfile.TemporaryDirectory(prefix="reproduce-") as scratch:
         rerun = _rerun(run, stretches, Path(scratch))
         difference = _first_logged_difference(run, rerun) or _state_difference(expected["task"], last_step, rerun)
         if difference is None:
