@@ -17,7 +17,7 @@ class AsyncWriter:
     """Copies a state into CPU buffers that every save reuses, and has a thread write one copy at a time."""
 
     def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1, "checkpoint")
+        self.thread = _thread_on_one_core()
         self.pending: Future[None] | None = None
         self.buffers: dict[Any, Tensor] = {}
 
@@ -86,6 +86,20 @@ class AsyncWriter:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         return copied
+
+
+def _thread_on_one_core() -> ThreadPoolExecutor:
+    """A thread whose torch calls start no further threads.
+
+    Otherwise it would get OpenMP threads of its own. GNU OpenMP would then have more threads than cores, and from then
+    on let them sleep between kernels, which can make every training step on a CPU take half as long again.
+    """
+    thread = ThreadPoolExecutor(1, "checkpoint")
+    threads = torch.get_num_threads()
+    thread.submit(torch.get_num_threads).result()  # A thread's first use of torch would undo the next line.
+    thread.submit(torch.set_num_threads, 1).result()
+    torch.set_num_threads(threads)  # That has also changed the default for threads to come.
+    return thread
 
 
 def _buffer_key(path: Path, tensor: Tensor) -> Any:

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -10,10 +11,11 @@ import pytest
 import torch
 
 from scaffold.checkpoint import storage
+from scaffold.checkpoint.async_writer import AsyncWriter
 from scaffold.checkpoint.directory import CheckpointDirectory
 from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
 from scaffold.training import Recipe, Task
-from tests.harness import ROOT, Process, assert_same_run, contents, status, weights
+from tests.harness import ROOT, Process, assert_same_run, contents, on_ranks, status, weights
 
 
 def steps(run):
@@ -157,3 +159,19 @@ def test_a_short_crash_test(lab):
     assert (
         "all bit-identical" in Process("-m", "benchmarks.crash", "--kills=60", cwd=ROOT, cold=True).wait(0, 900).output
     )
+
+
+def threads_around_a_save():
+    torch.set_num_threads(2)
+    state = {"weights": torch.ones(10**6).add_(1)}  # This starts the main thread's OpenMP threads.
+    writer = AsyncWriter()
+    before = len(list(Path("/proc/self/task").iterdir()))
+    writer.prepare(state)
+    writer.submit(lambda copied: copied["weights"].aminmax(), state)
+    writer.wait()
+    started = len(list(Path("/proc/self/task").iterdir())) - before
+    return started, torch.get_num_threads(), ThreadPoolExecutor(1).submit(torch.get_num_threads).result()
+
+
+def test_saving_starts_no_openmp_threads_and_leaves_the_count_of_other_threads_alone():
+    assert on_ranks(1, threads_around_a_save) == [(0, 2, 2)]
