@@ -64,11 +64,17 @@ def exiting() -> AbstractContextManager[Signals]:
     return catching(on_signal=lambda number: sys.exit(128 + number))
 
 
-def die_with_parent() -> None:
-    """Have Linux kill this process when its parent dies, even of SIGKILL."""
-    if sys.platform == "linux":
-        pr_set_pdeathsig = 1
-        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+def die_with_parent(parent_pid: int | None = None) -> None:
+    """Have Linux kill this process when its parent dies, even of SIGKILL.
+
+    Given the parent's id, this also ends a process whose parent has died already.
+    """
+    if sys.platform != "linux":
+        return
+    pr_set_pdeathsig = 1
+    ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+    if parent_pid is not None and os.getppid() != parent_pid:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 @contextmanager

@@ -38,9 +38,11 @@ def write_shards(state: dict[str, Any], folder: Path, group: "dist.ProcessGroup"
     own_files = list(folder.glob(f"{SHARDS}/__{rank()}_*"))
     if is_main():
         own_files += folder.glob(f"{SHARDS}/.metadata")
-    by_rank: list[Any] = [None] * group.size()
-    dist.all_gather_object(by_rank, {f"{SHARDS}/{path.name}": checksum(path) for path in own_files}, group)
+    own_checksums = {f"{SHARDS}/{path.name}": checksum(path) for path in own_files}
     sync(folder / SHARDS)
+    # This comes last: once rank 0 has heard from every rank, it renames the folder.
+    by_rank: list[Any] = [None] * group.size()
+    dist.all_gather_object(by_rank, own_checksums, group)
     return {name: digest for checksums in by_rank for name, digest in checksums.items()}
 
 

@@ -116,9 +116,7 @@ class _Child:
 
 
 def _child_main(work: Work, rank_info: RankInfo | None, pipe: Any, parent_pid: int) -> None:
-    die_with_parent()
-    if os.getppid() != parent_pid:  # The parent died before the line above took effect.
-        return
+    die_with_parent(parent_pid)
     if rank_info:
         os.environ["RANK"] = str(rank_info.rank)
         os.environ["WORLD_SIZE"] = str(rank_info.world_size)

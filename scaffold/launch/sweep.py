@@ -121,7 +121,7 @@ class Sweep:
         in_joblib_worker = os.getppid() == self.leader_pid
         in_slurm_job = not in_joblib_worker and not self._in_leader()
         if in_joblib_worker:
-            die_with_parent()
+            die_with_parent(self.leader_pid)
         if in_slurm_job:  # It has its own cores and its own clock, and perhaps several tasks.
             launcher = replace(launcher, rank_info=None, threads=torch.get_num_threads(), launched_at=time.time())
             if external_world_size():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.util import Finalize
@@ -67,7 +68,7 @@ class Loader:
             prefetch_factor=max(math.ceil(self.requests_ahead / self.workers), 2),
             persistent_workers=True,
             pin_memory=self.options.device.type == "cuda",
-            worker_init_fn=functools.partial(_set_up_worker, self.options.worker_init_fn, self.poses_as),
+            worker_init_fn=functools.partial(_set_up_worker, os.getpid(), self.options.worker_init_fn, self.poses_as),
             multiprocessing_context="fork" if sys.platform == "linux" else None,
             generator=torch.Generator().manual_seed(self.options.seed),  # or it would draw from the global one
         )
@@ -122,8 +123,11 @@ class _SwappableSampler:
         return self.requests
 
 
-def _set_up_worker(worker_init_fn: Callable[[int], None] | None, poses_as: tuple[int, int] | None, worker: int) -> None:
+def _set_up_worker(
+    parent_pid: int, worker_init_fn: Callable[[int], None] | None, poses_as: tuple[int, int] | None, worker: int
+) -> None:
     """Have `get_worker_info()` tell the user's code what it would under a DataLoader of the user's own."""
+    signals.die_with_parent(parent_pid)  # torch would take the adoptive parent of an orphan for its own.
     signals.outlast_signals(worker)
     info: Any = get_worker_info()
     number, workers = poses_as or (worker, info.num_workers)
