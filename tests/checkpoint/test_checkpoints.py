@@ -41,6 +41,7 @@ def test_saves_also_come_by_the_clock(lab):
     assert steps(lab["a"]) == [1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["model.pt", "training.pt", "checkpoint.json"])
 @pytest.mark.parametrize("damage", [flip, Path.unlink, lambda path: os.truncate(path, 40)], ids=["flip", "gone", "cut"])
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(lab, reference, file, damage):
@@ -85,6 +86,7 @@ def test_what_is_not_finite_stops_the_run_and_is_never_saved(lab, trip, message)
     assert weights(lab["a"])["head.bias"].isfinite().all()
 
 
+@pytest.mark.slow
 def test_a_full_disk_ends_the_run_with_the_cause_and_keeps_earlier_checkpoints(lab, reference):
     lab.outputs.mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", lab.outputs], capture_output=True).returncode:

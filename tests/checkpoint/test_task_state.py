@@ -76,6 +76,7 @@ def test_an_attribute_returns_to_its_saved_value_whatever_it_was_before_and_afte
     assert not hasattr(second.task, "newer")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["threads=1", "distributed.nproc=2", "distributed.nproc=2 distributed=fsdp"])
 def test_plain_attributes_of_each_kind_resume_exactly(lab, reference, setting):
     args = HOARDER, *setting.split()

@@ -63,6 +63,7 @@ def test_a_planted_fault_is_named_with_its_first_step(lab, fault, failure):
     assert failure in first_failure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("argument", "message"),
     [("-m", "neither -m nor resume="), ("--script=no.py", "no script no.py"), ("step=1", "Did you mean steps?")],
@@ -72,6 +73,7 @@ def test_a_mistake_is_no_failed_promise(lab, argument, message):
     assert message in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["check", "reproduce"])
 def test_a_command_that_is_told_to_stop_removes_its_scratch_folder(lab, command):
     arguments = PLAIN

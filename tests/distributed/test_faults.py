@@ -9,6 +9,7 @@ from tests.harness import LAB, TRAIN, Process, assert_same_run, processes_in, st
 RANKS = "distributed.nproc=2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trip", ["SIGTERM@2#1", "SIGUSR1@10:eval#1", "group-SIGINT@2#0"])
 def test_a_signal_to_one_rank_makes_all_save_the_same_step(lab, reference, trip):
     number = getattr(signal, trip.removeprefix("group-").split("@")[0])
@@ -19,6 +20,7 @@ def test_a_signal_to_one_rank_makes_all_save_the_same_step(lab, reference, trip)
     assert_same_run(lab["a"], reference(RANKS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trip", "cause"),
     [
@@ -40,6 +42,7 @@ def test_a_fault_on_one_rank_ends_all_with_its_cause(lab, trip, cause, strategy)
         assert cause in (lab["a"] / "train.rank1.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_write_error_ends_all_ranks(lab, strategy):
     lab.train("name=a", RANKS, f"distributed={strategy}", "stop_at=6", expect=75)

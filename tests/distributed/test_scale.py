@@ -51,6 +51,7 @@ def test_the_ranks_subtrees_make_up_the_one_tree(micros_by_rank):
     assert written_out(everything, sent.get) == written_out(everything, leaf)
 
 
+@pytest.mark.slow
 def test_a_run_that_kills_move_over_1_3_5_and_2_processes_has_the_bits_of_one_never_stopped(lab, reference):
     args = "determinism=exact", "batch.micro=2", "clip_norm=0.5"
     for processes, step in ((1, 7), (3, 11), (5, 15)):
@@ -75,6 +76,7 @@ def step_among_fake_ranks(size, options):
     return names, getattr(model[0].weight, "to_local", lambda: model[0].weight)().numel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"exact": True}])
 def test_a_step_makes_no_more_collectives_on_512_ranks_than_on_8(options):
     few, many = (on_ranks(1, step_among_fake_ranks, size, options)[0][0] for size in (8, 512))

@@ -11,7 +11,7 @@ CALM = "model.dropout=0", "data.noise=0"  # Random draws follow the micro-batche
 FSDP = "distributed=fsdp", "distributed.nproc=2"
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)])
 def test_resume_is_exact_on_several_ranks(lab, reference, ranks):
     args = f"distributed.nproc={ranks}", "model.batchnorm=true", "model.width=64", "batch.micro=4"
     lab.train("name=a", *args, "stop_at=7", expect=75)
@@ -44,6 +44,7 @@ def test_another_number_of_ranks_repeats_and_skips_no_sample(lab, reference):
     assert [row[2] for row in logged(lab["a"])] == pytest.approx([row[2] for row in logged(lab["b"])], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @pytest.mark.parametrize(("samples", "ranks"), [(101, 3), (1, 2)])
 def test_evaluation_counts_each_sample_once(lab, reference, strategy, samples, ranks):
@@ -61,6 +62,7 @@ def test_unused_parameters_are_named_or_allowed(lab, reference):
     torch.testing.assert_close(weights(lab["a"]), weights(reference(*args)), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_shared_stream_is_dealt_out_as_on_one_process(lab, reference):
     args = "data=streams", "determinism=exact", "batch.micro=6"
     lab.train("name=a", *args, "distributed.nproc=2", "stop_at=7", expect=75)

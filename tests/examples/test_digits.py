@@ -41,6 +41,7 @@ def test_the_gan_resumes_exactly_on_two_ranks(lab, setting):
     assert {"train/critic_loss", "train/critic_grad_norm", "val/distance"} <= status(lab["a"])["metrics"].keys()
 
 
+@pytest.mark.slow
 def test_the_gan_has_the_same_bits_on_one_and_two_ranks(lab):
     for ranks in (1, 2):
         lab.train(f"name=on{ranks}", *GAN, "determinism=exact", f"distributed.nproc={ranks}", preset=())

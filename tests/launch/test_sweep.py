@@ -73,6 +73,7 @@ def test_job_names_are_safe_short_and_distinct(key, a, b):
     assert (name.lower() == job_name({key: b, "seed": 0}).lower()) == (a == b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "expected"), [("false", ["finished", "failed", "finished"]), ("true", ["finished", "failed"])]
 )
@@ -116,6 +117,7 @@ def test_groups_and_rank_counts_can_be_swept(lab, reference):
     assert_same_run(rows["adamw", "2"], reference("distributed.nproc=2"))
 
 
+@pytest.mark.slow
 def test_a_run_and_a_sweep_never_share_a_folder(lab):
     lab.train(*SWEEP, "steps=1")
     lab.train("name=a", "steps=1")

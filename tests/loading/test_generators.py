@@ -10,6 +10,7 @@ from scaffold.loading.generators import Generators
 from tests.harness import assert_same_run, bits, logged, verified, weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     ["data._target_=research.shaken_data", "data._target_=research.shaken_stream", "model._target_=research.NoisyNet"],

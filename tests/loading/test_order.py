@@ -24,6 +24,7 @@ def read(batches, after=0):
     return [number for _, batch in batches.after(after) for micro in batch.micros for number in micro.data.tolist()]
 
 
+@pytest.mark.slow
 def test_a_weighted_sampler_gives_the_same_samples_with_workers_a_kill_and_other_processes(lab, seen):
     args = "weighted", "determinism=exact", "batch.micro=4"
     whole = seen(*args, name="whole")

@@ -21,6 +21,7 @@ def test_with_workers_this_process_never_reads_a_sample(seen):
     assert len(seen("opens_late", "batch.workers=2")) == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [

@@ -37,6 +37,7 @@ def test_a_killed_run_matches_an_uninterrupted_one(lab, reference, trip):
     assert_same_run(lab["a"], reference())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trip", ["SIGTERM@7", "SIGINT@6", "SIGUSR1@10:eval", "SIGTERM@20", "SIGTERM@20:test"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_signal_to_the_group_saves_its_step_and_the_printed_command_continues(lab, reference, trip, workers):
@@ -67,6 +68,7 @@ PLATEAU = "~schedule.warmup ~schedule.floor schedule._target_=torch.optim.lr_sch
 PLATEAU += " +schedule.patience=0 +schedule.threshold=0.9"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [
@@ -109,6 +111,7 @@ def test_weights_do_not_depend_on_workers_writers_or_periods(lab, reference):
     assert bits(weights(lab["a"])) == bits(weights(reference())) != bits(weights(lab["b"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "replayed"), [("data=noisy", 0), ("data=streams", 0), ("data=streams data.stateful=false", 7)]
 )
@@ -130,6 +133,7 @@ def test_torn_records_and_leftovers_do_no_harm(lab, reference):
     assert not list(lab["a"].glob("checkpoints/.*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("links", ["kept", "followed", "dropped"])
 def test_a_moved_or_copied_folder_resumes(lab, reference, links):
     lab.train("name=a", "stop_at=7", expect=75)

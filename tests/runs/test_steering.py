@@ -41,6 +41,7 @@ def test_a_branch_reads_other_data_from_its_start_and_refuses_another_model(lab)
     assert sorted(map(int, (lab.path / "reads").read_text().split())) == list(range(48))
 
 
+@pytest.mark.slow
 def test_a_spike_is_left_out_by_a_branch_but_not_after_the_fact(lab, reference):
     lab.train("name=a", TRIP="nan@10", expect=1)
     assert "would change step 3" in lab.resume("a", "skip_steps=[3]", expect=2).output
@@ -64,6 +65,7 @@ def test_frozen_weights_are_stored_once_and_still_load_resume_and_are_checked(la
     assert "frozen.pt does not match" in lab.scaffold("eval", lab["a"], expect=2).output
 
 
+@pytest.mark.slow
 def test_max_minutes_stops_a_run_or_a_sweep_with_75(lab, reference):
     lab.train("name=a", "max_minutes=1e-6", expect=75)
     assert status(lab["a"])["step"] == 1

@@ -67,6 +67,7 @@ def test_what_is_known_to_have_changed_is_named_and_a_secret_is_not_stored(lab):
     assert not any(secret.encode() in data for data in contents(lab["a"]).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
@@ -87,6 +88,7 @@ def test_a_requested_change_raises_no_alarm_even_a_launch_later(lab, change, exp
     assert verified(lab["a"])[-1] is expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", ["", "{}", '{"batch": 1, "loss": 1, "weights": 1, "buffers": 1, "launch": 1}'])
 def test_a_damaged_fingerprint_costs_only_the_verification(lab, reference, content):
     lab.train("name=a", "stop_at=7", expect=75)
@@ -96,6 +98,7 @@ def test_a_damaged_fingerprint_costs_only_the_verification(lab, reference, conte
     assert verified(lab["a"]) == [None, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trip", ["raise@8", "raise@8#1", "raise@8#0"])
 def test_an_error_in_the_step_after_a_stop_does_not_spoil_the_stop(lab, reference, trip):
     ranks = f"distributed.nproc={2 if '#' in trip else 1}"
@@ -149,6 +152,7 @@ def test_a_tracked_value_is_taken_as_it_is_then(lab):
 SECOND_REPORT = "            validate()\n            run.report('other', evaluate(task, data.test, stop=STOP))\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trip", ["SIGTERM@5:eval", "SIGTERM@10:eval", "SIGTERM@10", "SIGTERM@10:test"])
 def test_a_signal_in_either_of_two_evaluations_loses_no_point(lab, trip):
     train = own_loop(lab, "            validate()\n", SECOND_REPORT.replace("STOP", "run.stopping"))
@@ -168,6 +172,7 @@ def test_a_second_evaluation_that_the_user_cuts_short_is_redone_from_the_checkpo
     assert_same_run(lab["a"], lab["whole"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lines", [STEP + "        if step == 7 and LEAVE: break\n", "        if step == 8 and LEAVE: break\n" + STEP]
 )

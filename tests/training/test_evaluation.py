@@ -110,6 +110,7 @@ def test_evaluation_has_its_own_collate_function_and_batch_size(lab, seen):
     assert (metrics["train/n"], metrics["val/n"], metrics["val/gathered"]) == (0, 115, 31)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [5, 20])
 def test_a_collective_in_forward_survives_ranks_with_fewer_micro_batches(lab, seen, size):
     seen("plain", "distributed.nproc=3", "distributed.timeout=20", f"batch.eval={size}", "steps=2", task="Gathering")
