@@ -40,11 +40,14 @@ class Bucket:
             offset += _round_up(tensor.numel(), ALIGNMENT)
 
 
-def make_buckets(tensors: Iterable[Tensor]) -> Iterator[Bucket]:
-    """Group tensors by dtype and size, in the order in which the groups fill."""
+def make_buckets(tensors: Iterable[Tensor], overlap: bool) -> Iterator[Bucket]:
+    """Group tensors by dtype and size, in the order in which the groups fill.
+
+    Each bucket costs a wait for the other ranks, so small ones pay only if they can `overlap` with backward.
+    """
     filling: dict[torch.dtype, list[Tensor]] = {}
     sizes: Counter[torch.dtype] = Counter()
-    limit = FIRST_BUCKET_BYTES
+    limit = FIRST_BUCKET_BYTES if overlap else LARGEST_BUCKET_BYTES
     for tensor in tensors:
         filling.setdefault(tensor.dtype, []).append(tensor)
         sizes[tensor.dtype] += tensor.nbytes
@@ -58,7 +61,8 @@ def make_buckets(tensors: Iterable[Tensor]) -> Iterator[Bucket]:
 @torch.no_grad()
 def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
     """Overwrite the dense tensors with rank 0's. Every rank must call it."""
-    for bucket in make_buckets(tensor for tensor in tensors if tensor.layout == torch.strided):
+    dense = (tensor for tensor in tensors if tensor.layout == torch.strided)
+    for bucket in make_buckets(dense, overlap=False):
         copy_all(bucket.slots, bucket.tensors)
         dist.broadcast(bucket.flat, 0)
         copy_all(bucket.tensors, bucket.slots)
@@ -75,7 +79,7 @@ class GradientReducer:
         self.allow_unused = allow_unused
         # The count travels in the first bucket, so that it needs no collective of its own.
         self.count = torch.zeros((), device=next(iter(self.names)).device)
-        self.buckets = list(make_buckets([self.count, *reversed(self.names)]))
+        self.buckets = list(make_buckets([self.count, *reversed(self.names)], overlap))
         self.slots: dict[Tensor, Tensor] = {}
         for bucket in self.buckets:
             self.slots.update(zip(bucket.tensors, bucket.slots, strict=True))

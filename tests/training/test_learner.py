@@ -77,6 +77,7 @@ def test_weights_match_a_plain_loop_fed_the_same_batches(micro, tolerance):
 
 def masked_gradients(recipe):
     gradients.FIRST_BUCKET_BYTES = 16  # several buckets, so that some are sent during backward
+    gradients.LARGEST_BUCKET_BYTES = 16  # and several under `exact` too
     task, _ = trained(Masked, recipe, 1, size=24, micro=5)
     return [getattr(each.grad, "full_tensor", each.grad.clone)() for each in task.model.parameters()]
 
@@ -93,8 +94,9 @@ def test_uneven_token_counts_give_the_full_batch_gradient(ranks, options):
         torch.testing.assert_close(found, [each.grad for each in model.parameters()])
 
 
-def collectives_in_a_step():
-    task, _ = trained(Classify, Recipe(SGD), 0)
+def collectives_in_a_step(exact=False, first_bucket_bytes=gradients.FIRST_BUCKET_BYTES):
+    gradients.FIRST_BUCKET_BYTES = first_bucket_bytes
+    task, _ = trained(Classify, Recipe(SGD, exact=exact), 0)
     with torch.profiler.profile() as profile:
         task.step(next(TrainBatches(problem()[1], 24, 1, micro=2).after())[1])
     return [event.name for event in profile.events() if event.name.startswith("c10d::")]
@@ -102,6 +104,10 @@ def collectives_in_a_step():
 
 def test_accumulation_syncs_once_a_step():
     assert on_ranks(2, collectives_in_a_step) == [["c10d::allreduce_"]] * 2
+
+
+def test_exact_has_no_small_buckets_since_it_cannot_overlap_them():
+    assert on_ranks(2, collectives_in_a_step, True, 16) == [["c10d::alltoall_base_", "c10d::allgather_"]] * 2
 
 
 def test_a_batch_with_nothing_to_count_leaves_the_weights_alone():
