@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from scaffold import _PARENT_ON_IMPORT
 from scaffold.config.check import check_sections
 from scaffold.config.values import as_written
 from scaffold.distributed.rendezvous import external_world_size, rendezvous
@@ -58,8 +60,8 @@ def launch(train: Callable[[Run], None], overrides: Sequence[str] | None = None)
         return _launch_and_return(train, overrides or [])
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every console has every letter.
-    if external_world_size():
-        die_with_parent()
+    if dist.is_torchelastic_launched():  # A rank that was started by hand may be meant to outlive its shell.
+        die_with_parent(_PARENT_ON_IMPORT.get(os.getpid()))
     args = parse_command_line(project_folder() / "conf")
     try:
         outcome, _ = _launch(train, args, is_command=True)

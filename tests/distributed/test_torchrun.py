@@ -1,5 +1,7 @@
+import os
 import signal
 import socket
+import sys
 import time
 
 import pytest
@@ -75,6 +77,43 @@ def test_a_signal_to_torchrun_leaves_no_rank_and_loses_nothing(lab, reference, n
     assert status(lab["a"])["status"] == ("interrupted" if number == signal.SIGTERM else "running")
     lab.torchrun(LOCAL, "name=a", *args).wait()
     assert_same_run(lab["a"], reference(RANKS, *args))
+
+
+OUTLIVES_ITS_PARENT = """
+import os, pathlib, runpy, time
+import scaffold
+
+parent = os.getppid()
+pathlib.Path("importing_" + os.environ["RANK"]).touch()
+while os.getppid() == parent:
+    time.sleep(0.01)
+runpy.run_path({train!r}, run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_ranks_that_were_still_importing_when_torchrun_was_killed_do_not_wait_for_the_next_one(lab):
+    (lab.path / "late.py").write_text(OUTLIVES_ITS_PARENT.format(train=TRAIN))
+    launcher = Process("-m", "torch.distributed.run", *LOCAL.split(), "late.py", *LAB, cwd=lab.path, cold=True)
+    until(lambda: len(list(lab.path.glob("importing_*"))) == 2)
+    launcher.send(signal.SIGKILL)
+    try:
+        until(lambda: not processes_in(lab.path))
+    finally:
+        for pid in processes_in(lab.path):
+            os.kill(pid, signal.SIGKILL)
+    assert "Traceback" not in launcher.output
+    assert lab.runs() == []
+
+
+@pytest.mark.slow
+def test_ranks_started_by_hand_under_nohup_outlive_their_shell(lab, reference):
+    script = 'for rank in 0 1; do RANK=$rank nohup "$@" & done; until [ -e outputs/a ]; do sleep 0.01; done'
+    env = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    command = sys.executable, TRAIN, *LAB, "name=a"
+    Process("sh", "-c", script, "sh", *command, cwd=lab.path, env=env, cold=True).wait()
+    until(lambda: not processes_in(lab.path), timeout=120)
+    assert_same_run(lab["a"], reference(RANKS))
 
 
 @pytest.mark.slow
