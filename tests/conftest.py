@@ -40,9 +40,9 @@ class Lab:
     def resume(self, name, *args, **options):
         return self.train(f"resume=outputs/{name}", *args, preset=(), **options)
 
-    def torchrun(self, flags, *args, **env):
+    def torchrun(self, flags, *args, script=TRAIN, **env):
         launcher = "-m", "torch.distributed.run", *flags.split()
-        return Process(*launcher, TRAIN, *LAB, *args, cwd=self.path, env=env, cold=True)
+        return Process(*launcher, script, *LAB, *args, cwd=self.path, env=env, cold=True)
 
     def scaffold(self, *args, expect=0):
         return Process("-m", "scaffold", *args, cwd=self.path).wait(expect)

@@ -1,4 +1,3 @@
-import os
 import signal
 import socket
 import sys
@@ -94,14 +93,10 @@ runpy.run_path({train!r}, run_name="__main__")
 @pytest.mark.slow
 def test_ranks_that_were_still_importing_when_torchrun_was_killed_do_not_wait_for_the_next_one(lab):
     (lab.path / "late.py").write_text(OUTLIVES_ITS_PARENT.format(train=TRAIN))
-    launcher = Process("-m", "torch.distributed.run", *LOCAL.split(), "late.py", *LAB, cwd=lab.path, cold=True)
+    launcher = lab.torchrun(LOCAL, script="late.py")
     until(lambda: len(list(lab.path.glob("importing_*"))) == 2)
     launcher.send(signal.SIGKILL)
-    try:
-        until(lambda: not processes_in(lab.path))
-    finally:
-        for pid in processes_in(lab.path):
-            os.kill(pid, signal.SIGKILL)
+    until(lambda: not processes_in(lab.path))
     assert "Traceback" not in launcher.output
     assert lab.runs() == []
 
