@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from scaffold.notebook import in_notebook
@@ -57,11 +57,6 @@ def catching(impatient: bool = True, on_signal: Callable[[int], None] = lambda _
     finally:
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
-
-
-def exiting() -> AbstractContextManager[Signals]:
-    """Have a stop signal raise SystemExit, so that a command removes its scratch folder on the way out."""
-    return catching(on_signal=lambda number: sys.exit(128 + number))
 
 
 def die_with_parent(parent_pid: int | None = None) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scaffold import signals
 from scaffold.env import project_folder
 from scaffold.errors import Mistake, listed
 from scaffold.launch.naming import path_override
@@ -19,6 +17,7 @@ from scaffold.runs import trace
 from scaffold.runs.folder import RunFolder
 from scaffold.runs.job import REFUSED
 from scaffold.runs.stopping import PAUSED
+from scaffold.scratch import Scratch, scratch_folder
 
 STEPS = 6
 # The run keeps its length, and so its schedule; `stop_at` ends it. Step 4 follows both an evaluation and the stop.
@@ -63,23 +62,19 @@ class Verdict:
 class Experiment:
     """Launches the user's script, each time in a new process, as the user would."""
 
-    def __init__(self, script: Path, arguments: list[str], scratch: Path) -> None:
+    def __init__(self, script: Path, arguments: list[str], scratch: Scratch) -> None:
         self.command = [sys.executable, str(script), *arguments, *SETTINGS]
         self.scratch = scratch
 
     def trial(self, *overrides: str, stops: tuple[int, ...] = (STEPS,)) -> Trial:
         """Run to each of these steps in turn, in a new folder."""
-        place = Path(tempfile.mkdtemp(dir=self.scratch))
+        place = Path(tempfile.mkdtemp(dir=self.scratch.path))
         trace_file = place / "trace.jsonl"
         trace_file.touch()
         for stop in stops:
-            done = subprocess.run(
+            done = self.scratch.run(
                 [*self.command, *overrides, path_override("hydra.run.dir", place / "run"), f"stop_at={stop}"],
                 env=os.environ | {trace.VARIABLE: str(trace_file)},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                errors="replace",
             )
             if done.returncode not in (0, PAUSED):
                 raise LaunchFailed(done.returncode, done.stderr)
@@ -101,8 +96,8 @@ def main(arguments: list[str]) -> int:
         raise Mistake("`scaffold check` takes the overrides of one new run, so neither -m nor resume=.")
 
     failures = 0
-    with signals.exiting(), tempfile.TemporaryDirectory(prefix="check-") as scratch:
-        for promise, verdict in _verdicts(Experiment(script, overrides, Path(scratch))):
+    with scratch_folder("check-") as scratch:
+        for promise, verdict in _verdicts(Experiment(script, overrides, scratch)):
             print(f"{verdict.word:<4}  {promise}{': ' if verdict.detail else ''}{verdict.detail}", flush=True)
             failures += verdict.word == "FAIL"
     return 1 if failures else 0

@@ -3,16 +3,13 @@
 import argparse
 import os
 import shutil
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from omegaconf import OmegaConf
 
-from scaffold import signals
 from scaffold.checkpoint import storage
 from scaffold.env import git, source_folder
 from scaffold.errors import Failure, Mistake
@@ -26,6 +23,7 @@ from scaffold.runs.folder import RunFolder
 from scaffold.runs.provenance import repository_root
 from scaffold.runs.stopping import PAUSED
 from scaffold.runs.stored import read_checked, read_checkpoint
+from scaffold.scratch import Scratch, scratch_folder
 
 MACHINE_ROWS = ("Platform", "Python", "CPU", "GPU", "CUDA", "cuDNN", "Threads", "ATEN")  # of env.txt
 
@@ -49,8 +47,8 @@ def main(arguments: list[str]) -> int:
     stretches = _stretches(run.status_or_recovered().get("launches", []), last_step)
     if not stretches:
         raise Mistake(f"{run.path / 'status.json'} has no launch that saved step {last_step}.")
-    with signals.exiting(), tempfile.TemporaryDirectory(prefix="reproduce-") as scratch:
-        rerun = _rerun(run, stretches, Path(scratch))
+    with scratch_folder("reproduce-") as scratch:
+        rerun = _rerun(run, stretches, scratch)
         difference = _first_logged_difference(run, rerun) or _state_difference(expected["task"], last_step, rerun)
         if difference is None:
             print(f"bit-identical: the weights, optimizer state and logged values, through step {last_step}.")
@@ -71,7 +69,7 @@ def _stretches(launches: list[dict[str, Any]], last_step: int) -> list[Stretch]:
     return stretches[::-1]
 
 
-def _rerun(run: RunFolder, stretches: list[Stretch], scratch: Path) -> RunFolder:
+def _rerun(run: RunFolder, stretches: list[Stretch], scratch: Scratch) -> RunFolder:
     """Rerun each stretch. Where the run branched off from a parent, so does the rerun, into a new folder."""
     reruns: dict[Any, RunFolder] = {}  # by the value that `branch_from` had
     for stretch in stretches:
@@ -82,21 +80,23 @@ def _rerun(run: RunFolder, stretches: list[Stretch], scratch: Path) -> RunFolder
         run.whole_config(stretch.number)
         # The recorded code may be older than the schema, so it gets its config as stored, with no newer key added.
         config = read_record(run.launch(stretch.number) / "config.yaml")
-        rerun = reruns.setdefault(config.get("branch_from"), RunFolder(scratch / f"run{len(reruns)}"))
+        rerun = reruns.setdefault(config.get("branch_from"), RunFolder(scratch.path / f"run{len(reruns)}"))
         rerun.path.mkdir(exist_ok=True)
         if len(reruns) > 1:
             config["branch_from"] = str(list(reruns.values())[-2].path)
-        _rerun_stretch(run, stretch, config, rerun)
+        _rerun_stretch(run, stretch, config, rerun, scratch)
     return rerun
 
 
-def _rerun_stretch(run: RunFolder, stretch: Stretch, config: dict[str, Any], rerun: RunFolder) -> None:
+def _rerun_stretch(
+    run: RunFolder, stretch: Stretch, config: dict[str, Any], rerun: RunFolder, scratch: Scratch
+) -> None:
     code_folder = run.path / stretch.launch["code"]
     source = read_record(code_folder / "source.json")
     if not all(isinstance(source.get(name), str) for name in ("cwd", "project")):
         raise Mistake(f"{code_folder / 'source.json'} is missing or damaged.")
-    tree = rerun.path.parent / f"code{stretch.number}"
-    _rebuild_code(code_folder, source, tree)
+    tree = scratch.path / f"code{stretch.number}"
+    _rebuild_code(code_folder, source, tree, scratch)
 
     def in_tree(path: str) -> Path:
         """A path of the recorded repository, moved into the rebuilt one if that has it."""
@@ -128,18 +128,16 @@ def _rerun_stretch(run: RunFolder, stretch: Stretch, config: dict[str, Any], rer
     overrides = [path_override("resume", rerun.path), f"stop_at={stretch.last_step}"]
     if run.status().get("chdir"):
         overrides.append("hydra.job.chdir=true")
-    done = subprocess.run(
+    done = scratch.run(
         [sys.executable, *program, *overrides],
-        cwd=source["cwd"] if Path(source["cwd"]).is_dir() else None,  # Relative data paths lead from there.
+        cwd=Path(source["cwd"]) if Path(source["cwd"]).is_dir() else None,  # Relative data paths lead from there.
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, search_path))},
-        capture_output=True,
-        text=True,
     )
     if done.returncode not in (0, PAUSED):
         raise Failure(f"The rerun failed:\n{done.stderr.strip()}")
 
 
-def _rebuild_code(code_folder: Path, source: dict[str, Any], tree: Path) -> None:
+def _rebuild_code(code_folder: Path, source: dict[str, Any], tree: Path, scratch: Scratch) -> None:
     """Put the recorded commit, diff and untracked files into `tree`. The repository itself is only read."""
     if "root" not in source:
         raise Mistake("This run was not made in a git repository, so its code was not recorded.")
@@ -152,7 +150,7 @@ def _rebuild_code(code_folder: Path, source: dict[str, Any], tree: Path) -> None
         if (code_folder / "diff.patch").stat().st_size:
             commands.append(("apply", "--whitespace=nowarn", str(code_folder / "diff.patch")))
         for command in commands:
-            if git(tree, *command) is None:
+            if scratch.run(["git", *command], cwd=tree).returncode:
                 raise Failure(f"Could not rebuild the code from source.json and diff.patch in {code_folder}.")
     for name, destination in (("untracked", tree), ("outside", tree / "outside")):
         if (code_folder / name).exists():

@@ -1,11 +1,10 @@
 """`scaffold check` passes exact experiments, and names a planted fault of each kind."""
 
 import re
-import signal
 
 import pytest
 
-from tests.harness import LAB, ROOT, Process, until
+from tests.harness import LAB, ROOT, Process
 
 PLAIN = *LAB, "task._target_=research.Plain"
 FAULTY_DATA = "data._target_=research.faulty_data"
@@ -71,18 +70,3 @@ def test_a_planted_fault_is_named_with_its_first_step(lab, fault, failure):
 def test_a_mistake_is_no_failed_promise(lab, argument, message):
     [line] = check(lab, argument, expect=2)
     assert message in line
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("command", ["check", "reproduce"])
-def test_a_command_that_is_told_to_stop_removes_its_scratch_folder(lab, command):
-    arguments = PLAIN
-    if command == "reproduce":
-        lab.train("name=first", "steps=1")
-        arguments = [lab["first"]]
-    (temporary := lab.path / "temporary").mkdir()
-    process = Process("-m", "scaffold", command, *arguments, cwd=lab.path, env={"TMPDIR": temporary}, cold=True)
-    until(lambda: any(temporary.glob(f"{command}-*/*")), explain=lambda: process.output)
-    process.send(signal.SIGTERM)
-    assert "Traceback" not in process.wait(128 + signal.SIGTERM).output
-    assert list(temporary.glob(f"{command}-*")) == []

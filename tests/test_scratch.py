@@ -1,0 +1,56 @@
+"""A command that is told to stop ends its programs, and then removes its scratch folder."""
+
+import signal
+
+import pytest
+
+from tests.harness import LAB, Process, processes_in, until
+
+pytestmark = pytest.mark.slow
+PLAIN = *LAB, "task._target_=research.Plain"
+
+
+def start(lab, command, *overrides, **env):
+    arguments = [*PLAIN, *overrides]
+    if command == "reproduce":
+        lab.train("name=first", "steps=1")
+        arguments = [lab["first"]]
+    (temporary := lab.path / "temporary").mkdir()
+    return Process("-m", "scaffold", command, *arguments, cwd=lab.path, env={"TMPDIR": temporary, **env}, cold=True)
+
+
+def scratch_folders(lab):
+    return [*lab.path.glob("temporary/check-*"), *lab.path.glob("temporary/reproduce-*")]
+
+
+@pytest.mark.parametrize("command", ["check", "reproduce"])
+def test_a_command_that_is_told_to_stop_removes_its_scratch_folder(lab, command):
+    process = start(lab, command)
+    until(lambda: any(lab.path.glob(f"temporary/{command}-*/*")), explain=lambda: process.output)
+    process.send(signal.SIGTERM)
+    assert "Traceback" not in process.wait(128 + signal.SIGTERM).output
+    assert scratch_folders(lab) == []
+
+
+@pytest.mark.parametrize(("number", "group"), [(signal.SIGTERM, False), (signal.SIGINT, True)])
+def test_a_stop_during_training_on_two_processes_is_no_failed_promise_and_leaves_nothing(lab, number, group):
+    process = start(lab, "check", "distributed.nproc=2")
+    until(lambda: any(lab.path.glob("temporary/check-*/*/run/status.json")), explain=lambda: process.output)
+    process.send(number, group)
+    assert process.wait(128 + number).output == ""
+    assert scratch_folders(lab) == []
+    assert processes_in(lab.path) == []
+
+
+def test_the_folder_is_removed_only_when_the_children_of_git_have_ended(lab):
+    started, ended = lab.path / "started", lab.path / "ended"
+    hook = lab.path / "post-checkout"
+    hook.write_text('#!/bin/sh\ntouch "$STARTED"; sleep 1; mkdir -p "$PWD/late"; touch "$ENDED"\n')
+    hook.chmod(0o755)
+    with_hook = {"GIT_CONFIG_COUNT": 1, "GIT_CONFIG_KEY_0": "core.hooksPath", "GIT_CONFIG_VALUE_0": lab.path}
+    process = start(lab, "reproduce", STARTED=started, ENDED=ended, **with_hook)
+    until(started.exists, explain=lambda: process.output)
+    process.send(signal.SIGTERM)
+    process.wait(128 + signal.SIGTERM)
+    until(ended.exists)
+    assert scratch_folders(lab) == []
