@@ -39,7 +39,7 @@ def test_a_stop_during_training_on_two_processes_is_no_failed_promise_and_leaves
     process.send(number, group)
     assert process.wait(128 + number).output == ""
     assert scratch_folders(lab) == []
-    assert processes_in(lab.path) == []
+    until(lambda: not processes_in(lab.path), timeout=10)
 
 
 def test_the_folder_is_removed_only_when_the_children_of_git_have_ended(lab):

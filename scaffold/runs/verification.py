@@ -21,6 +21,12 @@ NEXT_STEP = "next_step.json"  # It is written after its checkpoint has been comm
 LAYOUT_KEYS = tuple(f"distributed.{name}" for name in ("strategy", "blocks", "activation_checkpointing", "shard_size"))
 BATCH_KEYS = ("data", "batch.micro")  # A change of these may alter its batch too.
 
+BUFFERS_DIFFER = (
+    "Step %d was redone with the same weights, but the buffers differ. Buffers, such as BatchNorm's running "
+    "statistics, follow rank 0's micro-batches, so they and all that reads them, such as the scores, depend on the "
+    "number of processes."
+)
+
 
 @main_only
 class ResumeVerifier:
@@ -68,7 +74,10 @@ class ResumeVerifier:
         promised, reasons = self._promised_parts(known, redone)
         broken = [part for part in differing if part in promised]
         if not broken and "weights" in promised:
-            log.info("Verified: step %d was redone with the same weights, so they continue bit for bit.", step)
+            if "buffers" in differing:
+                log.warning(BUFFERS_DIFFER, step)
+            else:
+                log.info("Verified: step %d was redone with the same weights, so they continue bit for bit.", step)
             return True
         if not broken:
             same_batch = "has the same batch as before, but " if "batch" not in differing else ""

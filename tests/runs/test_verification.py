@@ -21,6 +21,16 @@ def test_a_killed_run_is_verified_in_one_line(lab):
     assert "verified" not in lab.scaffold("runs").output
 
 
+@pytest.mark.parametrize("batchnorm", [False, True])
+def test_buffers_that_depend_on_the_number_of_processes_are_warned_of(lab, batchnorm):
+    args = "name=a", "determinism=exact", "batch.micro=4", f"model.batchnorm={batchnorm}"
+    lab.train(*args, "stop_at=7", expect=75)
+    output = lab.train(*args, "distributed.nproc=2", "stop_at=9", expect=75).output
+    assert ("but the buffers differ" in output) == batchnorm
+    assert ("bit for bit" in output) != batchnorm
+    assert verified(lab["a"]) == [None, True]
+
+
 def test_lost_state_is_warned_of_and_shown_but_never_refused(lab):
     lab.train("name=a", "model._target_=research.Warming", "stop_at=7", expect=75)
     output = lab.resume("a").output
