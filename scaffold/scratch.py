@@ -4,11 +4,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from scaffold.signals import Signals, catching
+
+GRACE_SECONDS = 5.0  # for a killed program's children to end. One that the user's code has started may never do so.
 
 
 @dataclass
@@ -27,12 +29,11 @@ class Scratch:
             command, cwd=cwd, env=env, stdin=null, stdout=null, stderr=subprocess.PIPE, errors="replace"
         ) as process:
             errors = None
-            while errors is None:
-                if self.signals.first:
-                    process.kill()
-                # The program's children share its stderr, so reading that to its end waits for them too.
-                with suppress(subprocess.TimeoutExpired):
-                    _, errors = process.communicate(timeout=0.1)
+            while errors is None and not self.signals.first:
+                errors = _stderr_once_ended(process, timeout=0.1)
+            if errors is None:
+                process.kill()
+                _stderr_once_ended(process, timeout=GRACE_SECONDS)
         _exit_if_signalled(self.signals)
         return subprocess.CompletedProcess(command, process.returncode, stderr=errors)
 
@@ -45,6 +46,14 @@ def scratch_folder(prefix: str) -> Iterator[Scratch]:
     with catching() as signals, tempfile.TemporaryDirectory(prefix=prefix) as path:
         yield Scratch(Path(path), signals)
     _exit_if_signalled(signals)
+
+
+def _stderr_once_ended(process: subprocess.Popen[str], timeout: float) -> str | None:
+    """Wait for a program, and for its children, which share its stderr. Returns None if any of them still runs."""
+    try:
+        return process.communicate(timeout=timeout)[1]
+    except subprocess.TimeoutExpired:
+        return None
 
 
 def _exit_if_signalled(signals: Signals) -> None:

@@ -54,3 +54,13 @@ def test_the_folder_is_removed_only_when_the_children_of_git_have_ended(lab):
     process.wait(128 + signal.SIGTERM)
     until(ended.exists)
     assert scratch_folders(lab) == []
+
+
+def test_a_stop_does_not_wait_for_a_server_that_the_script_has_started(lab):
+    script = lab.path / "serving.py"
+    script.write_text('import subprocess\nsubprocess.run(["sh", "-c", "touch serving; exec sleep 600"])\n')
+    process = start(lab, "check", f"--script={script}")
+    until((lab.path / "serving").exists, explain=lambda: process.output)
+    process.send(signal.SIGTERM)
+    process.wait(128 + signal.SIGTERM, timeout=40)
+    assert scratch_folders(lab) == []
