@@ -7,6 +7,7 @@ import pty
 import re
 import select
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -84,7 +85,9 @@ def test_a_closed_terminal_saves_and_stops_unless_under_nohup(lab, prefix, code,
     )
     ours, theirs = pty.openpty()
     command = "setsid", "--ctty", *prefix, sys.executable, TRAIN, *LAB, "name=a", "task._target_=waiting.Waiting"
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     process = subprocess.Popen(command, cwd=lab.path, stdin=theirs, stdout=theirs, stderr=theirs)
+    signal.signal(signal.SIGHUP, inherited)
     until(lambda: (select.select([ours], [], [], 0)[0] and not os.read(ours, 9999)) or (lab.path / "waiting").exists())
     os.close(theirs)
     os.close(ours)
