@@ -13,9 +13,10 @@ from torch.utils.data import IterableDataset
 from scaffold.distributed import rank, world_size
 from scaffold.distributed.collectives import all_gather_object
 from scaffold.loading.loader import DeviceMover, Loader, LoaderOptions
-from scaffold.loading.reader import Collate, MicroBatch, Reader, ReadRequest, copied
+from scaffold.loading.reader import Collate, MicroBatch, Reader, ReadRequest
 from scaffold.loading.stream_reader import Piece
 from scaffold.loading.streams import Stream, in_turn
+from scaffold.nested.convert import copied
 
 
 @dataclass

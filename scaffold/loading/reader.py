@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
 
 from scaffold.loading.generators import Generators
 from scaffold.loading.mixture import Mixture
-from scaffold.nested import map_leaves
+from scaffold.nested.convert import copied
 
 Collate = Callable[[list[Any]], Any]
 
@@ -36,20 +36,11 @@ def collated(samples: list[Any], start: int, collate_fn: Collate | None) -> Micr
     """A micro-batch of the samples that are not None."""
     kept = [sample for sample in samples if sample is not None]
     data = (collate_fn or default_collate)(kept) if kept else None
-    if collate_fn is not None and get_worker_info() is None:
-        data = copied(data)  # It may hold the dataset's own tensors, which a task may then change in place.
+    if collate_fn is not None:
+        # It may hold the dataset's own tensors, which a task may then change in place. That reaches a worker's
+        # dataset too, because torch sends a tensor by sharing its memory.
+        data = copied(data)
     return MicroBatch(start, len(kept), data, len(samples) - len(kept))
-
-
-def copied(data: Any) -> Any:
-    """The same structure, with copies of its tensors and arrays."""
-
-    def copy_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            return leaf.copy(order="K")
-        return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
-
-    return map_leaves(copy_leaf, data)
 
 
 class Reader(Dataset):

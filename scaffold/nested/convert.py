@@ -31,6 +31,14 @@ def detach(x: Any) -> Any:
 
 
 @recursive
+def copied(x: Any) -> Any:
+    """Copy tensors and arrays, so that no later change in place reaches them."""
+    if isinstance(x, np.ndarray):
+        return x.copy(order="K")
+    return x.clone() if isinstance(x, torch.Tensor) else x
+
+
+@recursive
 def to_numpy(x: Any) -> Any:
     """Copy tensors and arrays into new arrays. bfloat16, which NumPy lacks, becomes float32."""
     if isinstance(x, torch.Tensor):

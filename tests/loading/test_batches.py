@@ -1,12 +1,13 @@
 import tracemalloc
 from collections import Counter
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from scaffold.loading.order import shuffled
 from scaffold.seeding import derive
@@ -64,6 +65,23 @@ def test_getitems_and_the_users_collate_fn_are_used():
             return [len(indices)] * len(indices)
 
     assert next(TrainBatches(Bulk(range(9)), 3, 1, collate_fn=tuple).after())[1].micros[0].data == (3, 3, 3)
+
+
+class Streamed(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [list, Streamed])
+def test_a_step_that_changes_its_batch_does_not_change_the_dataset(kind, workers):
+    dataset = kind([torch.tensor(1), torch.tensor(2)])
+    with closing(TrainBatches(dataset, 2, steps=8, workers=workers, collate_fn=tuple)) as batches:
+        doubled = [sorted(row.mul_(2).item() for row in batch.micros[0].data) for _, batch in batches.after()]
+    assert doubled == [[2, 4]] * 8
 
 
 @pytest.mark.slow

@@ -1,7 +1,9 @@
 """Splits by name, outputs of any shape, and ranks that have unequal work."""
 
 import json
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import imageio.v3 as imageio
 import pytest
@@ -60,8 +62,9 @@ def test_columns_stay_columns_and_a_list_that_could_be_either_is_warned_of(kind,
     assert ("taken for a list of columns" in caplog.text) == warned
 
 
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("collate_fn", [None, lambda rows: rows[0]])
-def test_a_forward_that_changes_its_batch_changes_no_later_evaluation(collate_fn):
+def test_a_forward_that_changes_its_batch_changes_no_later_evaluation(collate_fn, workers):
     class Halving(Task):
         def forward(self, batch):
             return {"loss": batch.mul_(0.5)}
@@ -69,11 +72,33 @@ def test_a_forward_that_changes_its_batch_changes_no_later_evaluation(collate_fn
         def illustrate(self, batch):
             return {"first": batch.mul_(0.5).sum()}
 
-    task, batches = (
-        Halving(nn.Linear(1, 1), Recipe(torch.optim.SGD)),
-        EvalBatches([torch.ones(1)], 1, collate_fn=collate_fn),
-    )
-    assert evaluate(task, batches) == evaluate(task, batches) == {"loss": 0.5, "first": 0.5}
+    task = Halving(nn.Linear(1, 1), Recipe(torch.optim.SGD))
+    with closing(EvalBatches([torch.ones(1)], 1, workers=workers, collate_fn=collate_fn)) as batches:
+        assert evaluate(task, batches) == evaluate(task, batches) == {"loss": 0.5, "first": 0.5}
+
+
+def test_outputs_are_taken_as_they_are_when_forward_returns():
+    reused = torch.zeros(2)
+    assert summarized(reused.copy_, 6, 2).tolist() == [*range(6)]
+
+
+def test_outputs_from_workers_hold_no_open_files():
+    def open_files():
+        return len(list(Path("/dev/fd").iterdir()))
+
+    class Counting(Task):
+        def forward(self, batch):
+            return {"outputs": batch}
+
+        def summarize(self, outputs):
+            return {"sum": outputs.sum().item(), "open_files": open_files()}
+
+    task = Counting(nn.Linear(1, 1), Recipe(torch.optim.SGD))
+    before = open_files()
+    with closing(EvalBatches(range(200), 1, workers=1)) as batches:
+        results = evaluate(task, batches)
+    assert results["sum"] == sum(range(200))
+    assert results["open_files"] < before + 50
 
 
 def test_named_sets_are_logged_by_name_and_their_outputs_saved(lab, seen):
