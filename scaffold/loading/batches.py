@@ -126,7 +126,7 @@ class TrainBatches:
         else:
             self.order = self._make_order()
             reader = Reader(self.dataset, self.collate_fn)
-            self.loader = Loader(reader, options, self.workers, requests_ahead=2 * len(self.spans))
+            self.loader = Loader(reader, options, self.workers, requests_per_step=len(self.spans))
 
     def after(self, done: int = 0) -> Iterator[tuple[Step, Batch]]:
         """The steps that follow step `done`, each with its batch."""

@@ -1,6 +1,7 @@
 """Serving a reader's requests, in this process or in workers, and moving micro-batches to the device."""
 
 import functools
+import itertools
 import math
 import os
 import sys
@@ -17,6 +18,8 @@ from scaffold.nested import map_leaves
 from scaffold.torch_adapter import set_worker_info, stop_workers
 
 CPU = torch.device("cpu")
+STEPS_AHEAD = 2  # The workers have at least so many steps' requests between them.
+MOST_AT_ONCE = 8  # requests that a worker answers together. Each tensor that waits in a worker holds a file open.
 
 
 class LoaderOptions(NamedTuple):
@@ -40,13 +43,13 @@ class Loader:
         reader: Any,
         options: LoaderOptions,
         workers: int,
-        requests_ahead: int = 0,
+        requests_per_step: int = 1,
         poses_as: tuple[int, int] | None = None,
     ) -> None:
         self.reader = reader
         self.options = options
         self.workers = workers
-        self.requests_ahead = requests_ahead  # over all workers; each has at least two
+        self.requests_per_step = requests_per_step
         self.poses_as = poses_as
         self._sampler = _SwappableSampler()
         self._data_loader: DataLoader | None = None
@@ -58,14 +61,18 @@ class Loader:
             return map(self.reader.__getitem__, requests)
         self._sampler.requests = requests
         if self._data_loader is not None:
-            return iter(self._data_loader)
+            return itertools.chain.from_iterable(iter(self._data_loader))
+        # The loop takes a whole step's answers at once. If they came from all workers, all would begin their next
+        # request together and then idle together. So a worker gets its share of the steps ahead in one piece.
+        share = STEPS_AHEAD * self.requests_per_step / self.workers
+        at_once = min(max(int(share), 1), self.requests_per_step, MOST_AT_ONCE)
         self._data_loader = DataLoader(
             self.reader,
-            batch_size=None,
+            batch_size=at_once,
             sampler=self._sampler,
-            collate_fn=_unchanged,
+            collate_fn=list,
             num_workers=self.workers,
-            prefetch_factor=max(math.ceil(self.requests_ahead / self.workers), 2),
+            prefetch_factor=max(math.ceil(share / at_once), 2),
             persistent_workers=True,
             pin_memory=self.options.device.type == "cuda",
             worker_init_fn=functools.partial(_set_up_worker, os.getpid(), self.options.worker_init_fn, self.poses_as),
@@ -75,7 +82,7 @@ class Loader:
         with signals.blocked():  # A stop signal must not reach a worker before it has come to ignore them.
             answers = iter(self._data_loader)
         self._stop_workers = Finalize(self, stop_workers, (answers,), exitpriority=0)
-        return answers
+        return itertools.chain.from_iterable(answers)
 
     def close(self) -> None:
         """End the workers."""
@@ -134,7 +141,3 @@ def _set_up_worker(
     set_worker_info(id=number, num_workers=workers, seed=info.seed + number - worker, dataset=info.dataset.dataset)
     if worker_init_fn is not None:
         worker_init_fn(number)
-
-
-def _unchanged(answer: Any) -> Any:
-    return answer

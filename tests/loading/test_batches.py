@@ -67,6 +67,16 @@ def test_getitems_and_the_users_collate_fn_are_used():
     assert next(TrainBatches(Bulk(range(9)), 3, 1, collate_fn=tuple).after())[1].micros[0].data == (3, 3, 3)
 
 
+@pytest.mark.parametrize(("workers", "micro"), [(1, 1), (2, 3), (2, 12), (3, 2), (3, 5)])
+def test_workers_give_the_same_micro_batches_however_they_share_a_step(workers, micro):
+    def micros(workers, after):
+        with closing(TrainBatches(range(50), 12, steps=5, micro=micro, workers=workers)) as batches:
+            next(batches.after())  # What the workers have read ahead is abandoned.
+            return [[(each.start, each.data.tolist()) for each in batch.micros] for _, batch in batches.after(after)]
+
+    assert micros(workers, after=2) == micros(0, after=0)[2:]
+
+
 class Streamed(IterableDataset):
     def __init__(self, rows):
         self.rows = rows
