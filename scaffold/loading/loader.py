@@ -19,7 +19,7 @@ from scaffold.torch_adapter import set_worker_info, stop_workers
 
 CPU = torch.device("cpu")
 STEPS_AHEAD = 2  # The workers have at least so many steps' requests between them.
-MOST_AT_ONCE = 8  # requests that a worker answers together. Each tensor that waits in a worker holds a file open.
+LARGEST_GROUP = 8  # requests that a worker answers together. Each tensor that waits in a worker holds a file open.
 
 
 class LoaderOptions(NamedTuple):
@@ -60,19 +60,27 @@ class Loader:
         if not self.workers:
             return map(self.reader.__getitem__, requests)
         self._sampler.requests = requests
-        if self._data_loader is not None:
-            return itertools.chain.from_iterable(iter(self._data_loader))
+        groups = self._start_workers() if self._data_loader is None else iter(self._data_loader)
+        return itertools.chain.from_iterable(groups)
+
+    def close(self) -> None:
+        """End the workers."""
+        self._stop_workers()
+        self._data_loader = None
+
+    def _start_workers(self) -> Iterator[list[Any]]:
+        """Returns their answers to the current requests, in the groups in which a worker gives them."""
         # The loop takes a whole step's answers at once. If they came from all workers, all would begin their next
-        # request together and then idle together. So a worker gets its share of the steps ahead in one piece.
-        share = STEPS_AHEAD * self.requests_per_step / self.workers
-        at_once = min(max(int(share), 1), self.requests_per_step, MOST_AT_ONCE)
+        # request together and then idle together. So a worker gets several of a step's requests in one group.
+        ahead_per_worker = STEPS_AHEAD * self.requests_per_step / self.workers
+        group_size = min(max(int(ahead_per_worker), 1), self.requests_per_step, LARGEST_GROUP)
         self._data_loader = DataLoader(
             self.reader,
-            batch_size=at_once,
+            batch_size=group_size,
             sampler=self._sampler,
             collate_fn=list,
             num_workers=self.workers,
-            prefetch_factor=max(math.ceil(share / at_once), 2),
+            prefetch_factor=max(math.ceil(ahead_per_worker / group_size), 2),
             persistent_workers=True,
             pin_memory=self.options.device.type == "cuda",
             worker_init_fn=functools.partial(_set_up_worker, os.getpid(), self.options.worker_init_fn, self.poses_as),
@@ -80,14 +88,9 @@ class Loader:
             generator=torch.Generator().manual_seed(self.options.seed),  # or it would draw from the global one
         )
         with signals.blocked():  # A stop signal must not reach a worker before it has come to ignore them.
-            answers = iter(self._data_loader)
-        self._stop_workers = Finalize(self, stop_workers, (answers,), exitpriority=0)
-        return itertools.chain.from_iterable(answers)
-
-    def close(self) -> None:
-        """End the workers."""
-        self._stop_workers()
-        self._data_loader = None
+            groups = iter(self._data_loader)
+        self._stop_workers = Finalize(self, stop_workers, (groups,), exitpriority=0)
+        return groups
 
 
 class DeviceMover:
