@@ -1,35 +1,36 @@
 # Each target sets up .venv first, with the tested versions of constraints.txt.
 PYTHON ?= python3
-BIN = .venv/bin
+VENV = .venv
+BIN = $(VENV)/bin
 
 .PHONY: train test test-slow test-gpu lint docs bench
 
-train: .venv/.core
+train: $(VENV)/.core
 	$(BIN)/python train.py $(ARGS)
 
-test: .venv/.test
+test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
-test-slow: .venv/.dev .venv/vision/.ready
+test-slow: $(VENV)/.dev .venv/vision/.ready
 	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
-test-gpu: .venv/.test
-	$(BIN)/python -m benchmarks.gpu
+test-gpu: $(VENV)/.test
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-lint: .venv/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.docs
+docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
-bench: .venv/.bench .venv/vision/.ready
+bench: $(VENV)/.bench .venv/vision/.ready
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 # .venv/.NAME marks the extra NAME as installed; core is no extra.
-.venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".$(if $(filter core,$*),,[$*])"
 	@touch $@
 
@@ -40,4 +41,4 @@ bench: .venv/.bench .venv/vision/.ready
 	@touch $@
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)

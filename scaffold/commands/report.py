@@ -15,13 +15,13 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("-o", "--output", type=Path, help="default: FOLDER/report.html")
     args = parser.parse_args(arguments)
 
+    records = find_runs([args.folder])
+    if not records:
+        raise Mistake(f"There are no runs in {args.folder}.")
     try:
         from scaffold.reports.page import page
     except ModuleNotFoundError as error:
         raise Mistake('A report needs an extra; install it with: pip install ".[report]"') from error
-    records = find_runs([args.folder])
-    if not records:
-        raise Mistake(f"There are no runs in {args.folder}.")
     output = args.output or args.folder / "report.html"
     output.parent.mkdir(parents=True, exist_ok=True)
     write_text(output, page(args.folder, records))

@@ -64,6 +64,7 @@ def test_a_bad_file_is_named_and_a_bad_download_is_not_kept(load, tmp_path, name
     assert [path.name for path in (tmp_path / "root").iterdir()] == ([FIRST] if name.startswith("root") else [])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not DEBIAN.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_the_experiment_learns_from_the_real_files(lab):
     quick = "steps=30", "schedule.warmup=0", "diagnose.eval_batches=3", "batch.size=48"
