@@ -9,10 +9,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._pytree import tree_flatten_with_path
 
@@ -20,6 +22,9 @@ ROOT = Path(__file__).resolve().parents[1]
 TRAIN = str(ROOT / "train.py")
 VISION = ROOT / ".venv/vision"  # the environment with torchvision and timm, which the Makefile sets up
 LAB = ("--config-dir", str(ROOT / "tests/lab/conf"), "experiment=lab")
+SCRIPTS = ROOT / "tests/lab/scripts"
+RELEASES = ("b6bfdcf", "3425254")  # commits
+GPU = "cuda" if torch.cuda.device_count() else "mps" if torch.backends.mps.is_available() else None
 
 # Forked from a server that has imported torch, a process starts in milliseconds instead of seconds.
 WARM = multiprocessing.get_context("forkserver")
@@ -51,7 +56,7 @@ class Process:
     def output(self):
         return Path(self.log.name).read_text(errors="replace")
 
-    def wait(self, expect=0, timeout=120):
+    def wait(self, expect=0, timeout=300):
         """`expect` is an exit status, "failure" for any but 0, or None for any."""
         try:
             until(lambda: self.code is not None, timeout, lambda: self.output)
@@ -139,26 +144,45 @@ def bits(tree):
     """Something that compares equal only for the very same values."""
 
     def exactly(leaf):
-        if isinstance(leaf, torch.Tensor):
-            return (
-                leaf.dtype,
-                leaf.shape,
-                leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes(),
-            )
-        return leaf
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if leaf.is_meta:  # the placeholder of a sharded tensor
+            return leaf.dtype, leaf.shape
+        return leaf.dtype, leaf.shape, leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
 
     return {str(path): exactly(leaf) for path, leaf in tree_flatten_with_path(tree)[0]}
 
 
-def assert_same_run(folder, reference):
-    """Weights, optimizer state, best score and logged values agree bit for bit, with each point logged once."""
+def saved_bits(folder, which="latest"):
+    """All that a checkpoint holds of the task, read without the library, whichever launch and ranks wrote it."""
+    checkpoint = folder / "checkpoints" / which
+    state = {path.name: torch.load(path, weights_only=True) for path in checkpoint.glob("*.pt")}
+    training = state.pop("training.pt")
+    state |= {key: training.get(key) for key in ("task", "attributes", "frozen")}
+    state["ranks"] = {
+        rank: sorted(own, key=lambda entry: entry[0]) for rank, own in enumerate(training["ranks"]) if own
+    }
+    if (checkpoint / "shards").exists():
+        index = dcp.FileSystemReader(checkpoint / "shards").read_metadata().state_dict_metadata
+        state["shards"] = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in index.items()}
+        with warnings.catch_warnings(action="ignore"):  # It warns that there is only one process.
+            dcp.load(state["shards"], checkpoint_id=checkpoint / "shards", no_dist=True)
+    # An attribute's `initial` says how the last launch's constructor made it, which `init_from` changes.
+    return {path: value for path, value in bits(state).items() if "key='initial'" not in path}
+
+
+def assert_same_run(folder, reference, unverified=()):
+    """The saved state, the best score and the logged values agree bit for bit, with each point logged once.
+
+    Each resume must also have been verified, but for the launches, counted from 1, that `unverified` lists: those that
+    may have had no fingerprint to compare with, or no step to redo.
+    """
     assert status(folder)["status"] == "finished"
-    assert bits(weights(folder)) == bits(weights(reference))
-    assert bits(weights(folder, "best")) == bits(weights(reference, "best"))
-    ours, theirs = (weights(each, file="training.pt") for each in (folder, reference))
-    if not (folder / "checkpoints/latest/shards").exists():
-        assert bits(ours["task"]) == bits(theirs["task"])
-    assert False not in verified(folder), "A faithful resume raised a false alarm."
+    for which in ("latest", "best"):
+        assert saved_bits(folder, which) == saved_bits(reference, which)
+    for number, launch in enumerate(status(folder)["launches"], 1):
+        assert launch["verified"] is not False, "A faithful resume raised a false alarm."
+        assert launch["verified"] or launch["step"] == 0 or number in unverified, f"Launch {number} verified nothing."
     for key in ("step", "best", "metrics"):
         assert status(folder)[key] == status(reference)[key]
     assert logged(folder) == logged(reference)

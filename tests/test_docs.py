@@ -16,8 +16,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.harness import ROOT, Process, assert_same_run, bits, logged, processes_in, status, until, weights
-from tests.release.test_format_1 import RELEASE
+from tests.harness import RELEASES, ROOT, Process, assert_same_run, bits, logged, processes_in, status, until, weights
 
 
 def blocks(page, *languages, section=None):
@@ -153,10 +152,10 @@ def test_the_tutorial_and_then_dropping_the_examples(lab, project):
 
 @pytest.mark.slow
 def test_a_clone_of_the_first_release_takes_this_one_and_its_run_goes_on(lab):
-    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT, capture_output=True).returncode:
+    if subprocess.run(["git", "cat-file", "-e", RELEASES[0]], cwd=ROOT, capture_output=True).returncode:
         pytest.skip("needs the git history")
     project = Project(lab.path)
-    project.run(f'git clone -q --no-checkout "$TEMPLATE" . && git checkout -q {RELEASE}')
+    project.run(f'git clone -q --no-checkout "$TEMPLATE" . && git checkout -q {RELEASES[0]}')
     write_files("extending.md", lab.path)
     project.commit()
     project.run("python train.py experiment=rings epochs=3 name=whole")
@@ -226,7 +225,7 @@ def test_a_lora_run_has_small_checkpoints_and_resumes_to_the_same_bits(lab, proj
     pytest.importorskip("datasets")
     project.follow("recipes.md", "A LoRA fine-tune")
     project.kill_and_repeat(*commands("recipes.md", "A LoRA fine-tune"), "killed")
-    assert_same_run(lab["killed"], lab["lora"])
+    assert_same_run(lab["killed"], lab["lora"], unverified=[2])
     sizes = {path.stat().st_ino: path.stat().st_size for path in lab["killed"].glob("checkpoints/step_*/*")}
     assert sum(sorted(sizes.values())[:-1]) < 10e6 and max(sizes.values()) > 300e6
     export = "import scaffold; scaffold.load_model('outputs/lora').save_pretrained('adapter')"
@@ -249,7 +248,7 @@ def test_an_image_folder_with_a_weighted_sampler_and_timm_resumes_to_the_same_bi
     project.python = vision_python
     project.follow("recipes.md", "An image folder and a timm model")
     project.kill_and_repeat(*commands("recipes.md", "An image folder and a timm model"), "killed")
-    assert_same_run(lab["killed"], lab["photos"])
+    assert_same_run(lab["killed"], lab["photos"], unverified=[2])
     assert status(lab["photos"])["metrics"]["val/accuracy"] > 0.9
 
 

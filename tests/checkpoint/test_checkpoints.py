@@ -15,7 +15,7 @@ from scaffold.checkpoint.async_writer import AsyncWriter
 from scaffold.checkpoint.directory import CheckpointDirectory
 from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
 from scaffold.training import Recipe, Task
-from tests.harness import ROOT, Process, assert_same_run, contents, on_ranks, status, weights
+from tests.harness import LAB, ROOT, SCRIPTS, Process, assert_same_run, contents, on_ranks, status, weights
 
 
 def steps(run):
@@ -100,7 +100,7 @@ def test_a_full_disk_ends_the_run_with_the_cause_and_keeps_earlier_checkpoints(l
         assert (steps(lab["a"]), status(lab["a"])["status"]) == ([4, 5, 6], "failed")
         (lab.outputs / "filler").unlink()
         lab.resume("a")
-        assert_same_run(lab["a"], reference("model.width=128"))
+        assert_same_run(lab["a"], reference("model.width=128"), unverified=[2])
     finally:
         subprocess.run(["umount", "--lazy", lab.outputs], check=True)
 
@@ -177,3 +177,19 @@ def threads_around_a_save():
 
 def test_saving_starts_no_openmp_threads_and_leaves_the_count_of_other_threads_alone():
     assert on_ranks(1, threads_around_a_save) == [(0, 2, 2)]
+
+
+def test_a_checkpoint_and_its_curves_are_on_the_disk_before_it_counts(lab):
+    Process(SCRIPTS / "noting_syncs.py", *LAB, "name=a", "steps=2", "ema=0.9", cwd=lab.path).wait()
+    events = (lab.path / "syncs").read_text().splitlines()
+    checkpoint = lab["a"] / "checkpoints/step_00000002"
+    commit = events.index(f"rename {checkpoint.name}")
+
+    def synced(*paths):
+        return {f"sync {path.stat().st_ino}" for path in paths}
+
+    curves = lab["a"] / "metrics.jsonl", *lab["a"].glob("tensorboard/*")
+    assert len(list(checkpoint.iterdir())) == 4
+    assert synced(checkpoint, *checkpoint.iterdir(), *curves) <= set(events[:commit])
+    assert synced(checkpoint.parent) <= set(events[commit : events.index("rename latest")])
+    assert synced(lab["a"] / "status.json") <= set(events[commit:])

@@ -78,13 +78,8 @@ def test_an_attribute_returns_to_its_saved_value_whatever_it_was_before_and_afte
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", ["threads=1", "distributed.nproc=2", "distributed.nproc=2 distributed=fsdp"])
-def test_plain_attributes_of_each_kind_resume_exactly(lab, reference, setting):
-    args = HOARDER, *setting.split()
-    lab.train("name=a", *args, "stop_at=7", expect=75)
-    output = lab.resume("a").output
-    assert_same_run(lab["a"], reference(*args))
-    assert verified(lab["a"]) == [None, True]
-    assert "cannot hold" not in output
+def test_plain_attributes_of_each_kind_resume_exactly(resumes, setting):
+    assert "cannot hold" not in resumes(HOARDER, *setting.split())
 
 
 def test_the_best_step_is_scored_with_its_own_attributes(lab, reference):

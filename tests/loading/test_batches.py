@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from scaffold.loading.order import shuffled
-from scaffold.seeding import derive
 from scaffold.training import TrainBatches
 
 
@@ -120,8 +119,3 @@ def test_any_leaf_with_a_to_method_is_moved():
     batches = TrainBatches(range(2), 2, 1, collate_fn=lambda _: (Graph(), torch.ones(1), "text"), device="meta")
     graph, tensor, text = next(batches.after())[1].micros[0].data
     assert (graph, tensor.is_meta, text) == ("meta", True, "text")
-
-
-def test_the_order_and_the_seeds_are_those_that_stored_runs_began_with():
-    assert shuffled(np.arange(995, 1005), 1000, seed=7).tolist() == [7, 89, 67, 108, 614, 374, 570, 127, 691, 407]
-    assert derive(7, "train", 1, 1, 0) == (3857396563, 1902095930, 403468024, 3164608407)

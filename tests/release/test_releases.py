@@ -1,16 +1,14 @@
-"""The two promises, against the first release: its programs keep working, and what it stored opens."""
+"""The two promises, against each release: its programs keep working, and what it stored opens."""
 
 import json
 import shutil
-import subprocess
 
 import pytest
 import torch
 
 import scaffold
-from tests.harness import LAB, ROOT, Process, bits, logged, status, weights
+from tests.harness import LAB, RELEASES, ROOT, Process, assert_same_run, bits, logged, status, verified, weights
 
-RELEASE = "b6bfdcf"
 TEXT = "data.path=text.txt"
 EXPERIMENTS = {
     "default": "steps=12",
@@ -37,23 +35,9 @@ def test_a_run_stored_in_format_1_gives_its_weights_and_resumes_with_its_optimiz
         torch.testing.assert_close(weights(lab["a"], file=file), expected, atol=1e-4, rtol=0)
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    """The release's whole tree in `whole`, and its train.py and conf/ beside today's package in `mixed`."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs a git clone that has commit {RELEASE}")
-    folder = tmp_path_factory.mktemp("release")
-    for name in ("whole", "mixed"):
-        (folder / name).mkdir()
-        subprocess.run(["tar", "-x", "-C", folder / name], input=archive.stdout, check=True)
-    shutil.rmtree(folder / "mixed/scaffold")
-    shutil.copytree(ROOT / "scaffold", folder / "mixed/scaffold")
-    return folder
-
-
-def train(tree, lab, *args, expect=0):
-    return Process(tree / "train.py", *args, cwd=lab.path, env={"PYTHONPATH": tree}, cold=True).wait(expect)
+@pytest.fixture(params=RELEASES)
+def release(request, release_at):
+    return release_at(request.param)
 
 
 @pytest.mark.slow
@@ -61,10 +45,11 @@ def train(tree, lab, *args, expect=0):
 def test_the_releases_program_gives_its_bits_and_its_runs_resume_score_and_load(release, lab, monkeypatch, experiment):
     (lab.path / "text.txt").write_text((ROOT / "LICENSE").read_text() * 4)
     args = *EXPERIMENTS[experiment].split(), *SHORT
-    train(release / "whole", lab, "name=then", *args)
-    train(release / "whole", lab, "name=stopped", *args, "stop_at=7", expect=75)
-    train(release / "mixed", lab, "name=mixed", *args)
+    release.train(lab, "name=then", *args)
+    release.train(lab, "name=stopped", *args, "stop_at=7", expect=75)
+    release.train(lab, "name=mixed", *args, mixed=True)
     lab.train("name=now", *args, preset=())
+    has_fingerprint = (lab["stopped"] / "checkpoints/latest/next_step.json").exists()  # The first release wrote none.
     shutil.copytree(lab["stopped"], lab["repeated"], symlinks=True)
     lab.resume("stopped")
     lab.train("name=repeated", *args, preset=())
@@ -72,6 +57,7 @@ def test_the_releases_program_gives_its_bits_and_its_runs_resume_score_and_load(
         assert bits(weights(lab[name])) == bits(weights(lab["then"])), name
         assert set(logged(lab["then"])) <= set(logged(lab[name])), name
         assert status(lab[name])["best"] == status(lab["then"])["best"], name
+    assert verified(lab["stopped"]) == verified(lab["repeated"]) == [None, True if has_fingerprint else None]
 
     scores = json.loads(lab.scaffold("eval", lab["then"], "--json").output)
     assert scores["val/loss"] == pytest.approx(status(lab["then"])["best"]["val/loss"], rel=1e-5)
@@ -80,11 +66,58 @@ def test_the_releases_program_gives_its_bits_and_its_runs_resume_score_and_load(
     assert bits(scaffold.load_model(lab["then"]).state_dict()) == bits(weights(lab["then"], "best", scored_file))
 
 
+# What the second release added, on the parts of that release's own tests/lab.
+IN_USE = "task._target_=datasets_in_use.Listing data._target_=datasets_in_use.make +data.note="
+ONE_CYCLE = "~schedule.warmup ~schedule.floor schedule._target_=torch.optim.lr_scheduler.OneCycleLR"
+ONE_CYCLE += " +schedule.max_lr=0.05 +schedule.total_steps=${steps}"
+SETTINGS = {
+    "a sampler and a scheduler": f"{IN_USE}weighted {ONE_CYCLE} +lr_factors={{head:2}}",
+    "a mixture and frozen=once": f"{IN_USE}mixture freeze=[blocks] checkpoint.frozen=once ema=0.9",
+    "a stream with workers": f"{IN_USE}files_by_worker batch.workers=2",
+    "own generators": "data._target_=research.shaken_data model._target_=research.NoisyNet "
+    "task._target_=research.Gambler",
+    "plain attributes and freeze_until": "task._target_=research.Hoarder freeze=[stem] freeze_until=5 clip_norm=1",
+    "state by rank": "task._target_=research.Teacher distributed.nproc=2",
+    "exact on 3 ranks": "determinism=exact batch.micro=5 distributed.nproc=3 model.width=600",
+}
+
+
+def lab_of(release):
+    return "--config-dir", release.whole / "tests/lab/conf", "experiment=lab"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_run_of_the_second_release_resumes_as_verified_to_that_releases_bits(release_at, lab, setting):
+    release = release_at(RELEASES[1])
+    args = *lab_of(release), *SETTINGS[setting].split()
+    release.train(lab, *args, "name=then")
+    release.train(lab, *args, "name=stopped", "stop_at=7", expect=75)
+    lab.resume("stopped")
+    lab.train(*args, "name=now", preset=())
+    assert verified(lab["stopped"]) == [None, True]
+    for name in ("stopped", "now"):
+        assert_same_run(lab[name], lab["then"])
+
+
+@pytest.mark.slow
+def test_a_branch_of_the_second_release_resumes_and_its_runs_can_be_branched_from(release_at, lab):
+    release = release_at(RELEASES[1])
+    release.train(lab, *lab_of(release), "name=parent", "stop_at=7", expect=75)
+    args = "branch_from=outputs/parent", "schedule=wsd", "schedule.warmup=0", "schedule.decay=8", "data.train=100"
+    release.train(lab, *args, "name=then")
+    release.train(lab, *args, "name=stopped", "stop_at=11", expect=75)
+    for name in ("stopped", "now"):
+        lab.train(*args, f"name={name}", preset=())
+        assert_same_run(lab[name], lab["then"], unverified=[2])  # The branch's first step was meant to differ.
+    assert verified(lab["stopped"]) == [None, None, True]
+
+
 @pytest.mark.slow
 def test_a_sweep_that_the_release_stored_continues_and_widens(release, lab):
     args = "-m", "steps=12", *SHORT
-    train(release / "whole", lab, *args, "name=then", "seed=0,1")
-    train(release / "whole", lab, *args, "name=s", "seed=0,1", "stop_at=7", expect=1)
+    release.train(lab, *args, "name=then", "seed=0,1")
+    release.train(lab, *args, "name=s", "seed=0,1", "stop_at=7", expect="failure")
     lab.train(*args, "name=s", "seed=0,1", "optimizer.lr=2e-3,1e-3", preset=())
     assert len(list(lab["s"].glob("*/status.json"))) == 4
     for job in lab["then"].glob("seed-*"):
@@ -120,7 +153,7 @@ print(json.dumps(found))
     )
     then, now = (
         json.loads(Process("names.py", cwd=tmp_path, env={"PYTHONPATH": tree}, cold=True).wait().output)
-        for tree in (release / "whole", ROOT)
+        for tree in (release.whole, ROOT)
     )
     assert len(then) > 150
     assert {name: now[name][: len(arguments)] if name in now else None for name, arguments in then.items()} == then
