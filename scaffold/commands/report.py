@@ -1,6 +1,7 @@
 """`scaffold report`: an HTML page on a sweep or a run."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from scaffold.errors import Mistake
@@ -22,6 +23,11 @@ def main(arguments: list[str]) -> int:
         from scaffold.reports.page import page
     except ModuleNotFoundError as error:
         raise Mistake('A report needs an extra; install it with: pip install ".[report]"') from error
+    for record in records:
+        if record.status == "damaged":
+            print(f"{record.folder.path} is damaged: {record.error}", file=sys.stderr)
+        elif record.metrics and not (record.folder.path / "metrics.jsonl").exists():
+            print(f"{record.folder.path} has no metrics.jsonl, so it has no curves.", file=sys.stderr)
     output = args.output or args.folder / "report.html"
     output.parent.mkdir(parents=True, exist_ok=True)
     write_text(output, page(args.folder, records))

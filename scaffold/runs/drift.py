@@ -17,6 +17,8 @@ def load_code(folder: Path) -> Code:
 
 def package_changes(old: Code, new: Code) -> list[str]:
     """Such as ["numpy 2.1.0 -> 2.2.0"]."""
+    if ("packages.txt" in old) != ("packages.txt" in new):
+        return ["unknown, since packages.txt is missing"]
     old_versions = _versions(old)
     new_versions = _versions(new)
     return [

@@ -1,17 +1,22 @@
-"""Each file of a run folder is deleted, cut short or garbled. Every command must then work, or name the file."""
+"""Each file of a run folder is deleted, cut short or garbled. Every command must then be right, or name the file."""
 
+import json
 import os
 import random
+import re
 import shutil
 import sys
+from contextlib import redirect_stdout
+from pathlib import Path
 
 import pytest
+import yaml
 
 from scaffold import cli, load_model
 from scaffold.errors import Mistake
 from scaffold.launch import launch
 from scaffold.runs.devices import torch_settings_kept
-from tests.harness import ROOT, contents
+from tests.harness import ROOT, bits, contents, weights
 from train import train
 
 SEED = int(os.environ.get("DAMAGE_SEED", 0))
@@ -33,30 +38,45 @@ def delete(path, _):
 
 
 def tool(*arguments):
-    def run():
-        sys.argv = ["scaffold", *map(str, arguments)]
-        with pytest.raises(SystemExit) as exit, torch_settings_kept():
-            cli.main()
-        return exit.value.code
+    sys.argv = ["scaffold", *map(str, arguments)]
+    with (
+        Path("printed").open("w") as file,
+        redirect_stdout(file),
+        pytest.raises(SystemExit) as exit,
+        torch_settings_kept(),
+    ):
+        cli.main()
+    print(printed := Path("printed").read_text())
+    return exit.value.code, printed
 
-    return run
+
+def report(run):
+    """The page's text, and what its pictures show."""
+    code, _ = tool("report", run, "-o", "page.html")
+    return code or re.sub(r'src="[^"]*"', "", Path("page.html").read_text())
 
 
-def call(function, *arguments):
-    def run():
-        try:
-            function(*arguments)
-        except Mistake as error:
-            print(error)
-            return 2
-        return 0
+def trained_on(*overrides):
+    return bits(weights(launch(train, overrides).folder))
 
-    return run
+
+def has_become_another(path, original):
+    """Whether the damage has left a well-formed record with other values, which nothing can tell from an edit."""
+    read = {  # A reader takes a torn last line of a .jsonl file for one that is still being written.
+        ".json": json.loads,
+        ".txt": str,
+        ".yaml": yaml.safe_load,
+        ".jsonl": lambda text: list(map(json.loads, text.split("\n")[:-1])),
+    }
+    try:
+        return read[path.suffix](path.read_text(errors="replace")) != read[path.suffix](original.read_text())
+    except (KeyError, OSError, ValueError, yaml.YAMLError):
+        return False
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("damage", [delete, truncate, garble])
-def test_every_command_works_or_names_the_damaged_file(lab, damage, capsys, monkeypatch):
+def test_every_command_gives_its_usual_result_or_names_the_damaged_file(lab, damage, capsys, monkeypatch):
     pytest.importorskip("matplotlib")
     args = "name=whole", "steps=6", "every.eval=null", "checkpoint.keep=1", "monitor.metric=null"
     lab.train(*args, "stop_at=3", expect=75)
@@ -65,30 +85,44 @@ def test_every_command_works_or_names_the_damaged_file(lab, damage, capsys, monk
     monkeypatch.setattr(sys, "argv", [])
     whole, run = lab["whole"], lab["a"]
     commands = {
-        "runs": tool("runs", run),
-        "diff": tool("diff", whole, run),
-        "report": tool("report", run, "-o", "page.html"),
-        "eval": tool("eval", run),
-        "load_model": call(load_model, run),
-        "branch": call(launch, train, [f"branch_from={run}", "writers=[]"]),
-        "resume": call(launch, train, [f"resume={run}"]),
+        "runs": lambda: tool("runs", run),
+        "diff": lambda: tool("diff", whole, run),
+        "report": lambda: report(run),
+        "eval": lambda: tool("eval", run),
+        "load_model": lambda: bits(load_model(run).state_dict()),
+        "branch": lambda: trained_on(f"branch_from={run}", "writers=[]"),
+        "resume": lambda: trained_on(f"resume={run}"),
     }
+
+    def outcomes():
+        """What each command gives, and what it says."""
+        for name, command in commands.items():
+            try:
+                result = command()
+            except Mistake as error:
+                result = None
+                print(error)
+            yield name, result, "".join(capsys.readouterr())
+
+    shutil.copytree(whole, run, symlinks=True)
+    usual = {name: result for name, result, _ in outcomes()}
+    assert None not in usual.values()
     rng = random.Random(SEED)
     unnamed = []
     for name in sorted(path.relative_to(whole) for path in contents(whole) if "untracked" not in path.parts):
-        shutil.rmtree(run, ignore_errors=True)
+        shutil.rmtree(run)
         shutil.copytree(whole, run, symlinks=True)
         damage(run / name, rng)
-        for command, function in commands.items():
-            code = function()
-            said = "".join(capsys.readouterr())
-            if code != 0 and name.name not in said:
+        is_edit = has_become_another(run / name, whole / name)
+        for command, result, said in outcomes():
+            is_refused = result in (None, 2) or (isinstance(result, tuple) and result[0] != 0)
+            if result != usual[command] and name.name not in said and (is_refused or not is_edit):
                 unnamed.append((str(name), command, said[-300:]))
-    assert unnamed == []
+    assert not unnamed, "\n".join(map(str, unnamed))
 
 
 @pytest.mark.slow
-def test_reproduce_gives_its_verdict_or_names_the_damaged_file(lab):
+def test_reproduce_finds_the_same_bits_or_names_the_damaged_file(lab):
     """Each rerun takes seconds, so each file gets only one kind of damage."""
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git clone")
@@ -102,10 +136,13 @@ def test_reproduce_gives_its_verdict_or_names_the_damaged_file(lab):
         shutil.copytree(lab["whole"], lab["a"], symlinks=True)
         damage = rng.choice([delete, truncate, garble])
         damage(lab["a"] / name, rng)
-        said = lab.scaffold("reproduce", "outputs/a", expect=None).output
-        if "Traceback" in said or not any(word in said for word in ("bit-identical", "Differs", name.name)):
-            unnamed.append((str(name), damage.__name__, said[-300:]))
-    assert unnamed == []
+        done = lab.scaffold("reproduce", "outputs/a", expect=None)
+        allowed = {0: "bit-identical", 2: name.name}  # by exit status
+        if has_become_another(lab["a"] / name, lab["whole"] / name):
+            allowed[1] = "Differs"
+        if "Traceback" in done.output or done.code not in allowed or allowed[done.code] not in done.output:
+            unnamed.append((str(name), damage.__name__, done.output[-300:]))
+    assert not unnamed, "\n".join(map(str, unnamed))
 
 
 @pytest.mark.parametrize("command", ["eval", "reproduce", "report"])
