@@ -18,6 +18,7 @@ nav:
       - Stopping and resuming: resuming.md
       - Utilities: utilities.md
       - API: api.md
+      - Upgrading: upgrading.md
       - Speed: speed.md
       - Internals: internals.md
 

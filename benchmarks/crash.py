@@ -98,7 +98,8 @@ def main():
             span = (time.monotonic() - began) / 8
             while phase := kill_once(victim, setting, span, rng, resumes):
                 kills[phase] += 1
-            assert_same_run(victim / "outputs/run", reference / "outputs/run")
+            checked_by_kill_once = range(1 + launches(victim / "outputs/run"))
+            assert_same_run(victim / "outputs/run", reference / "outputs/run", unverified=checked_by_kill_once)
             runs += 1
             counts = [launch["processes"] for launch in status(victim / "outputs/run")["launches"]]
             moves += sum(before != after for before, after in itertools.pairwise(counts))

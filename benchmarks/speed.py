@@ -1,6 +1,6 @@
 """Run the contenders in turn, several times, and print medians and ratios.
 
-python -m benchmarks.speed [--rounds N] [SECTION…]
+python -m benchmarks.speed [--rounds N] [SECTION…]      # by default, all but gpu_tiny
 """
 
 import argparse
@@ -191,28 +191,35 @@ def memory(_, scratch):
     print(tabulate(rows, ["a 100M-parameter GPT", "ranks", "peak MB of rank 0"], "github", floatfmt=".0f"), "\n")
 
 
-def gpu(rounds, scratch):
+def gpu(rounds, scratch, shape=(12, 12, 768), context=1024, size=16, vocabulary=50304):
     if not torch.cuda.is_available():
         print("The GPU benchmark was not run: there is no CUDA device.")
         return
-    gpt2 = "model={layers:12,heads:12,width:768,vocabulary:50304}", "data.context=1024", "batch.size=16"
-    launch = partial(ours.step_time, *language(scratch, 60), *gpt2, "device=cuda", "precision=bf16", "compile=true")
+    layers, heads, width = shape
+    model = f"model={{layers:{layers},heads:{heads},width:{width},vocabulary:{vocabulary}}}"
+    sizes = model, f"data.context={context}", f"batch.size={size}"
+    launch = partial(ours.step_time, *language(scratch, 60), *sizes, "device=cuda", "precision=bf16", "compile=true")
     contenders = {mode: partial(launch, f"determinism={mode}") for mode in ("fast", "repeatable", "exact")}
     contenders["tuned"] = elsewhere(
-        loops.tuned_lm, text_file(scratch), 60, 1, 16, 10, "cuda", 1024, (12, 12, 768), 50304
+        loops.tuned_lm, text_file(scratch), 60, 1, size, 10, "cuda", context, shape, vocabulary
     )
-    show("step of 16,384 tokens, GPT-2 size", medians(rounds, contenders), "tuned")
+    show(f"step of {size * context:,} tokens, {layers} layers of width {width}", medians(rounds, contenders), "tuned")
+
+
+def gpu_tiny(rounds, scratch):
+    """Its figures mean nothing. It shows that the section runs."""
+    gpu(rounds, scratch, shape=(1, 2, 16), context=8, size=2, vocabulary=128)
 
 
 def main():
     in_order = tiny, peers, char_lm, jpeg, lora, ranks, save, start, sweep, scaling, listing, memory, gpu
-    sections = {section.__name__: section for section in in_order}
+    sections = {section.__name__: section for section in (*in_order, gpu_tiny)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(sections)}; default: all")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(sections)}")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     compileall.compile_dir(ROOT / "scaffold", quiet=1)  # as any launch but the first finds it
-    for name in args.sections or sections:
+    for name in args.sections or [section.__name__ for section in in_order]:
         with tempfile.TemporaryDirectory() as scratch:
             sections[name](args.rounds, Path(scratch))
 

@@ -7,6 +7,7 @@ import os
 import secrets
 import struct
 import sys
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,13 +23,13 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         yield temporary
-        temporary.replace(path)
+        _rename(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
 def symlink(src: StrPath, dst: StrPath, overwrite: bool = True) -> None:
-    """Make `dst` a link to `src` atomically. With `overwrite=False`, anything at `dst` is an error."""
+    """Make `dst` a link to `src`, atomically but on Windows. With `overwrite=False`, anything at `dst` is an error."""
     link = Path(dst)
     if not overwrite:
         link.symlink_to(src)
@@ -95,6 +96,19 @@ def is_locked(path: Path) -> bool:
         except (BlockingIOError, PermissionError):
             return True
     return False
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Rename over what is there. Windows refuses that for a link to a folder, and while a reader has a file open."""
+    for pause in (0, 0.01, 0.1, 1, 3):
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            if target.is_symlink():
+                target.unlink()
+            time.sleep(pause)
+    source.replace(target)
 
 
 def _lock(descriptor: int, wait: bool) -> None:

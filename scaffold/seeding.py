@@ -52,24 +52,39 @@ def derive(*key: int | str) -> tuple[int, ...]:
 
 
 def reseed(*key: int | str, device: torch.device | None = None) -> None:
-    """Seed the CPU's generators, and `device`'s, from a key. Cheap enough for every micro-batch."""
+    """Seed the CPU's generators from a key, and `device`'s: by default, that of the GPU which this process uses.
+
+    It is cheap enough for every micro-batch.
+    """
     # All three CPU generators are Mersenne Twisters: one seed for all would correlate their draws.
     for_torch, for_numpy, for_python, for_device = derive(*key)
     torch.default_generator.manual_seed(for_torch)  # torch.manual_seed takes 100 times as long
     np.random.seed(for_numpy)
     random.seed(for_python)
-    if device is not None and device.type != "cpu":
-        torch.get_device_module(device).manual_seed(for_device)
+    kind = _gpu_in_use() if device is None else device.type
+    if kind not in (None, "cpu"):
+        torch.get_device_module(kind).manual_seed(for_device)
 
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Put the CPU's generators back afterwards, so that a caller's own draws are not disturbed."""
+    """Put the generators back afterwards, so that a caller's own draws are not disturbed."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
+    kind = _gpu_in_use()
+    gpu_state = torch.get_device_module(kind).get_rng_state() if kind else None
     with torch.random.fork_rng(devices=[]):
         try:
             yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+            if kind:
+                torch.get_device_module(kind).set_rng_state(gpu_state)
+
+
+def _gpu_in_use() -> str | None:
+    """The type of this process's GPU. A forked loader worker has no CUDA, and must not be made to start it."""
+    if torch.cuda.is_initialized():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else None

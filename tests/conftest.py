@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.harness import LAB, ROOT, TRAIN, VISION, Process, processes_in
+from tests.harness import GPU, LAB, ROOT, TRAIN, VISION, Process, assert_same_run, processes_in, status
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -18,8 +18,10 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
+    for mark in item.iter_markers("gpu"):
+        kinds, count = mark.args or ("cuda", "mps"), mark.kwargs.get("count", 1)
+        if GPU not in kinds or torch.get_device_module(GPU).device_count() < count:
+            pytest.skip(f"needs {count} GPU(s) of kind {' or '.join(kinds)}")
 
 
 class Lab:
@@ -72,14 +74,48 @@ def reference(tmp_path_factory):
     """The folder of an uninterrupted run with these overrides. Tests only read it."""
     done = {}
 
-    def run(*args):
-        if args not in done:
+    def run(*args, preset=LAB):
+        if (args, preset) not in done:
             lab = Lab(tmp_path_factory.mktemp("reference"))
-            lab.train("name=reference", *args)
-            done[args] = lab["reference"]
-        return done[args]
+            lab.train("name=reference", *args, preset=preset)
+            done[args, preset] = lab["reference"]
+        return done[args, preset]
 
     return run
+
+
+@pytest.fixture
+def resumes(lab, reference):
+    """Stops the run "a" after each of `stops`, continues it, and asserts that it ends as if it had never stopped.
+
+    A stop is a step, or a TRIP that kills. `then` has overrides for the later launches. Returns the last one's output.
+    """
+
+    def check(*args, stops=(7,), then=(), preset=LAB):
+        def launch(*more, **options):
+            if not lab["a"].exists():
+                return lab.train("name=a", *args, *more, preset=preset, **options)
+            if is_killed:  # After a kill people repeat the command, and after a stop they paste the one that it prints.
+                return lab.train("name=a", *args, *then, *more, preset=preset, **options)
+            return lab.resume("a", *then, *more, **options)
+
+        unverified = []
+        for next_launch, stop in enumerate(stops, 2):
+            if isinstance(stop, str):
+                launch(TRIP=stop, expect=-9)
+            else:
+                launch(f"stop_at={stop}", expect=75)
+                assert status(lab["a"])["step"] == stop
+            is_killed = isinstance(stop, str)
+            newest = sorted(lab["a"].glob("checkpoints/step_*"))[-1:]
+            if is_killed and not any((checkpoint / "next_step.json").exists() for checkpoint in newest):
+                unverified.append(next_launch)
+        output = launch().output
+        assert_same_run(lab["a"], reference(*args, preset=preset), unverified)
+        assert len(status(lab["a"])["launches"]) == len(stops) + 1
+        return output
+
+    return check
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scaffold import env
-from scaffold.files import symlink
+from scaffold.files import symlink, write_text
 from scaffold.images import denorm, grid, to_uint8
 from scaffold.seeding import reseed, set_random_seed
 from scaffold.sharding import chunk, interleave, shard
@@ -116,3 +116,21 @@ def test_gpus_are_grouped_by_model(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", "ABA".__getitem__)
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 9)
     assert {"GPU 0,2 A", "GPU 1 B"} <= {" ".join(row.split()) for row in env.collect_env().splitlines()}
+
+
+def test_links_and_files_are_replaced_as_windows_allows(tmp_path, monkeypatch):
+    """It refuses to overwrite a link to a folder, and a file for as long as a reader has it open."""
+    reads_left = [2]
+
+    def replace(source, target, original=os.replace):
+        reads_left[0] -= 1
+        if os.path.isdir(target) or reads_left[0] >= 0:  # noqa: PTH112
+            raise PermissionError(13, "Access is denied")
+        original(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    write_text(tmp_path / "status.json", "{}")
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        symlink(name, tmp_path / "latest")
+    assert ((tmp_path / "status.json").read_text(), str((tmp_path / "latest").readlink())) == ("{}", "b")

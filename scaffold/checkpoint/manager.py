@@ -18,9 +18,10 @@ from scaffold.checkpoint.directory import KEEP, CheckpointDirectory
 from scaffold.checkpoint.frozen import FrozenWeights
 from scaffold.checkpoint.soundness import damage_of
 from scaffold.distributed import is_main
-from scaffold.distributed.collectives import broadcast_state
+from scaffold.distributed.collectives import broadcast_object, broadcast_state
 from scaffold.distributed.parallel import local_part
 from scaffold.errors import Failure
+from scaffold.nested.tree import Path, leaves, spell
 from scaffold.training import Step, Task
 
 log = logging.getLogger(__name__)
@@ -82,14 +83,25 @@ class CheckpointManager:
             self.writer.submit(functools.partial(self._write, request, self._weight_names()), state)
         self.saved_step = request.step
 
-    def read(self, step: int) -> dict[str, Any]:
-        """A checkpoint's state, on every rank. Sharded weights are read straight into the task's modules."""
+    def read(self, step: int, weights: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint's state, on every rank. To spare memory, it may be read straight into these `weights`."""
+        device = self.task.recipe.device
         if self._shard_group is not None:
-            mesh = self.task.recipe.parallel.mesh(self.task.recipe.device)
-            weights = {name: module.state_dict() for name, module in self.task.parts(nn.Module).items()}
+            mesh = self.task.recipe.parallel.mesh(device)
             return storage.read(self.directory.path(step), mesh, into={"task": weights})
-        # Only rank 0 reads, so that the ranks need no shared disk.
-        return broadcast_state(storage.read(self.directory.path(step)) if is_main() else None)
+        # Only rank 0 reads, so that the ranks need no shared disk. The others hold one tensor at a time on the CPU.
+        state = storage.read(self.directory.path(step)) if is_main() else {}
+        on_device = broadcast_object(state.get("on_device", {}))
+        targets = leaves({"task": weights})
+
+        def place(path: Path, tensor: Tensor) -> Tensor:
+            target = targets.get(path)
+            if type(target) is Tensor and (target.shape, target.dtype) == (tensor.shape, tensor.dtype):
+                return target.copy_(tensor)
+            is_on_device = path[0] == "task" and spell("", path[2:]) in on_device.get(path[1], ())
+            return tensor.to(device) if is_on_device else tensor
+
+        return broadcast_state(state, place)
 
     def continue_from(self, step: int, state: dict[str, Any]) -> None:
         """Note that this checkpoint has been restored, so the next save follows it."""

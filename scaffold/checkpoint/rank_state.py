@@ -27,8 +27,11 @@ def gather_differences(state: dict[str, Any], kept_alike: set[str]) -> list[Diff
     """
     if world_size() == 1:
         return [[]]
-    entries: dict[Path, Any] = {("attributes", name): value for name, value in state["attributes"].items()}
-    entries |= {("task", name): value for name, value in state["task"].items()}
+    entries: dict[Path, Any] = {
+        (section, name): value
+        for section in ("attributes", "task", "on_device")
+        for name, value in state[section].items()
+    }
     digests = {}
     for path, value in entries.items():
         left_out = Tensor if path[0] == "task" and path[1] in kept_alike else DTensor

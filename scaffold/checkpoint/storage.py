@@ -1,5 +1,6 @@
 """The files of one checkpoint. docs/resuming.md describes the format."""
 
+import mmap
 import shutil
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,7 @@ def add_plain_weights(folder: Path, in_pieces: bool) -> None:
     parts = _load(folder / TRAINING)["task"]
     for name in parts.keys() & OWN_FILE:
         with replacing(folder / f"{name}.pt") as temporary:
-            if in_pieces:
+            if in_pieces and hasattr(mmap, "MAP_SHARED"):  # Windows lacks it.
                 write_in_pieces(name, parts[name], folder, temporary)
             else:
                 _save(read_shards({"task": {name: parts[name]}}, folder, None)["task"][name], temporary)

@@ -50,6 +50,11 @@ class Trial:
     folder: RunFolder
     steps: dict[int, dict[str, Any]]  # the lines of its trace
 
+    @property
+    def gpu(self) -> str | None:
+        """The GPU that it ran on."""
+        return self.folder.status()["launches"][-1]["gpu"]
+
 
 @dataclass
 class Verdict:
@@ -117,6 +122,8 @@ def _verdicts(experiment: Experiment) -> Iterator[tuple[str, Verdict]]:
     twice = _try(experiment, straight, "twice")
     if twice.word == "FAIL" and config["determinism"] == "fast":
         twice.detail += " determinism=fast also allows kernels that do not repeat."
+    if twice.word == "FAIL" and straight.gpu == "mps":
+        twice.detail += " On MPS some kernels do not repeat, such as an embedding's backward; try device=cpu."
     yield "the same bits when run twice", twice
     if twice.word == "FAIL":
         yield "the other promises", Verdict("skip", "they rest on that one")
@@ -140,6 +147,8 @@ def _try(experiment: Experiment, expected: Trial, kind: str, *overrides: str, **
 def _try_two_processes(experiment: Experiment, alone: Trial, stops: tuple[int, ...]) -> Verdict:
     try:
         straight = experiment.trial("distributed.nproc=2")
+        if straight.gpu is None and alone.gpu is not None:  # On a Mac, only a single process takes the GPU.
+            alone = experiment.trial("device=cpu")
     except LaunchFailed as error:  # It is refused on a machine with one GPU, for example.
         return Verdict("skip", str(error).splitlines()[-1]) if error.was_refused else _failed_launch(error)
     if alone.folder.config()["determinism"] == "exact":

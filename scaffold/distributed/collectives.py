@@ -1,7 +1,7 @@
 """Values in from every rank, one answer out on every rank. Every rank must make the same calls."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from scaffold.distributed.world import is_main, rank, world_size
 from scaffold.nested import detach, gather, map_leaves, to_device
-from scaffold.nested.tree import leaves, map_with_path
+from scaffold.nested.tree import Path, leaves, map_with_path
 
 T = TypeVar("T")
 LARGEST_PICKLED = 2**14  # bytes of a tensor
@@ -85,8 +85,11 @@ def broadcast_object(value: T | None) -> T:
     return box[0]  # type: ignore[return-value]
 
 
-def broadcast_state(state: Any) -> Any:
-    """Rank 0's nested `state`, on the CPU. Large tensors are sent as they are, since pickling would copy them."""
+def broadcast_state(state: Any, place: Callable[[Path, torch.Tensor], torch.Tensor]) -> Any:
+    """Rank 0's nested `state`, which is on the CPU.
+
+    Large tensors are sent as they are, since pickling would copy them. The other ranks `place` each as it arrives.
+    """
     if world_size() == 1:
         return state
     large = {path: leaf for path, leaf in leaves(state).items() if _is_large_and_dense(leaf)}
@@ -94,8 +97,10 @@ def broadcast_state(state: Any) -> Any:
     state, paths = broadcast_object((map_with_path(outlines.get, state), list(large)))
     outlines = leaves(state)
     for path in paths:
-        tensor = large.setdefault(path, torch.empty_like(outlines[path], device="cpu"))
+        tensor = large[path] if is_main() else torch.empty_like(outlines[path], device="cpu")
         dist.broadcast(torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()), 0)  # as bytes, for any dtype
+        if not is_main():
+            large[path] = place(path, tensor)
     return map_with_path(large.get, state)
 
 

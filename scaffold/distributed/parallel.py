@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ from scaffold.distributed.recompute import recompute_in_backward
 from scaffold.distributed.world import world_size
 from scaffold.errors import Mistake, listed
 
+BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
+# On a CPU these refuse float32 input beside bf16 weights, and autocast does not step in as it does on CUDA.
+NORMS_OF_ONE_DTYPE = nn.LayerNorm | nn.GroupNorm | nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d
+
 
 @dataclass(frozen=True)
 class Parallel:
@@ -29,6 +34,7 @@ class Parallel:
     unused_parameters: bool = False
     shard_size: int | None = None
     meta_init: bool = False
+    timeout: float = 1800  # seconds
 
     @property
     def sharded(self) -> bool:
@@ -56,7 +62,7 @@ class Parallel:
     def mesh(self, device: torch.device) -> DeviceMesh:
         """The ranks over which FSDP shards: all in a row or, with `shard_size`, a row for each copy of the model."""
         copies = world_size() // (self.shard_size or world_size())
-        return _device_mesh(device.type, copies, dist.group.WORLD)
+        return _device_mesh(device.type, copies, self.timeout, dist.group.WORLD)
 
     def place(
         self,
@@ -77,16 +83,18 @@ class Parallel:
             for block in self.blocks_of(module):
                 recompute_in_backward(block)
         if not self.sharded:
-            module.to(device)
+            move_module(module, device)
             if world_size() > 1:
                 broadcast_tensors([*module.parameters(), *module.buffers()])
             return
         for unit, policy in self._units_of(module, dtype):
             before_sharding(unit)
-            for parameter in unit.parameters():
-                if not isinstance(parameter, DTensor):  # FSDP refuses channels-last weights.
-                    parameter.data = parameter.data.contiguous()
+            _make_contiguous(unit)  # FSDP refuses channels-last weights.
             fully_shard(unit, mesh=self.mesh(device), reshard_after_forward=True, mp_policy=policy)
+        if dtype == torch.bfloat16 and device.type == "cpu":
+            for norm in module.modules():
+                if isinstance(norm, NORMS_OF_ONE_DTYPE) and norm.weight is not None:
+                    norm.register_forward_pre_hook(_input_in_weights_dtype)
 
     def _units_of(self, module: nn.Module, dtype: torch.dtype | None) -> list[tuple[nn.Module, MixedPrecisionPolicy]]:
         """The modules whose parameters are gathered together, inner ones first, each with its precision."""
@@ -97,17 +105,46 @@ class Parallel:
             return [(unit, MixedPrecisionPolicy()) for unit in (*reversed(blocks), module)]
         # A norm with running statistics needs weights of their dtype, which stays float32.
         norms = [inner for inner in module.modules() if getattr(inner, "running_mean", None) is not None]
-        mixed = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        # Inputs are left to autocast, as under DDP: a time step or a rotary table must not be rounded.
+        mixed = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         others = [unit for unit in (*reversed(blocks), module) if unit not in norms]
         return [(norm, MixedPrecisionPolicy()) for norm in norms] + [(unit, mixed) for unit in others]
 
 
+def move_module(module: nn.Module, device: torch.device) -> None:
+    """Put a module on a device, in a layout for which that device's kernels are right."""
+    if device.type == "mps":  # BatchNorm's backward is wrong there for channels-last input: pytorch issue 175189.
+        _make_contiguous(module)
+        for norm in module.modules():
+            if isinstance(norm, BATCH_NORMS):
+                norm.register_forward_pre_hook(_contiguous_input)
+    module.to(device)
+
+
+def _make_contiguous(module: nn.Module) -> None:
+    for parameter in module.parameters():
+        if not (isinstance(parameter, DTensor) or nn.parameter.is_lazy(parameter) or parameter.is_sparse):
+            parameter.data = parameter.data.contiguous()
+
+
+def _contiguous_input(_norm: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(tensor.contiguous() for tensor in inputs)
+
+
+def _input_in_weights_dtype(norm: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(tensor.to(norm.weight.dtype) for tensor in inputs[:1]) + inputs[1:]
+
+
 @functools.lru_cache(maxsize=1)
-def _device_mesh(device_type: str, copies: int, _of_group: Any) -> DeviceMesh:
+def _device_mesh(device_type: str, copies: int, timeout: float, _of_group: Any) -> DeviceMesh:
     """It is kept, because each mesh of two dimensions makes process groups of its own."""
     if copies == 1:
         return init_device_mesh(device_type, (world_size(),))
-    return init_device_mesh(device_type, (copies, world_size() // copies), mesh_dim_names=("replicate", "shard"))
+    ranks = torch.arange(world_size()).view(copies, -1)
+    groups = [  # `init_device_mesh` would give them torch's default timeout.
+        dist.new_subgroups_by_enumeration(lines.tolist(), timedelta(seconds=timeout))[0] for lines in (ranks.T, ranks)
+    ]
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 def shard_like(value: Any, reference: Any) -> Any:

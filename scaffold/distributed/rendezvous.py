@@ -88,7 +88,7 @@ def process_group(rank_info: RankInfo | None, device: torch.device, timeout: flo
     if rank_info is None:
         [rank_info], _store_server = local_ranks(1, timeout)
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo",  # Windows lacks it.
         store=rank_info.store(),
         rank=rank_info.rank,
         world_size=rank_info.world_size,

@@ -18,6 +18,8 @@ from scaffold.nested import map_leaves
 from scaffold.torch_adapter import set_worker_info, stop_workers
 
 CPU = torch.device("cpu")
+# MPS has no float64, which is what `default_collate` makes of a Python float.
+WIDEST_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 STEPS_AHEAD = 2  # The workers have at least so many steps' requests between them.
 LARGEST_GROUP = 8  # requests that a worker answers together. Each tensor that waits in a worker holds a file open.
 
@@ -119,6 +121,8 @@ class DeviceMover:
             # Without this, the allocator could hand its memory out again while a step still reads it.
             moved.record_stream(torch.cuda.current_stream(self.device))
             return moved
+        if self.device.type == "mps" and isinstance(leaf, torch.Tensor):
+            return leaf.to(self.device, WIDEST_ON_MPS.get(leaf.dtype))
         if callable(getattr(leaf, "to", None)):  # any other tensor, or an object such as a batch of graphs
             return leaf.to(self.device)
         return leaf

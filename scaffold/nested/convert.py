@@ -17,11 +17,25 @@ def to_device(x: Any, device: Device, requires_grad: bool = False) -> Any:
     """Move tensors. With `requires_grad`, float and complex ones also record gradients."""
     if not isinstance(x, torch.Tensor):
         return x
-    # A copy to the CPU must block: the caller could read it before it has arrived.
-    moved = x.to(device, non_blocking=torch.device(device).type != "cpu")
+    # Only a copy to CUDA is safe without waiting. One to the CPU could be read before it has arrived, and one to MPS
+    # could read memory that has been freed: pytorch issue 189690.
+    moved = x.to(device, non_blocking=torch.device(device).type == "cuda")
     if requires_grad and not moved.requires_grad and (moved.is_floating_point() or moved.is_complex()):
         return moved.detach().requires_grad_()
     return moved
+
+
+def paths_on_device(x: Any) -> list[str]:
+    """Which tensors of a structure are not on the CPU, for `back_to_device`."""
+    return [spell("", path) for path, leaf in leaves(x).items() if isinstance(leaf, torch.Tensor) and not leaf.is_cpu]
+
+
+def back_to_device(x: Any, paths: list[str], device: Device) -> Any:
+    """A structure that has been on the CPU, with the tensors that `paths_on_device` listed on the device again."""
+    wanted = set(paths)
+    if not wanted:
+        return x
+    return map_with_path(lambda path, leaf: to_device(leaf, device) if spell("", path) in wanted else leaf, x)
 
 
 @recursive

@@ -16,7 +16,7 @@ from scaffold.config.hydra_values import typed_path
 from scaffold.config.schema import KEYS
 from scaffold.config.targets import bind_target
 from scaffold.distributed.meta_init import SlicedTensors
-from scaffold.distributed.parallel import Parallel
+from scaffold.distributed.parallel import Parallel, move_module
 from scaffold.errors import Mistake, listed, nearest
 from scaffold.patterns import matches, matches_any
 from scaffold.runs.data import Data, build_batches, build_source
@@ -66,6 +66,7 @@ def build_model(config: DictConfig, source: Any) -> nn.Module:
 
 def check_before_training(task: Task, data: Data, metric: str | None) -> None:
     """Evaluate one micro-batch, so that an empty split, a wrong picture or metric shows before the first step."""
+    _check_embeddings_repeat(task)
     sets = sets_of(data.val)
     produced = []
     for prefix, batches in sets.items():
@@ -118,6 +119,20 @@ def _monitor_without_validation(config: DictConfig) -> None:
         config.monitor.metric = None
     elif metric is not None and not metric.startswith("train/"):
         raise Mistake(f"monitor.metric={metric}, but data.val is None; set monitor.metric=null, or train/loss.")
+
+
+def _check_embeddings_repeat(task: Task) -> None:
+    """On MPS an embedding's gradients are added in any order, and torch does not say so: pytorch issue 195404."""
+    if task.recipe.device.type != "mps":
+        return
+    layers = [layer for learner in task.parts(Learner).values() for layer in learner.module.modules()]
+    if not any(isinstance(layer, nn.Embedding) and layer.weight.requires_grad for layer in layers):
+        return
+    cause = "On MPS, an nn.Embedding's gradients differ from run to run"
+    if task.recipe.exact:
+        raise Mistake(f"{cause}, so determinism=exact cannot hold; use device=cpu.")
+    if torch.are_deterministic_algorithms_enabled():
+        log.warning("%s, so the bits will not repeat. Use device=cpu, or accept that with determinism=fast.", cause)
 
 
 def _check_pictures(task: Task, batches: EvalBatches) -> None:
@@ -193,7 +208,7 @@ def _place_untrained_modules(task: Task, device: torch.device) -> None:
     others = {name: [value] for name, value in vars(task).items() if isinstance(value, nn.Parameter)}
     for name, module in task.parts(nn.Module).items():
         if all(module is not learner.module for learner in learners):
-            module.to(device)
+            move_module(module, device)
             others[name] = list(module.parameters())
     for name, parameters in others.items():
         if any(parameter.requires_grad and parameter not in trained for parameter in parameters):

@@ -17,9 +17,9 @@ def set_up_torch(config: DictConfig, threads: int, local_rank: int = 0, processe
     # Kernels round by their thread count, which launchers vary with the number of processes.
     torch.set_num_threads(config.threads or (1 if config.determinism == "exact" else threads))
     torch.autograd.set_detect_anomaly(config.diagnose.anomaly)
-    if config.tf32:
+    if config.tf32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
         torch.backends.cuda.matmul.allow_tf32 = True
-    device = choose_device(config.device, local_rank, processes)
+    device = choose_device(config.device, local_rank, processes, sharded=config.distributed.strategy == "fsdp")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
@@ -32,20 +32,28 @@ def torch_settings_kept() -> Iterator[None]:
     threads = torch.get_num_threads()
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    switches = cudnn.deterministic, cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32
+    switches = cudnn.deterministic, cudnn.benchmark
+    matmul = torch.backends.cuda.matmul
+    precision = matmul.fp32_precision  # Reading `allow_tf32` raises once the user has set this.
     try:
         with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()):
             yield
     finally:
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(is_deterministic, warn_only=warn_only)
-        cudnn.deterministic, cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32 = switches
+        cudnn.deterministic, cudnn.benchmark = switches
+        if matmul.fp32_precision != precision:
+            matmul.allow_tf32 = precision == "tf32"
+            matmul.fp32_precision = precision
 
 
-def choose_device(name: str, local_rank: int, processes: int) -> torch.device:
+def choose_device(name: str, local_rank: int, processes: int, sharded: bool = False) -> torch.device:
     """The device that the `device` key means for this process."""
+    can_use_mps = processes == 1 and not sharded  # It has no collectives.
     if name == "auto":
-        name = _best_device_type(processes)
+        name = _best_device_type(can_use_mps)
+    if name == "mps" and not can_use_mps:
+        raise Mistake("device=mps works with neither several processes nor distributed=fsdp; use device=cpu.")
     device = torch.device(name)
     if device.type == "cpu":
         return device
@@ -58,6 +66,13 @@ def choose_device(name: str, local_rank: int, processes: int) -> torch.device:
     return torch.device(device.type, index)
 
 
+def gpu_name(device: torch.device) -> str | None:
+    """What a launch records of its device."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return None if device.type == "cpu" else device.type
+
+
 def _has_own_gpus(processes: int) -> bool:
     """Whether each rank is a Slurm task that is shown only its own GPUs, by --gpus-per-task or --gpu-bind."""
     env = os.environ
@@ -67,7 +82,7 @@ def _has_own_gpus(processes: int) -> bool:
     return is_bound and not is_unbound and env.get("SLURM_STEP_NUM_TASKS") == str(processes)
 
 
-def _best_device_type(processes: int) -> str:
+def _best_device_type(can_use_mps: bool) -> str:
     if torch.cuda.is_available():
         return "cuda"
-    return "mps" if processes == 1 and torch.backends.mps.is_available() else "cpu"
+    return "mps" if can_use_mps and torch.backends.mps.is_available() else "cpu"

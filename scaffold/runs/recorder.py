@@ -15,6 +15,7 @@ from scaffold.distributed import main_only, world_size
 from scaffold.files import strict_json, write_text
 from scaffold.formats import FORMAT
 from scaffold.runs import provenance
+from scaffold.runs.devices import gpu_name
 from scaffold.runs.drift import LEFT_OUT, describe_drift, describe_machine_drift, load_code
 from scaffold.runs.folder import LAUNCH_RECORD, RunFolder
 from scaffold.secrecy import MASK
@@ -49,7 +50,7 @@ class RunRecorder:
             "processes": world_size(),
             "threads": torch.get_num_threads(),
             "cpu_kernels": torch.backends.cpu.get_cpu_capability(),
-            "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+            "gpu": gpu_name(device),
             "environment": provenance.environment_digests(config, salt=self.status.get("salt", self.status["id"])),
             "changes": masked_changes(self.changes),
             "verified": None,

@@ -35,7 +35,7 @@ def restore(
     """Load a step's checkpoint into the run, and return its state. Every rank must call it."""
     if run_state.train.steps < step:
         raise Mistake(f"steps={run_state.train.steps} is fewer than the {step} that this run has done.")
-    state = checkpoints.read(step)
+    state = checkpoints.read(step, run_state.task_state.weights())
     parent = recorder.status.get("parent", {})
     is_branch_point = step == parent.get("step")
     saved_by = parent["launches"] if is_branch_point else state["progress"].get("launch", 0)

@@ -94,7 +94,7 @@ class Run:
             timeout=config.distributed.timeout,
             frozen_once=config.checkpoint.frozen == "once",
         )
-        self._verifier = ResumeVerifier(self._checkpoints, self._recorder, config.determinism)
+        self._verifier = ResumeVerifier(self._checkpoints, self._recorder, config.determinism, self.device)
         self._trace = Trace.if_requested(task, data.train.dataset)
         if self._restored_step:
             self._restore(self._restored_step)
@@ -231,7 +231,8 @@ class Run:
             return True
         if not self._checkpoints.is_sound(best_step):
             return False
-        state = self._checkpoints.read(best_step)
+        self._state.task_state.make_room()
+        state = self._checkpoints.read(best_step, self._state.task_state.weights())
         self._state.task_state.load_state_dict(state, follows_config(state, self._recorder, self.config))
         return True
 

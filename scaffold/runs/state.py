@@ -10,6 +10,7 @@ from scaffold.checkpoint.attributes import TaskAttributes
 from scaffold.checkpoint.encoding import Unstorable, decode, encode
 from scaffold.checkpoint.rank_state import apply_differences, gather_differences
 from scaffold.errors import Mistake
+from scaffold.nested.convert import back_to_device, paths_on_device
 from scaffold.training import Learner, Task, TrainBatches
 from scaffold.training.ema import Ema
 
@@ -67,7 +68,7 @@ class TaskState:
             raise Mistake(str(error)) from None
 
     def state_dict(self) -> dict[str, Any]:
-        """The keys `task`, `attributes` and `ranks` of a checkpoint."""
+        """The keys `task`, `attributes`, `on_device` and `ranks` of a checkpoint."""
         state = self._own_state()
         trained = {learner.module for learner in self.task.parts(Learner).values()}
         kept_alike = {name for name, module in self.task.parts(nn.Module).items() if module in trained}
@@ -79,11 +80,37 @@ class TaskState:
         apply_differences(state)
         if "attributes" in state:  # Checkpoints of the first release have none.
             self.attributes.load_state_dict(decode(state["attributes"]), follow_config)
-        self.task.load_state_dict(decode(state["task"]))
+        parts = state["task"]
+        for name, paths in state.get("on_device", {}).items():
+            parts[name] = back_to_device(parts[name], paths, self.task.recipe.device)
+        self.task.load_state_dict(decode(parts))
+
+    def weights(self) -> dict[str, dict[str, Any]]:
+        """By part and key, the tensors that a checkpoint can be read straight into."""
+        weights = {name: module.state_dict() for name, module in self.task.parts(nn.Module).items()}
+        return weights | {name: ema.named_averages() for name, ema in self.task.parts(Ema).items()}
+
+    def make_room(self) -> None:
+        """Free the gradients and the optimizers' moments, so that a checkpoint's do not stand beside them."""
+        for learner in self.task.parts(Learner).values():
+            learner.module.zero_grad()
+            for updater in learner.updaters:
+                updater.free_state()
 
     def _own_state(self) -> dict[str, Any]:
         parts = encode(self.task.state_dict(), "task")
-        return {"task": parts, "attributes": encode(self.attributes.state_dict(), "task")}
+        attributes = encode(self.attributes.state_dict(), "task")
+        return {"task": parts, "attributes": attributes, "on_device": self._paths_on_device(parts)}
+
+    def _paths_on_device(self, parts: dict[str, Any]) -> dict[str, list[str]]:
+        """By part, the tensors to hand back on the GPU, as `torch.load` would. Weights are copied into place anyway."""
+        if self.task.recipe.device.type == "cpu":
+            return {}
+        to_place = dict(parts)
+        for name in self.task.parts(nn.Module).keys() | self.task.parts(Ema).keys():
+            to_place[name] = {key: value for key, value in parts[name].items() if key.endswith("_extra_state")}
+        paths = {name: paths_on_device(state) for name, state in to_place.items()}
+        return {name: found for name, found in paths.items() if found}
 
 
 class RunState:

@@ -62,6 +62,7 @@ def score(
         state.pop("ranks", None)  # Rank 0's state is scored.
         if config.ema is None:  # `ema=null` asks for the raw weights.
             state["task"].pop("ema", None)
+            state.get("on_device", {}).pop("ema", None)
         TaskState(task).load_state_dict(state, follow_config)
         evaluations = {}
         for name in splits:

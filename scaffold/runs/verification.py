@@ -4,6 +4,8 @@ import logging
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from scaffold.checkpoint.manager import CheckpointManager
 from scaffold.config.schema import alters_steps
 from scaffold.distributed import main_only
@@ -32,10 +34,13 @@ BUFFERS_DIFFER = (
 class ResumeVerifier:
     """Stores and compares the fingerprints. On ranks other than 0, its methods do nothing."""
 
-    def __init__(self, checkpoints: CheckpointManager, recorder: RunRecorder, determinism: str) -> None:
+    def __init__(
+        self, checkpoints: CheckpointManager, recorder: RunRecorder, determinism: str, device: torch.device
+    ) -> None:
         self.checkpoints = checkpoints
         self.recorder = recorder
         self.determinism = determinism
+        self.device = device
         self.restored_step = 0
         self.ranks_differ = False
 
@@ -89,6 +94,8 @@ class ResumeVerifier:
         else:
             finding = f"its batch is the same, but its computation differs, in the {listed(broken)}"
             suspect = "state that is not saved"
+            if self.device.type == "mps":
+                suspect = f"a kernel that does not repeat, of which torch does not always warn on MPS, or {suspect}"
         drift = "; ".join(self.recorder.drift_since(known["launch"]))
         cause = f"Changed since then: {drift}." if drift else f"Nothing recorded has changed, so suspect {suspect}."
         advice = "`scaffold check` tests an experiment for such faults."

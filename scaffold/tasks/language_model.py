@@ -28,6 +28,7 @@ class LanguageModel(Task):
         """Text sampled from the model, starting at the batch's first character."""
         tokens: Tensor = batch[0][:1, :1]
         for _ in range(self.sample_length):
-            probabilities = self.model(tokens[:, -self.context :])[:, -1].float().softmax(-1)
+            logits = self.model(tokens[:, -self.context :])[:, -1, : len(self.alphabet)]  # A vocabulary may be padded.
+            probabilities = logits.float().softmax(-1)
             tokens = torch.cat([tokens, probabilities.multinomial(1)], dim=1)
         return {"sample": "".join(self.alphabet[token] for token in tokens[0].tolist())}

@@ -51,9 +51,13 @@ class Ema:
     def state_dict(self) -> dict[str, Any]:
         """A state dict for the module: the averages, with its own buffers and frozen parameters."""
         state = self.module.state_dict()
-        for name, parameter in self.module.named_parameters(remove_duplicate=False):
-            state[name] = self.averages.get(parameter, state[name])
+        state.update(self.named_averages())
         return state
+
+    def named_averages(self) -> dict[str, torch.Tensor]:
+        """The averages, by each name that their parameters have."""
+        parameters = self.module.named_parameters(remove_duplicate=False)
+        return {name: self.averages[parameter] for name, parameter in parameters if parameter in self.averages}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:

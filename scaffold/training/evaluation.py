@@ -13,8 +13,7 @@ from scaffold.errors import Mistake
 from scaffold.images import CHANNELS, pixels
 from scaffold.loading.eval_batches import EvalBatches
 from scaffold.loading.reader import MicroBatch
-from scaffold.nested import to_device, to_numpy
-from scaffold.nested.convert import copied
+from scaffold.nested import to_numpy
 from scaffold.torch_adapter import collectives_so_far
 from scaffold.training.learner import Learner
 from scaffold.training.metrics import OUTPUTS, SKIPPED, RunningMeans, as_means
@@ -67,9 +66,7 @@ def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = la
                 return None
             means.add(as_means(values, micro.size) | ({SKIPPED: micro.skipped} if micro.skipped else {}), micro.start)
             if OUTPUTS in values:
-                # A copy, since the next pass may reuse a tensor, and one from a loader worker holds a file open.
-                kept = copied(to_device(values[OUTPUTS], "cpu"))
-                outputs.append(MicroOutputs(micro.start, micro.size, kept))
+                outputs.append(MicroOutputs.of(micro, values[OUTPUTS]))
         batches.check_pass()
         all_outputs = gather_outputs(outputs, device)
         pictures = illustrate(task, batches)

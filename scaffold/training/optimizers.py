@@ -120,8 +120,8 @@ class Updater:
         inner = self._inner_optimizers()
         sharing = [optimizer for optimizer in inner.values() if optimizer.param_groups is self.optimizer.param_groups]
         for name, inner_state in state.get("inner", {}).items():
-            _load(inner[name], inner_state)
-        _load(self.optimizer, state["optimizer"])
+            load_optimizer(inner[name], inner_state)
+        load_optimizer(self.optimizer, state["optimizer"])
         for optimizer in sharing:  # Loading has given each its own list of groups.
             optimizer.param_groups = self.optimizer.param_groups
         for group, old, new in zip(self.optimizer.param_groups, state["configured"], self.configured, strict=True):
@@ -129,6 +129,11 @@ class Updater:
         with torch.no_grad():
             for parameter, weights in zip(self.parameters, state.get("training_weights", ()), strict=False):
                 parameter.copy_(shard_like(weights, parameter))
+
+    def free_state(self) -> None:
+        """Give up the moments' memory, before a checkpoint's take their place."""
+        for optimizer in (self.optimizer, *self._inner_optimizers().values()):
+            getattr(optimizer, "state", {}).clear()
 
     def _inner_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         return {name: value for name, value in vars(self.optimizer).items() if isinstance(value, torch.optim.Optimizer)}
@@ -225,9 +230,22 @@ def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key != "params"}
 
 
-def _load(optimizer: Any, state: dict[str, Any]) -> None:
+def load_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
+    """Load an optimizer's state, and lay each of its moments out as the parameter is now.
+
+    Fused kernels pair the two by address, so a change of memory format since the save would scramble them.
+    """
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for index, moments in state.get("state", {}).items():
         if index in range(len(parameters)):
-            moments.update({key: shard_like(value, parameters[index]) for key, value in moments.items()})
+            moments.update({key: _laid_out_like(value, parameters[index]) for key, value in moments.items()})
     optimizer.load_state_dict(state)
+
+
+def _laid_out_like(value: Any, parameter: Tensor) -> Any:
+    value = shard_like(value, parameter)
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(parameter) or value.shape != parameter.shape:
+        return value
+    if value.layout != torch.strided or local_part(value).stride() == local_part(parameter).stride():
+        return value
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)

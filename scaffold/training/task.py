@@ -18,6 +18,7 @@ from scaffold.loading.batches import Batch
 from scaffold.loading.generators import Generators
 from scaffold.training.ema import Ema
 from scaffold.training.learner import Learner
+from scaffold.training.optimizers import load_optimizer
 from scaffold.training.recipe import Recipe
 
 
@@ -128,7 +129,10 @@ class Task:
                     if key in state[name]:
                         state[name][key] = shard_like(state[name][key], current)
             try:
-                part.load_state_dict(state[name])
+                if isinstance(part, torch.optim.Optimizer):
+                    load_optimizer(part, state[name])
+                else:
+                    part.load_state_dict(state[name])
             except RuntimeError as error:
                 raise Mistake(f"The checkpoint does not fit {name}: {one_line(error)[:400]}") from error
 

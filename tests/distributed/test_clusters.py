@@ -62,7 +62,7 @@ def test_losing_one_of_two_nodes_loses_nothing(lab, reference):
         for each in launch(hosts):
             each.wait()
     assert status(lab["a"])["launches"][1]["step"] > 0
-    assert_same_run(lab["a"], reference(RANKS, *LONG))
+    assert_same_run(lab["a"], reference(RANKS, *LONG), unverified=[2])
 
 
 def test_an_elastic_job_goes_on_with_the_surviving_node_to_the_same_bits(lab, reference):
@@ -87,7 +87,7 @@ def test_an_elastic_job_goes_on_with_the_surviving_node_to_the_same_bits(lab, re
         lost.send(signal.SIGKILL)
         survivor.wait(timeout=240)
     assert [launch["processes"] for launch in status(lab["a"])["launches"]][-2:] == [2, 1]
-    assert_same_run(lab["a"], reference(*args))
+    assert_same_run(lab["a"], reference(*args), unverified=[2, 3])
 
 
 @pytest.fixture
@@ -150,7 +150,7 @@ def test_the_sbatch_script_saves_and_requeues_into_the_same_folder(lab, referenc
     [run] = lab.runs()
     assert "Stopped after step" in said()
     assert [launch["processes"] for launch in status(run)["launches"]] == [2, 2]
-    assert_same_run(run, reference(RANKS, *LONG))
+    assert_same_run(run, reference(RANKS, *LONG), unverified=[2])
 
 
 def test_submitit_requeues_a_job_at_its_time_limit_and_it_continues(lab, reference, slurm):

@@ -17,7 +17,7 @@ def test_a_signal_to_one_rank_makes_all_save_the_same_step(lab, reference, trip)
     assert (output.count("To continue"), status(lab["a"])["status"]) == (1, "interrupted")
     assert processes_in(lab.path) == []
     lab.train("name=a", RANKS)
-    assert_same_run(lab["a"], reference(RANKS))
+    assert_same_run(lab["a"], reference(RANKS), unverified=[2] if "eval" in trip else [])
 
 
 @pytest.mark.slow
@@ -51,8 +51,11 @@ def test_a_write_error_ends_all_ranks(lab, strategy):
 
 
 @pytest.mark.slow
-def test_a_stuck_rank_ends_the_job_after_the_timeout(lab):
-    output = lab.start("name=a", RANKS, "distributed.timeout=3", TRIP="hang@7#1").wait(1, timeout=40).output
+@pytest.mark.parametrize("layout", ["distributed=ddp", "distributed=fsdp distributed.shard_size=1"])
+def test_a_stuck_rank_ends_the_job_after_the_timeout(lab, layout):
+    output = (
+        lab.start("name=a", RANKS, *layout.split(), "distributed.timeout=3", TRIP="hang@7#1").wait(1, timeout=40).output
+    )
     assert "Rank 1 did not end by itself" in output
     assert processes_in(lab.path) == []
 

@@ -151,6 +151,35 @@ def test_fsdp_gathers_bf16_and_keeps_float32():
     assert on_ranks(2, dtypes_under_fsdp_in_bf16)[0] == ([torch.bfloat16], torch.float32, torch.float32)
 
 
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(5), nn.Linear(5, 5)
+
+    def forward(self, x, angles):
+        self.given = angles
+        return self.linear(self.norm(x + angles.cos()))
+
+
+class Rotating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Rotary()])
+
+    def forward(self, x):
+        return self.blocks[0](x, torch.full((5,), 997.3))
+
+
+def angles_under_fsdp_in_bf16():
+    task = Classify(Rotating(), Recipe(SGD, precision="bf16", parallel=Parallel("fsdp")))
+    task.step(next(TrainBatches(problem()[1], 8, 1).after())[1])
+    return task.model.blocks[0].given
+
+
+def test_fsdp_in_bf16_hands_a_block_its_inputs_unrounded():
+    assert on_ranks(2, angles_under_fsdp_in_bf16)[0].equal(torch.full((5,), 997.3))
+
+
 class Generating(GPT):
     def generate(self, tokens, length):
         for _ in range(length):

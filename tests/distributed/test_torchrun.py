@@ -29,7 +29,7 @@ def test_an_elastic_restart_continues_in_the_same_unnamed_folder(lab, reference)
     output = lab.torchrun(f"{LOCAL} --max-restarts=1", TRIP="SIGKILL@11#1", ONCE="once").wait().output
     [run] = lab.runs()
     assert (len(status(run)["launches"]), output.count("Run folder:")) == (2, 1)
-    assert_same_run(run, reference(RANKS))
+    assert_same_run(run, reference(RANKS), unverified=[2])
 
 
 @pytest.mark.slow
@@ -75,7 +75,7 @@ def test_a_signal_to_torchrun_leaves_no_rank_and_loses_nothing(lab, reference, n
     until(lambda: not processes_in(lab.path), timeout=10)
     assert status(lab["a"])["status"] == ("interrupted" if number == signal.SIGTERM else "running")
     lab.torchrun(LOCAL, "name=a", *args).wait()
-    assert_same_run(lab["a"], reference(RANKS, *args))
+    assert_same_run(lab["a"], reference(RANKS, *args), unverified=[2])
 
 
 OUTLIVES_ITS_PARENT = """

@@ -12,12 +12,8 @@ FSDP = "distributed=fsdp", "distributed.nproc=2"
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)])
-def test_resume_is_exact_on_several_ranks(lab, reference, ranks):
-    args = f"distributed.nproc={ranks}", "model.batchnorm=true", "model.width=64", "batch.micro=4"
-    lab.train("name=a", *args, "stop_at=7", expect=75)
-    lab.resume("a")
-    assert_same_run(lab["a"], reference(*args))
-    assert verified(lab["a"]) == [None, True]
+def test_resume_is_exact_on_several_ranks(lab, resumes, ranks):
+    resumes(f"distributed.nproc={ranks}", "model.batchnorm=true", "model.width=64", "batch.micro=4")
     scored = json.loads(lab.scaffold("eval", lab["a"], "--json").output)
     assert scored["val/loss"] == status(lab["a"])["best"]["val/loss"]
 
@@ -120,3 +116,14 @@ def test_under_fsdp_each_rank_holds_only_its_share(lab):
         return max(path.stat().st_size for path in lab[f"on{ranks}"].glob("checkpoints/latest/shards/*.distcp"))
 
     assert largest_share(4) / largest_share(1) == pytest.approx(0.25, abs=0.02)
+
+
+@pytest.mark.parametrize(("first", "then"), [("fsdp", "ddp"), ("ddp", "fsdp")])
+def test_channels_last_weights_keep_their_moments_when_the_layout_changes(lab, first, then):
+    """FSDP makes them contiguous. Neither strategy changes the arithmetic of one process, but for rounding."""
+    args = "steps=4", "device=cpu", "model.dropout=0", "diagnose.eval_batches=1", f"distributed={first}"
+    args += ("+optimizer.eps=1e-4",)  # With the usual one, Adam magnifies the rounding of gradients near zero.
+    lab.train("name=stayed", *args, preset=())
+    lab.train("name=a", *args, "stop_at=2", preset=(), expect=75)
+    lab.resume("a", f"distributed={then}")
+    torch.testing.assert_close(weights(lab["a"]), weights(lab["stayed"]), atol=1e-4, rtol=0)

@@ -56,3 +56,10 @@ def test_samples_do_not_crash_a_console_that_lacks_their_letters(lab):
     (lab.path / "a.txt").write_text("éè" * 200, "utf-8")
     args = "-m", "seed=0,1", "data.path=a.txt", "model={layers:1,width:16}", "steps=1", "task.sample_length=2"
     assert "\\xe" in lab.train(*args, preset=["experiment=char_lm"], cold=True, PYTHONIOENCODING="ascii").output
+
+
+def test_a_padded_vocabulary_gives_samples_within_the_alphabet(lab):
+    (lab.path / "a.txt").write_text(TEXT, "utf-8")
+    args = "data.path=a.txt", "model={layers:1,width:16,vocabulary:999}", "steps=1", "task.sample_length=30"
+    lab.train("name=a", *args, preset=["experiment=char_lm"])
+    assert set((lab["a"] / "text/val/sample/00000001.txt").read_text("utf-8")) <= set(TEXT)

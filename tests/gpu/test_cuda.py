@@ -1,3 +1,4 @@
+import json
 import random
 from functools import partial
 from pathlib import Path
@@ -7,10 +8,10 @@ import torch
 
 from scaffold.training import Recipe, Task, TrainBatches
 from scaffold.training.metrics import RunningMeans
-from tests.harness import LAB, TRAIN, Process, assert_same_run, bits, status, weights
+from tests.harness import LAB, SCRIPTS, TRAIN, Process, assert_same_run, bits, status, weights
 from tests.lab.parts import Net, Points
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu("cuda")
 
 
 @pytest.mark.parametrize(
@@ -19,16 +20,13 @@ pytestmark = pytest.mark.gpu
         "precision=fp32 tf32=true batch.workers=2",
         "precision=bf16",
         "precision=fp16",
-        "precision=fp16 optimizer=sgd",
+        "precision=fp16 optimizer=sgd optimizer.lr=0.2",
         "compile=true",
         "distributed=fsdp precision=bf16 distributed.meta_init=true",
     ],
 )
-def test_resume_is_exact_on_cuda_and_the_checkpoint_opens_on_a_cpu(lab, reference, setting):
-    args = "device=cuda", "ema=0.9", "clip_norm=1", "batch.micro=8", *setting.split()
-    lab.start("name=a", *args, TRIP="SIGKILL@11").wait(-9, timeout=300)
-    lab.train("name=a", *args)
-    assert_same_run(lab["a"], reference(*args))
+def test_resume_is_exact_on_cuda_and_the_checkpoint_opens_on_a_cpu(lab, resumes, setting):
+    resumes("device=cuda", "ema=0.9", "clip_norm=1", "batch.micro=8", *setting.split(), stops=["SIGKILL@11", 13])
     assert status(lab["a"])["best"]["val/accuracy"] > 0.7
     assert all(each.is_cpu for each in weights(lab["a"]).values())
 
@@ -38,6 +36,7 @@ def test_attention_repeats_in_the_default_mode(lab, precision):
     """The sequences are long, so that a backward pass which adds in any order would show it."""
     (lab.path / "text.txt").write_text("".join(random.Random(0).choices("abcdefgh \n", k=50_000)))
     args = "data.path=text.txt", "data.context=1024", "steps=5", "task.sample_length=1", f"precision={precision}"
+    args += "model.layers=1", "batch.size=2", "diagnose.eval_batches=1"
     for name in "ab":
         output = lab.train(f"name={name}", "device=cuda", *args, preset=["experiment=char_lm"]).output
         assert "non-deterministic" not in output
@@ -82,17 +81,19 @@ def test_a_plain_step_never_waits_for_the_gpu(precision):
     assert 0 < window.flush()["loss"] < 3
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_ranks_over_nccl_give_the_bits_of_one(lab, reference):
-    args = "device=cuda", "determinism=exact", "batch.micro=6"
-    lab.train("name=a", *args, "distributed.nproc=2")
-    assert bits(weights(lab["a"])) == bits(weights(reference(*args)))
+def test_no_step_of_a_shipped_experiment_waits_for_the_gpu(lab, shipped):
+    Process(SCRIPTS / "never_waits.py", *shipped, "steps=5", "batch.micro=6", "ema=0.9", cwd=lab.path).wait()
+    assert status(lab.runs()[0])["status"] == "finished"
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_wait_for_the_gpu_would_be_noticed(lab):
+    args = *LAB, "device=cuda", "task._target_=on_gpu.ReadsItsLoss"
+    assert "synchronizing CUDA operation" in Process(SCRIPTS / "never_waits.py", *args, cwd=lab.path).wait(1).output
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_resume_is_exact_over_nccl(lab, reference, strategy):
-    args = "device=cuda", f"distributed={strategy}", "distributed.nproc=2", "precision=bf16"
-    lab.train("name=a", *args, TRIP="group-SIGKILL@11", expect=-9)
-    lab.train("name=a", *args)
-    assert_same_run(lab["a"], reference(*args))
+def test_loading_the_best_weights_needs_no_more_of_the_gpu_than_training_did(lab, strategy):
+    args = "device=cuda", "model.width=512", "ema=0.9", "steps=2", f"distributed={strategy}"
+    Process(SCRIPTS / "peak_memory.py", *LAB, *args, cwd=lab.path).wait()
+    memory = json.loads((lab.path / "memory_0.json").read_text())
+    assert memory["gpu_in_all"] == memory["gpu_to_train"]

@@ -15,12 +15,8 @@ from tests.harness import assert_same_run, bits, logged, verified, weights
     "setting",
     ["data._target_=research.shaken_data", "data._target_=research.shaken_stream", "model._target_=research.NoisyNet"],
 )
-def test_unseeded_generators_give_the_same_bits_with_a_stop_and_with_workers(lab, reference, setting):
-    args = setting, "task._target_=research.Plain"
-    lab.train("name=a", *args, "stop_at=7", expect=75)
-    lab.train("name=a", *args, "batch.workers=2")
-    assert_same_run(lab["a"], reference(*args))
-    assert verified(lab["a"]) == [None, True]
+def test_unseeded_generators_give_the_same_bits_with_a_stop_and_with_workers(resumes, setting):
+    resumes(setting, "task._target_=research.Plain", then=["batch.workers=2"])
 
 
 def test_a_generator_that_its_owner_saves_is_left_alone_and_another_draws_anew_each_step(lab):

@@ -23,7 +23,6 @@ from tests.harness import (
     processes_in,
     status,
     until,
-    verified,
     weights,
 )
 
@@ -31,10 +30,8 @@ from tests.harness import (
 @pytest.mark.parametrize(
     "trip", ["SIGKILL@2", "SIGKILL@11", "SIGKILL@13", "SIGKILL@10:eval", "SIGKILL@20:eval", "SIGKILL@20:test"]
 )
-def test_a_killed_run_matches_an_uninterrupted_one(lab, reference, trip):
-    lab.train("name=a", TRIP=trip, expect=-9)
-    lab.train("name=a")
-    assert_same_run(lab["a"], reference())
+def test_a_killed_run_matches_an_uninterrupted_one(resumes, trip):
+    resumes(stops=[trip])
 
 
 @pytest.mark.slow
@@ -51,7 +48,7 @@ def test_a_signal_to_the_group_saves_its_step_and_the_printed_command_continues(
     if not late:
         command = shlex.split(stopped.output.split("To continue: ")[1])
         Process(*command[1:], f"batch.workers={2 - workers}", cwd=lab.path).wait()
-    assert_same_run(lab["a"], reference())
+    assert_same_run(lab["a"], reference(), unverified=[2] if step in ("10", "20") else [])
 
 
 def test_an_evaluation_that_is_cut_short_is_redone_even_across_a_second_kill(lab, reference):
@@ -59,7 +56,7 @@ def test_an_evaluation_that_is_cut_short_is_redone_even_across_a_second_kill(lab
     assert (10, "val/loss") not in [row[:2] for row in logged(lab["a"])]
     lab.train("name=a", TRIP="SIGKILL@11", expect=-9)
     lab.train("name=a")
-    assert_same_run(lab["a"], reference())
+    assert_same_run(lab["a"], reference(), unverified=[2, 3])
 
 
 ONE_CYCLE = "~schedule.warmup ~schedule.floor schedule._target_=torch.optim.lr_scheduler.OneCycleLR"
@@ -83,12 +80,8 @@ PLATEAU += " +schedule.patience=0 +schedule.threshold=0.9"
         PLATEAU,
     ],
 )
-def test_resume_is_exact_under_each_setting(lab, reference, setting):
-    lab.train("name=a", *setting.split(), "stop_at=7", expect=75)
-    lab.resume("a", "stop_at=11", expect=75)
-    lab.resume("a")
-    assert_same_run(lab["a"], reference(*setting.split()))
-    assert verified(lab["a"]) == [None, True, True]
+def test_resume_is_exact_under_each_setting(resumes, setting):
+    resumes(*setting.split(), stops=[7, 11])
 
 
 def test_an_fp16_overflow_is_skipped_and_is_no_failure(reference):
@@ -97,12 +90,10 @@ def test_an_fp16_overflow_is_skipped_and_is_no_failure(reference):
     assert all(value is not None for _, _, value in logged(run))
 
 
-def test_early_stopping_ends_the_run_and_stays_ended(lab, reference):
+def test_early_stopping_ends_the_run_and_stays_ended(reference, resumes):
     args = "monitor.patience=2", "monitor.mode=max"
     assert (status(reference(*args))["step"], status(reference(*args))["best"]["step"]) == (15, 5)
-    lab.train("name=a", *args, TRIP="SIGKILL@15:test", expect=-9)
-    lab.train("name=a", *args)
-    assert_same_run(lab["a"], reference(*args))
+    resumes(*args, stops=["SIGKILL@15:test"])
 
 
 def test_weights_do_not_depend_on_workers_writers_or_periods(lab, reference):
@@ -169,7 +160,7 @@ def test_a_drawn_seed_is_recorded_and_gives_the_run_again(lab):
 def test_more_steps_on_a_finished_run_match_the_longer_run(lab, reference):
     lab.train("name=a", "schedule=constant", "steps=15")
     lab.resume("a", "steps=20", "writers=[local,tensorboard]", "debug=anomaly")
-    assert_same_run(lab["a"], reference("schedule=constant"))
+    assert_same_run(lab["a"], reference("schedule=constant"), unverified=[2])
 
 
 def test_a_new_rate_takes_effect_and_is_recorded_with_its_step(lab):
@@ -230,9 +221,7 @@ def test_changed_code_outside_the_repository_is_warned_of_and_recorded(lab):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_resumes_exactly_and_writes_the_plain_keys(lab, reference):
-    lab.train("name=a", "compile=true", "stop_at=7", expect=75)
-    lab.resume("a")
-    assert_same_run(lab["a"], reference("compile=true"))
+def test_a_compiled_model_resumes_exactly_and_writes_the_plain_keys(lab, reference, resumes):
+    resumes("compile=true")
     assert list(weights(lab["a"])) == list(weights(reference()))
     assert torch.equal(weights(lab["a"])["head.weight"], weights(lab["a"])["tied.weight"])

@@ -17,7 +17,7 @@ def test_a_branch_with_no_overrides_ends_as_its_parent_and_never_touches_it(lab,
     args = f"branch_from={parent}/checkpoints/step_00000008", "name=b"
     lab.train(*args, preset=(), TRIP="SIGKILL@14", expect=-9)
     lab.train(*args, preset=())
-    assert_same_run(lab["b"], parent)
+    assert_same_run(lab["b"], parent, unverified=[3])
     assert verified(lab["b"])[1] is True
     assert (status(lab["b"])["parent"]["folder"], status(lab["b"])["parent"]["step"]) == (str(parent), 8)
     assert status(lab["b"])["id"] != status(parent)["id"]

@@ -104,7 +104,7 @@ def test_a_damaged_fingerprint_costs_only_the_verification(lab, reference, conte
     lab.train("name=a", "stop_at=7", expect=75)
     (lab["a"] / "checkpoints/latest/next_step.json").write_text(content)
     lab.resume("a")
-    assert_same_run(lab["a"], reference())
+    assert_same_run(lab["a"], reference(), unverified=[2])
     assert verified(lab["a"]) == [None, None]
 
 
@@ -115,7 +115,7 @@ def test_an_error_in_the_step_after_a_stop_does_not_spoil_the_stop(lab, referenc
     assert "Traceback" not in lab.train("name=a", ranks, "stop_at=7", TRIP=trip, expect=75).output
     assert (status(lab["a"])["status"], status(lab["a"])["step"]) == ("interrupted", 7)
     lab.resume("a")
-    assert_same_run(lab["a"], reference(ranks))
+    assert_same_run(lab["a"], reference(ranks), unverified=[2])
 
 
 def own_loop(lab, *edits):
@@ -194,5 +194,5 @@ def test_a_loop_left_early_says_so_stays_ended_through_a_kill_and_goes_on_when_a
         assert told in train("name=a").output
         assert (status(lab["a"])["status"], status(lab["a"])["step"]) == ("finished", 7)
     Process("loop.py", "resume=outputs/a", cwd=lab.path).wait()
-    assert_same_run(lab["a"], reference())
+    assert_same_run(lab["a"], reference(), unverified=[2, 3])
     assert "left early" not in train("name=a").output

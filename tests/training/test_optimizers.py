@@ -332,3 +332,25 @@ def contrastive_weights():
 def test_a_contrastive_loss_on_uneven_ranks_has_the_gradient_of_one_process():
     for found in on_ranks(3, contrastive_weights):
         torch.testing.assert_close(found, contrastive_weights(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [partial(torch.optim.AdamW, fused=True), partial(MOMENTUM, fused=True)])
+def test_an_optimizer_of_the_tasks_own_goes_on_in_another_memory_format(kind):
+    def new_task(memory_format):
+        torch.manual_seed(0)
+        task = Classify(problem()[0], Recipe(SGD))
+        task.conv = nn.Conv2d(2, 3, 2).to(memory_format=memory_format)
+        task.own = kind(task.conv.parameters())
+        return task
+
+    def update(task):
+        task.own.zero_grad()
+        task.conv(torch.arange(18.0).view(1, 2, 3, 3).sin()).square().sum().backward()
+        task.own.step()
+
+    stayed, moved = new_task(torch.channels_last), new_task(torch.contiguous_format)
+    update(stayed)
+    moved.load_state_dict(copy.deepcopy(stayed.state_dict()))
+    update(stayed)
+    update(moved)
+    torch.testing.assert_close(moved.conv.weight, stayed.conv.weight)
