@@ -11,8 +11,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from benchmarks import loops
-from scaffold.checkpoint.directory import CheckpointDirectory
-from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
+from scaffold.checkpoint.checkpointer import CheckpointManager, SaveRequest
+from scaffold.folder.checkpoints import CheckpointDirectory
 from scaffold.training import Recipe, Task
 
 

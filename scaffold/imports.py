@@ -1,6 +1,7 @@
-"""Importing modules quickly, and telling the user's from the installed ones."""
+"""This Python process: importing quickly, telling the user's modules from installed ones, and notebooks."""
 
 import gc
+import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,3 +29,8 @@ def collector_paused() -> Iterator[None]:
         gc.unfreeze()  # Together, these move every object into the oldest generation without looking at it.
         if was_enabled:
             gc.enable()
+
+
+def in_notebook() -> bool:
+    """Whether this process is a notebook's kernel, or a fork of one."""
+    return type(sys.stdout).__module__.startswith("ipykernel")

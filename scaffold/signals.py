@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from scaffold.notebook import in_notebook
+from scaffold.imports import in_notebook
 
 # HUP comes when the terminal is closed. USR2 is what submitit has Slurm send before a time limit.
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")

@@ -3,6 +3,6 @@
 import torch.distributed.checkpoint  # noqa: F401
 
 import tests.harness  # noqa: F401
-from scaffold.launch.job_launcher import prepare_to_fork
+from scaffold.launch.processes import prepare_to_fork
 
 prepare_to_fork()

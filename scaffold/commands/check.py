@@ -12,11 +12,11 @@ from typing import Any
 
 from scaffold.env import project_folder
 from scaffold.errors import Mistake, listed
-from scaffold.launch.naming import path_override
-from scaffold.runs import trace
-from scaffold.runs.folder import RunFolder
+from scaffold.folder.folder import RunFolder
+from scaffold.launch.compose import path_override
 from scaffold.runs.job import REFUSED
-from scaffold.runs.stopping import PAUSED
+from scaffold.runs.loop import PAUSED
+from scaffold.runs.verify import TRACE_VARIABLE
 from scaffold.scratch import Scratch, scratch_folder
 
 STEPS = 6
@@ -79,7 +79,7 @@ class Experiment:
         for stop in stops:
             done = self.scratch.run(
                 [*self.command, *overrides, path_override("hydra.run.dir", place / "run"), f"stop_at={stop}"],
-                env=os.environ | {trace.VARIABLE: str(trace_file)},
+                env=os.environ | {TRACE_VARIABLE: str(trace_file)},
             )
             if done.returncode not in (0, PAUSED):
                 raise LaunchFailed(done.returncode, done.stderr)

@@ -9,8 +9,7 @@ import torch
 
 from scaffold.errors import Mistake
 from scaffold.files import replacing, strict_json
-from scaffold.launch.compose import Composer, as_job
-from scaffold.launch.naming import path_override
+from scaffold.launch.compose import Composer, as_job, path_override
 from scaffold.nested import map_leaves, to_device, to_tensor
 from scaffold.reports.summary import run_or_best_job
 from scaffold.reports.table import to_table

@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from omegaconf import OmegaConf
 
-from scaffold.checkpoint import storage
+from scaffold.checkpoint.format import read_state
 from scaffold.env import git, source_folder
 from scaffold.errors import Failure, Mistake
+from scaffold.folder.folder import LEFT_OUT, RunFolder, load_code, package_changes
 from scaffold.formats import read_record
 from scaffold.imports import is_installed
-from scaffold.launch.naming import path_override
+from scaffold.launch.compose import path_override
 from scaffold.nested.tree import leaves, spell
 from scaffold.reports.summary import run_or_best_job
-from scaffold.runs.drift import LEFT_OUT, load_code, package_changes
-from scaffold.runs.folder import RunFolder
-from scaffold.runs.provenance import repository_root
-from scaffold.runs.stopping import PAUSED
+from scaffold.runs.loop import PAUSED
+from scaffold.runs.recorder import repository_root
 from scaffold.runs.stored import read_checked, read_checkpoint
 from scaffold.scratch import Scratch, scratch_folder
 
@@ -191,7 +190,7 @@ def _state_difference(expected: dict[str, Any], last_step: int, rerun: RunFolder
     reached = rerun.checkpoints.steps()[-1]
     if reached != last_step:
         return f"Differs at step {reached}, where the rerun stopped early."
-    found = leaves(storage.read(rerun.checkpoint(last_step))["task"])
+    found = leaves(read_state(rerun.checkpoint(last_step))["task"])
     for path, value in leaves(expected).items():
         if isinstance(value, torch.Tensor) and not (path in found and torch.equal(value, found[path])):
             return f"Differs by step {last_step}, in {spell('task', path)}; the logged values agree."

@@ -9,12 +9,11 @@ from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.check import OwnKeys
-from scaffold.config.dotted import fill_missing, flatten
-from scaffold.config.lengths import resolve_lengths, with_stand_in_lengths
+from scaffold.config.resolve import as_written, resolve_lengths, with_stand_in_lengths
 from scaffold.config.schema import FREE, FREE_IN_A_BRANCH, KEYS, LAUNCH_ONLY, UNLESS_SCHEDULER, WITH_RESUME, on_resume
 from scaffold.config.targets import argument_defaults
-from scaffold.config.values import as_written
 from scaffold.errors import Mistake, listed
+from scaffold.formats import fill_missing, flatten
 from scaffold.patterns import matches_any
 from scaffold.secrecy import masked_value
 from scaffold.training.recipe import is_scheduler

@@ -1,22 +1,24 @@
 """Mistakes that show in a config alone, found before anything is built."""
 
 import copy
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from scaffold.config.dotted import flatten
-from scaffold.config.lengths import with_stand_in_lengths
+from scaffold.config.resolve import as_written, convert, keys_to_convert, with_stand_in_lengths
 from scaffold.config.schema import ARGUMENT_TYPES, BUILT, DEFAULTS, KEYS, WITH_TARGET
 from scaffold.config.targets import check_targets
-from scaffold.config.values import as_written, convert, keys_to_convert
 from scaffold.errors import Mistake, listed, nearest
+from scaffold.formats import MOST_VALUES, flatten
 from scaffold.loading.batches import deal
 
 FROM_DATA = ("task", "model")  # In these sections, an argument left as ??? is the data's attribute of that name.
 PRESETS = ("experiment", "debug")  # groups whose files set keys of other sections
+REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[,}]")  # its leading dots, and its key
+Keys = tuple[str, ...]
 
 
 @dataclass
@@ -132,3 +134,32 @@ def _check_combinations(config: DictConfig, processes: int) -> None:
     if config.distributed.strategy == "fsdp" or config.distributed.sync_batchnorm:
         culprit = "distributed.sync_batchnorm" if config.distributed.sync_batchnorm else "distributed=fsdp"
         raise Mistake(f"determinism=exact cannot hold with {culprit}; use determinism=repeatable.")
+
+
+def check_interpolations(tree: dict[str, Any]) -> None:
+    """Raise a Mistake if a key of a config, as written, expands to more than `MOST_VALUES` values."""
+    sizes: dict[Keys, int] = {}
+
+    def size_of(path: Keys) -> int:
+        if path not in sizes:
+            sizes[path] = 1  # This ends a cycle, which OmegaConf then reports.
+            sizes[path] = 1 + sum(size_of(part) for part in _parts_of(tree, path))
+        return sizes[path]
+
+    for key in tree:
+        if size_of((str(key),)) > MOST_VALUES:
+            raise Mistake(f"{key} has more than the limit of {MOST_VALUES:,} values, with interpolations written out.")
+
+
+def _parts_of(tree: dict[str, Any], path: Keys) -> list[Keys]:
+    """The items of the section or list at a path, or the keys that the text there refers to."""
+    node: Any = tree
+    for name in path:
+        if isinstance(node, dict):
+            node = node.get(name)
+        elif isinstance(node, list):
+            node = node[int(name)] if name.isdecimal() and int(name) < len(node) else None
+    if isinstance(node, dict | list):
+        return [(*path, str(name)) for name in (node if isinstance(node, dict) else range(len(node)))]
+    references = REFERENCE.findall(node) if isinstance(node, str) else []
+    return [(*(path[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", key)) for dots, key in references]

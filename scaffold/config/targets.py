@@ -12,8 +12,8 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from scaffold.config.types import Flag, Integer, Number, Type
-from scaffold.config.values import convert
+from scaffold.config.resolve import convert
+from scaffold.config.schema import Flag, Integer, Number, Type
 from scaffold.errors import Mistake, listed, nearest
 
 EXTRAS = ("wandb", "mlflow")  # packages that an extra of the same name installs

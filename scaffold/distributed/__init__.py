@@ -6,7 +6,15 @@ training, which `exact.py` makes independent of the number of ranks. `parallel.p
 `rendezvous.py` is how the ranks find each other, and `network.py` picks the interface that they talk through.
 """
 
-from scaffold.distributed.collectives import all_gather, reduce_scalars
-from scaffold.distributed.world import barrier, is_main, main_first, main_only, rank, world_size
+from scaffold.distributed.collectives import (
+    all_gather,
+    barrier,
+    is_main,
+    main_first,
+    main_only,
+    rank,
+    reduce_scalars,
+    world_size,
+)
 
 __all__ = ["all_gather", "barrier", "is_main", "main_first", "main_only", "rank", "reduce_scalars", "world_size"]

@@ -1,19 +1,80 @@
-"""Values in from every rank, one answer out on every rank. Every rank must make the same calls."""
+"""Which process this is, and values in from every rank with one answer out on each. Every rank makes the same calls."""
 
+import functools
 import hashlib
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from scaffold.distributed.world import is_main, rank, world_size
 from scaffold.nested import detach, gather, map_leaves, to_device
-from scaffold.nested.tree import Path, leaves, map_with_path
+from scaffold.nested.tree import KeyPath, leaves, map_with_path
 
+F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 LARGEST_PICKLED = 2**14  # bytes of a tensor
 FIRST_MESSAGE = 256  # numbers. Its size is fixed, because ranks that sent different sizes would hang.
+
+
+def has_group() -> bool:
+    """Whether a process group exists."""
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    """This process's number, from 0; also 0 with no process group."""
+    return dist.get_rank() if has_group() else 0
+
+
+def world_size() -> int:
+    """The number of processes; 1 with no process group."""
+    return dist.get_world_size() if has_group() else 1
+
+
+def is_main() -> bool:
+    """Whether this is rank 0."""
+    return rank() == 0
+
+
+def barrier() -> None:
+    """Wait until every rank has called it."""
+    if world_size() > 1:
+        dist.barrier()
+
+
+def main_only(target: F) -> F:
+    """Make a function, or each public method of a class, do nothing and return None off rank 0."""
+    if inspect.isclass(target):
+        for name in dir(target):
+            member = inspect.getattr_static(target, name)
+            if name.startswith("_"):
+                continue
+            if isinstance(member, staticmethod | classmethod):
+                setattr(target, name, type(member)(main_only(member.__func__)))
+            elif inspect.isfunction(member):
+                setattr(target, name, main_only(member))
+        return cast(F, target)
+
+    @functools.wraps(target)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs) if is_main() else None
+
+    return cast(F, guarded)
+
+
+@contextmanager
+def main_first() -> Iterator[None]:
+    """Rank 0 runs the block before the others do. Every rank must enter it."""
+    if not is_main():
+        barrier()
+    try:
+        yield
+    finally:
+        if is_main():
+            barrier()
 
 
 def reduce_scalars(values: Mapping[str, Any], op: str = "mean", weight: float = 1.0) -> dict[str, Any]:
@@ -85,7 +146,7 @@ def broadcast_object(value: T | None) -> T:
     return box[0]  # type: ignore[return-value]
 
 
-def broadcast_state(state: Any, place: Callable[[Path, torch.Tensor], torch.Tensor]) -> Any:
+def broadcast_state(state: Any, place: Callable[[KeyPath, torch.Tensor], torch.Tensor]) -> Any:
     """Rank 0's nested `state`, which is on the CPU.
 
     Large tensors are sent as they are, since pickling would copy them. The other ranks `place` each as it arrives.

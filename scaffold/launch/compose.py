@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 from hydra.core.hydra_config import HydraConfig
@@ -16,14 +17,15 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from scaffold.config.check import PRESETS, OwnKeys
-from scaffold.config.dotted import fill_missing, flatten
-from scaffold.config.hydra_values import escaped
+from scaffold.config.resolve import as_written, escaped, typed_path
 from scaffold.config.schema import BUILT
-from scaffold.config.values import as_written
 from scaffold.env import project_folder
 from scaffold.errors import Mistake, listed, nearest, one_line
+from scaffold.folder.folder import RunFolder
+from scaffold.formats import fill_missing, flatten
 from scaffold.launch.hydra_adapter import Base, checked_yaml, make_hydra
-from scaffold.launch.stored_base import StoredRun, apply_differences
+from scaffold.runs.resume import parent_folder
+from scaffold.runs.stored import recorded_working_folder
 
 # A run writes its own config and log, and only once it is known to be free of mistakes. So Hydra writes neither.
 QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
@@ -166,3 +168,57 @@ def as_job(config: DictConfig, folder: Path, number: int = 0) -> DictConfig:
 
 def _outside_groups(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in (*LIBRARY_GROUPS, "defaults")}
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """The run that a command line continues: in its own folder, or else as a branch."""
+
+    folder: RunFolder
+    is_resumed: bool
+
+    @classmethod
+    def named_by(cls, overrides: list[Override]) -> Self | None:
+        """The run that `resume=` names, or else `branch_from=`. If that is swept, this is its first value."""
+        values = {
+            override.key_or_group: next(override.sweep_iterator()) if override.is_discrete_sweep() else override.value()
+            for override in overrides
+            if override.key_or_group in ("resume", "branch_from")
+        }
+        if values.get("resume") is not None:
+            return cls(RunFolder.existing(typed_path(values["resume"])), is_resumed=True)
+        if values.get("branch_from") is not None:
+            return cls(parent_folder(typed_path(values["branch_from"])), is_resumed=False)
+        return None
+
+    def base(self) -> Base:
+        """Its config. A resume also gets the folders of the run, and a branch gets no name."""
+        config = self.folder.whole_config()
+        status = self.folder.status_or_recovered()
+        if not self.is_resumed:
+            return Base(config | {"name": None}, status.get("choices", {}))
+        config["hydra"] = {
+            "mode": None,
+            "run": {"dir": escaped(self.folder.path)},
+            "job": {"chdir": status.get("chdir", False)},
+            "runtime": {"cwd": escaped(recorded_working_folder(status))},
+        }
+        return Base(config, status.get("choices", {}))
+
+
+def apply_differences(stored: Any, default: Any, chosen: Any) -> Any:
+    """`stored`, with whatever `chosen` changes in `default`."""
+    all_are_sections = all(isinstance(node, dict) for node in (stored, default, chosen))
+    if not all_are_sections or stored.get("_target_") != chosen.get("_target_"):
+        return chosen
+    changed = [key for key in chosen if chosen[key] != default.get(key)]
+    return stored | {key: apply_differences(stored.get(key), default.get(key), chosen[key]) for key in changed}
+
+
+def path_override(key: str, path: Path) -> str:
+    """`key=path`, quoted if Hydra would otherwise read a part of the path as syntax."""
+    text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    if re.fullmatch(r"[A-Za-z0-9/._-]*", text):
+        return f"{key}={text}"
+    escaped = text.replace("'", r"\'").replace("${", r"\${")
+    return f"{key}='{escaped}'"

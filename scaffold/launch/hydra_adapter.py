@@ -30,9 +30,9 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from scaffold.config.expansion import check_interpolations
+from scaffold.config.check import check_interpolations
+from scaffold.config.resolve import as_written, convert_literals
 from scaffold.config.schema import DEFAULTS
-from scaffold.config.values import as_written, convert_literals
 from scaffold.errors import Mistake
 from scaffold.formats import DEEPEST_NESTING, check_yaml_expansion
 

@@ -1,40 +1,41 @@
 """What `python train.py` does with its command line, and what a notebook does with a list of overrides."""
 
 import argparse
+import copy
 import os
+import secrets
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from datetime import datetime
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from scaffold import _PARENT_ON_IMPORT
 from scaffold.config.check import check_sections
-from scaffold.config.values import as_written
-from scaffold.distributed.rendezvous import external_world_size, rendezvous
+from scaffold.config.resolve import as_written
+from scaffold.distributed.rendezvous import RankInfo, external_world_size, rendezvous
 from scaffold.env import project_folder
 from scaffold.errors import Failure, Mistake
-from scaffold.launch.compose import QUIET, Composer
+from scaffold.files import write_text
+from scaffold.folder.folder import RunFolder
+from scaffold.launch.compose import QUIET, Composer, StoredRun, as_job, path_override
 from scaffold.launch.hydra_adapter import parse_command_line, register_resolver
-from scaffold.launch.job_launcher import JobLauncher, distributed_timeout
-from scaffold.launch.naming import output_folder, path_override
-from scaffold.launch.preflight import swept_keys_of
-from scaffold.launch.slurm import gpus_to_ask_for
-from scaffold.launch.stored_base import StoredRun
-from scaffold.launch.sweep import run_sweep
+from scaffold.launch.processes import JobLauncher, distributed_timeout, gpus_to_ask_for
+from scaffold.launch.sweep import run_sweep, short_digest, swept_keys_of
 from scaffold.reports.summary import Summary
 from scaffold.runs.devices import torch_settings_kept
-from scaffold.runs.folder import RunFolder
 from scaffold.runs.job import REFUSED, Outcome
 from scaffold.runs.run import Run
-from scaffold.runs.surroundings import add_import_paths
+from scaffold.runs.stored import add_import_paths
 from scaffold.signals import catching, die_with_parent
 
 
@@ -178,3 +179,53 @@ def _created_and_removed_if_empty(folder: Path) -> Iterator[None]:
         for path in created:
             with suppress(OSError):
                 path.rmdir()
+
+
+def output_folder(config: DictConfig, key: str, swept_keys: list[str], rank_info: RankInfo | None) -> Path:
+    """The folder that `hydra.run.dir` or `hydra.sweep.dir` names. This sets what `${hydra:…}` resolves to.
+
+    One that is named for the time is the same on all ranks of a launch, and after its restarts.
+    """
+    config = copy.deepcopy(config)
+    for swept in swept_keys:  # A sweep's name must not show a value that only some of its jobs have.
+        if swept in config.hydra.runtime.choices:
+            config.hydra.runtime.choices[swept] = "swept"
+        else:
+            OmegaConf.update(config, swept, "swept", force_add=True)
+    as_job(config, Path.cwd())
+    time = f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{secrets.token_hex(2)}"
+    register_resolver("name_or_time", lambda name: time if name is None else str(name))
+    try:
+        _check_name(config.name)
+        folder = str(OmegaConf.select(config, key, throw_on_missing=True))
+    except OmegaConfBaseException as error:
+        raise Mistake(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    is_timed = time in folder or OmegaConf.get_cache(config).get("now")
+    return Path(_agreed_folder(folder, rank_info) if is_timed else folder).absolute()
+
+
+def _check_name(name: Any) -> None:
+    path = PurePath(str(name))
+    if path.anchor or ".." in path.parts or not path.parts:
+        raise Mistake(f"name={name} is not a folder inside outputs/; for one elsewhere, set hydra.run.dir.")
+
+
+def _agreed_folder(folder: str, rank_info: RankInfo | None) -> str:
+    is_main = rank_info is None or rank_info.rank == 0
+    if "SLURM_JOB_ID" in os.environ and is_main:
+        folder = _first_folder_of_slurm_job(folder)
+    if rank_info is None:
+        return folder
+    store = rank_info.lasting_store()
+    agreed = store.compare_set("folder", "", folder) if is_main else store.get("folder")
+    return agreed.decode()
+
+
+def _first_folder_of_slurm_job(folder: str) -> str:
+    """A requeued job shares only its id and the disk with its earlier self, so its folder is noted in a file."""
+    note = Path("outputs", ".slurm", f"{os.environ['SLURM_JOB_ID']}-{short_digest(sys.argv)}")
+    if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and note.exists():
+        return note.read_text()
+    note.parent.mkdir(parents=True, exist_ok=True)
+    write_text(note, folder)
+    return folder

@@ -1,15 +1,19 @@
 """A sweep: Hydra's sweeper and launcher choose and place the jobs; this checks, names and sums them up."""
 
+import hashlib
 import json
 import math
 import os
+import re
 import secrets
 import signal
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,28 +22,47 @@ from unittest import mock
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.changes import as_stored
-from scaffold.config.dotted import flatten
-from scaffold.config.values import as_written
+from scaffold.config.check import as_one_process, checked
+from scaffold.config.resolve import as_written
 from scaffold.distributed.rendezvous import external_world_size, rendezvous
 from scaffold.errors import Failure, Mistake
 from scaffold.files import locked, write_text
-from scaffold.formats import read_record
-from scaffold.launch.compose import QUIET, Composer, without_hydra
-from scaffold.launch.hydra_adapter import FORGET_JOBS, register_resolver
-from scaffold.launch.job_launcher import JobLauncher, distributed_timeout
-from scaffold.launch.naming import job_name, path_override
-from scaffold.launch.preflight import is_grid, preflight, swept_keys_of
+from scaffold.folder.folder import RunFolder, lock_folder
+from scaffold.formats import flatten, read_record
+from scaffold.launch.compose import QUIET, Composer, as_job, path_override, without_hydra
+from scaffold.launch.hydra_adapter import FORGET_JOBS, grid_points, register_resolver
+from scaffold.launch.processes import JobLauncher, distributed_timeout, prepare_to_fork, supervise
 from scaffold.reports.records import find_runs
 from scaffold.reports.summary import Summary
-from scaffold.runs.folder import RunFolder, lock_folder
-from scaffold.runs.job import FAILED, Outcome
-from scaffold.runs.stopping import PAUSED
+from scaffold.runs.build import build, check_before_training
+from scaffold.runs.devices import choose_device
+from scaffold.runs.job import FAILED, REFUSED, Outcome
+from scaffold.runs.loop import PAUSED
+from scaffold.runs.resume import Parent
+from scaffold.runs.stored import add_import_paths
 from scaffold.secrecy import masked_by_form, masked_value
 from scaffold.signals import Signals, catching, die_with_parent
 from scaffold.writers.console import say
+
+MOST_POINTS = 100_000
+# Points that agree in these keys are built only once: building every point could take as long as training it.
+BUILD_KEYS = (
+    "data",
+    "monitor",
+    "branch_from",
+    "init_from",
+    "init_skip",
+    "freeze",
+    "device",
+    "task._target_",
+    "model._target_",
+)
+LONGEST_WORDS = 80  # characters of a job's name, before its digest
 
 
 def run_sweep(
@@ -216,3 +239,111 @@ def _mask_secrets(path: Path) -> None:
     text = path.read_text(encoding="utf-8") if path.exists() else ""
     if masked_by_form(text) != text:
         write_text(path, OmegaConf.to_yaml(masked_value("", read_record(path))))
+
+
+def is_grid(sweep: DictConfig) -> bool:
+    """Whether the sweep's points are known in advance, as opposed to picked by a search."""
+    return "BasicSweeper" in sweep.hydra.sweeper._target_
+
+
+def swept_keys_of(composer: Composer, sweep: DictConfig, overrides: list[str]) -> list[str]:
+    """The keys that are swept, on the command line or in `hydra.sweeper.params`."""
+    keys = sorted(
+        {item.key_or_group for item in _job_overrides(composer, sweep, overrides) if item.is_sweep_override()}
+    )
+    if "name" in keys:
+        raise Mistake("name= names the whole sweep, so it cannot be swept.")
+    return keys
+
+
+def preflight(launcher: JobLauncher, composer: Composer, sweep: DictConfig, overrides: list[str]) -> None:
+    """Raise a Mistake if any point has one. Of a search, only what all its points share can be checked."""
+    parsed = _job_overrides(composer, sweep, overrides)
+    if not is_grid(sweep):
+        parsed = [override for override in parsed if not override.is_sweep_override()]
+    with composer.short_errors([]):
+        _check_grid([override for override in parsed if override.is_discrete_sweep()])
+        points = grid_points(parsed)
+    prepare_to_fork()
+    # In a child process, because checking imports the user's code and may touch the GPU.
+    outcome = supervise(partial(_check_points, launcher, composer, sweep, points), [None], stop_signal=lambda: 0)
+    if outcome.code:
+        raise Mistake(outcome.message)
+
+
+def _job_overrides(composer: Composer, sweep: DictConfig, overrides: list[str]) -> list[Override]:
+    from_files = [f"{key}={value}" for key, value in (sweep.hydra.sweeper.get("params") or {}).items()]
+    return [override for override in composer.parse(from_files + overrides) if not override.is_hydra_override()]
+
+
+def _check_grid(swept: list[Override]) -> None:
+    counts = {override.key_or_group: _count_values(override) for override in swept}
+    if math.prod(counts.values()) > MOST_POINTS:
+        raise Mistake(f"This sweep has {math.prod(counts.values()):,} points, more than the limit of {MOST_POINTS:,}.")
+    for override in swept:
+        key = override.key_or_group
+        names = Counter(job_name({key: value}) for value in override.sweep_iterator())
+        if len(names) < names.total():
+            advice = " For several seeds, write seed=range(3)." if key == "seed" else ""
+            raise Mistake(f"{override.input_line} has a value twice, and those points would be one job.{advice}")
+
+
+def _count_values(override: Override) -> int:
+    values: Any = override.value()
+    if override.is_range_sweep():  # It may be too long to go through.
+        if values.step == 0:
+            raise Mistake(f"{override.input_line} has a step of 0.")
+        return max(math.ceil((values.stop - values.start) / values.step), 0)
+    return len(list(override.sweep_iterator()))
+
+
+def _check_points(
+    launcher: JobLauncher, composer: Composer, sweep: DictConfig, points: list[list[str]], *_: object
+) -> Outcome:
+    add_import_paths(launcher.import_paths)
+    setup_globals()
+    jobs_run_here = launcher.rank_info is None and "submitit" not in sweep.hydra.launcher._target_
+    jobs_run_here &= not sweep.hydra.job.chdir  # Paths would lead from the job's folder, which is not there yet.
+    built = set()
+    for number, point in enumerate(points):
+        try:
+            config = as_job(composer.compose_job(sweep, point), Path.cwd(), number)
+            config = checked(config, launcher.own_keys, launcher.processes(config))
+            build_values = tuple(str(OmegaConf.select(config, key)) for key in BUILD_KEYS)
+            if jobs_run_here and build_values not in built:
+                built.add(build_values)
+                _try_building(config)
+        except Mistake as error:
+            return Outcome(REFUSED, message=f"{error}\n(in the job with {' '.join(point) or 'no overrides'})")
+        except Exception:  # An error in the user's code is that job's failure, with its traceback in its log.
+            continue
+    return Outcome()
+
+
+def _try_building(config: DictConfig) -> None:
+    config.seed = max(config.seed or 0, 0)
+    config.compile = False
+    as_one_process(config)
+    device = choose_device(config.device, local_rank=0, processes=1)
+    if config.branch_from is not None:
+        Parent.find(config.branch_from)
+    task, data = build(
+        config, torch.device("cpu") if config.distributed.nproc > 1 else device, fresh=config.branch_from is None
+    )
+    check_before_training(task, data, config.monitor.metric)
+
+
+def job_name(values: dict[str, Any]) -> str:
+    """Such as `lr-0.001_seed-0_5d41402a`. The words are for reading; the digest keeps names distinct."""
+    pairs = []
+    for key in sorted(values):
+        is_whole_float = isinstance(values[key], float) and values[key].is_integer()  # 1e3 and 1000 are one job.
+        pairs.append((key, int(values[key]) if is_whole_float else values[key]))
+    words = "_".join(f"{key.rpartition('.')[2]}-{masked_value(key, value)}" for key, value in pairs) or "job"
+    safe_words = re.sub(r"[^A-Za-z0-9._-]+", "-", words)[:LONGEST_WORDS].strip(".-")
+    return f"{safe_words}_{short_digest(pairs)}"
+
+
+def short_digest(value: Any) -> str:
+    """Eight hex digits that follow from a value's `repr`."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

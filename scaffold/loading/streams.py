@@ -1,19 +1,180 @@
-"""IterableDatasets: which workers read one, and whether it splits itself among them and among the ranks."""
+"""IterableDatasets: reading one in a process, and whether it splits itself among the workers and among the ranks."""
 
 import copy
 import logging
 from collections.abc import Iterable, Iterator
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch.utils.data import Dataset, get_worker_info
 
 from scaffold.distributed import world_size
 from scaffold.distributed.collectives import all_gather_object
 from scaffold.errors import Failure
-from scaffold.loading.loader import Loader, LoaderOptions
-from scaffold.loading.stream_reader import StreamReader
+from scaffold.loading.generators import Generators, set_state, state_of
+from scaffold.loading.reading import Collate, Loader, LoaderOptions, MicroBatch, collated
 from scaffold.nested.digest import digest
+from scaffold.nested.reachable import reachable
 
 log = logging.getLogger(__name__)
+SeedKey = tuple[int | str, ...]
 PEEKS = (2, 256)  # How many samples to compare, first and, if those are the same, then.
+
+
+class Piece(NamedTuple):
+    """Samples that are read under one seed."""
+
+    seed_key: SeedKey
+    start: int
+    size: int
+    wanted: bool  # If not, they are another rank's or are being replayed, and are dropped.
+
+
+class Chunk(NamedTuple):
+    """What one call has read."""
+
+    micros: list[MicroBatch]
+    epoch: int  # the pass that its first sample is from
+    sample_digest: str  # of its last sample, by which ranks see whether they still read the same
+    position: dict[str, Any] | None = None  # after it; only a worker sends this along
+
+
+class StreamReader(Dataset):
+    """Passes over a stream. As a Dataset it takes `(method, *arguments)` for an index, so a worker can serve it."""
+
+    def __init__(self, dataset: Any, collate_fn: Collate | None, seed: int, initial_state: Any) -> None:
+        self.dataset = dataset
+        self.collate_fn = collate_fn
+        self.seed = seed
+        self.stateful = hasattr(dataset, "state_dict")
+        self.initial_state = initial_state  # of the dataset, before anything was read
+        self.epoch = 0
+        self.taken = 0  # samples of this epoch
+        self.samples: Iterator[Any] | None = None
+        self.per_sample = Generators()
+        self.per_pass = Generators()
+        self._is_prepared = False
+
+    def __getitem__(self, request: tuple[Any, ...]) -> Any:
+        method, *arguments = request
+        if not self._is_prepared:  # not in the constructor, because only the process that reads may open the stream
+            self._is_prepared = True
+            self._prepare()
+        return getattr(self, method)(*arguments)
+
+    def peek(self, count: int) -> list[str]:
+        """A digest of each of the first samples, under seeds that are the same in every process."""
+        states = [(generator, state_of(generator)) for _, generator in self.per_sample.own]
+        self.per_sample.reseed("peek")
+        digests = [digest(sample) for sample in islice(self._open(0), count)]
+        for generator, state in states:
+            set_state(generator, state)
+        return digests
+
+    def generator_digests(self) -> set[str]:
+        """The states of the generators that are seeded for each micro-batch."""
+        return {digest(state_of(generator)) for _, generator in self.per_sample.own}
+
+    def leave_alone(self, generator_digests: set[str] | None) -> None:
+        """Stop seeding the generators that are in these states; given None, all of the stream's own."""
+        if generator_digests is None:
+            self.per_sample = Generators()
+            self.per_pass = Generators()
+        else:
+            self.per_sample.keep_only(lambda generator: digest(state_of(generator)) not in generator_digests)
+
+    def position(self) -> dict[str, Any]:
+        """Where the reader is, for `seek`."""
+        place = copy.deepcopy(self.dataset.state_dict()) if self.stateful and self.samples is not None else None
+        return {"epoch": self.epoch, "taken": self.taken, "place": place}
+
+    def seek(self, position: dict[str, Any] | None) -> None:
+        """Go to a position of a stream that has a `state_dict`; given None, to the start of any stream."""
+        self.epoch = position["epoch"] if position else 0
+        self.taken = position["taken"] if position else 0
+        self.samples = self._open(self.epoch, position["place"]) if position and position["place"] is not None else None
+
+    def read_on(self, pieces: list[Piece]) -> Chunk | None:
+        """The next samples, starting another pass whenever one ends. None if a pass has no samples."""
+        micros = []
+        first_epoch = None
+        for piece in pieces:
+            self.per_sample.reseed(*piece.seed_key)
+            samples: list[Any] = []
+            while len(samples) < piece.size:
+                if self.samples is None:
+                    self.samples = self._open(self.epoch)
+                more = list(islice(self.samples, piece.size - len(samples)))
+                if more and first_epoch is None:
+                    first_epoch = self.epoch
+                samples += more
+                self.taken += len(more)
+                if not self.taken:
+                    return None
+                if len(samples) < piece.size:
+                    self.seek({"epoch": self.epoch + 1, "taken": 0, "place": None})
+            if piece.wanted:
+                micros.append(collated(samples, piece.start, self.collate_fn))
+        return Chunk(micros, first_epoch or 0, digest(samples[-1]), self.position() if get_worker_info() else None)
+
+    def restart(self, seed_key: SeedKey) -> None:
+        """Begin the one pass of an evaluation."""
+        self.per_sample.reseed(*seed_key)
+        self.samples = self._open(0)
+
+    def read_to_end(self, piece: Piece) -> Chunk | None:
+        """The next samples of the pass that `restart` began, perhaps fewer than asked for. None after its end."""
+        self.per_sample.reseed(*piece.seed_key)
+        samples = list(islice(self.samples or (), piece.size))
+        if not samples:
+            self.samples = None
+            return None
+        return Chunk([collated(samples, piece.start, self.collate_fn)] if piece.wanted else [], 0, digest(samples[-1]))
+
+    def _open(self, epoch: int, state: Any = None) -> Iterator[Any]:
+        """The samples of one pass, from its start or from a `state` of the dataset."""
+        self.per_pass.reseed_own(self.seed, "pass", epoch)
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        if self.stateful:
+            self.dataset.load_state_dict(copy.deepcopy(self.initial_state) if state is None else state)
+        return iter(self.dataset)
+
+    def _prepare(self) -> None:
+        if get_worker_info():
+            _unshare_epochs(self.dataset)
+        self._sort_generators()
+
+    def _sort_generators(self) -> None:
+        """Read a few samples, to see what each of the stream's own generators is for.
+
+        One that is drawn from only as a pass begins sets its order. It is seeded for each pass, alike on all ranks
+        and workers, since they may split the stream by that order. One that is drawn from after that is seeded
+        for each micro-batch. One that is never drawn from is only copied, as Hugging Face does, and is left alone.
+        """
+        found = Generators(self.dataset, self.dataset.state_dict if self.stateful else None)
+        if found.own:
+            original = [state_of(generator) for _, generator in found.own]
+            found.reseed("peek")
+            states = [[digest(state_of(generator)) for _, generator in found.own]]
+            samples = self._open(0)
+            for count in (1, 8):
+                list(islice(samples, count))
+                states.append([digest(state_of(generator)) for _, generator in found.own])
+            for named, state, seeded, after_one, after_more in zip(found.own, original, *states, strict=True):
+                set_state(named[1], state)
+                if after_more != after_one:
+                    self.per_sample.own.append(named)
+                elif after_one != seeded:
+                    self.per_pass.own.append(named)
+        self.per_sample.own += [(f"collate{name}", generator) for name, generator in Generators(self.collate_fn).own]
+
+
+def _unshare_epochs(dataset: Any) -> None:
+    """A Hugging Face stream keeps its epoch in memory that all workers share, but each of ours is in its own pass."""
+    for name, value in reachable(dataset, ""):
+        if name.endswith("epoch") and hasattr(value, "is_shared") and value.is_shared():
+            value.set_(value.clone())
 
 
 class Stream:

@@ -9,9 +9,8 @@ from typing import Any
 from scaffold.distributed import rank, world_size
 from scaffold.distributed.collectives import all_gather_object
 from scaffold.errors import Mistake
-from scaffold.loading.reader import MicroBatch
-from scaffold.loading.stream_reader import Chunk, Piece
-from scaffold.loading.streams import Stream
+from scaffold.loading.reading import MicroBatch
+from scaffold.loading.streams import Chunk, Piece, Stream
 from scaffold.nested.reachable import reachable
 
 log = logging.getLogger(__name__)

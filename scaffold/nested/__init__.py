@@ -4,8 +4,7 @@
 For the library's own use, `digest.py` fingerprints a structure, and `reachable.py` looks into any object.
 """
 
-from scaffold.nested.convert import detach, to_device, to_float, to_numpy, to_tensor
 from scaffold.nested.merge import gather
-from scaffold.nested.tree import map_leaves, recursive, register
+from scaffold.nested.tree import detach, map_leaves, recursive, register, to_device, to_float, to_numpy, to_tensor
 
 __all__ = ["detach", "gather", "map_leaves", "recursive", "register", "to_device", "to_float", "to_numpy", "to_tensor"]

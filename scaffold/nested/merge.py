@@ -12,8 +12,7 @@ import torch
 from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from scaffold.nested.convert import Device
-from scaffold.nested.tree import Attribute, Node, Path, attributes, check_depth, gather_rule, spell, split
+from scaffold.nested.tree import Attribute, Device, KeyPath, Node, attributes, check_depth, gather_rule, spell, split
 from scaffold.torch_adapter import was_made_from_probs
 
 PLAIN = (str, bytes, numbers.Number, np.generic, enum.Enum)
@@ -47,7 +46,7 @@ class _Gather:
     dim: int
     pad_value: float | None
 
-    def merge(self, items: list[Any], path: Path) -> Any:
+    def merge(self, items: list[Any], path: KeyPath) -> Any:
         first = items[0]
         _require_same([_kind(item) for item in items], path, "is")
         if rule := gather_rule(first):
@@ -74,7 +73,7 @@ class _Gather:
         merged = {key: self.merge([node.children[key] for node in nodes], (*path, key)) for key in nodes[0].children}
         return nodes[0].rebuild(merged)
 
-    def join(self, items: list[Any], path: Path) -> Any:
+    def join(self, items: list[Any], path: KeyPath) -> Any:
         # `torch.tensor([])` is how an empty batch is usually written, whatever the others' shape and dtype.
         present = {index: item for index, item in enumerate(items) if item.shape != (0,)} or {0: items[0]}
         parts = [item if item.ndim else item[None] for item in present.values()]
@@ -100,7 +99,7 @@ class _Gather:
             return np.pad(part, widths, constant_values=self.pad_value or 0)
         return torch.nn.functional.pad(part, [n for pair in reversed(widths) for n in pair], value=self.pad_value)
 
-    def distribution(self, items: list[Any], path: Path) -> Distribution:
+    def distribution(self, items: list[Any], path: KeyPath) -> Distribution:
         first = items[0]
         batch_dims = len(first.batch_shape)
         within = replace(self, dim=self.dim % batch_dims if batch_dims else 0)
@@ -147,12 +146,12 @@ def _kind(item: Any) -> str:
     return "None" if item is None else f"a {type(item).__name__}"
 
 
-def _at(index: int, path: Path) -> str:
+def _at(index: int, path: KeyPath) -> str:
     return spell("outputs", (index, *path))
 
 
 def _require_same(
-    found: list[Any], path: Path, verb: str, indices: Iterable[int] | None = None, advice: str = ""
+    found: list[Any], path: KeyPath, verb: str, indices: Iterable[int] | None = None, advice: str = ""
 ) -> None:
     shown = [f"[{', '.join(map(str, value))}]" if isinstance(value, list) else value for value in found]
     (first, expected), *rest = zip(indices or range(len(found)), shown, strict=True)

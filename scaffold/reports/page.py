@@ -2,16 +2,19 @@
 
 import base64
 import io
+import sys
+from array import array
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scaffold.reports.curves import mean_curves
+from scaffold.errors import Mistake
+from scaffold.folder.folder import RunFolder
 from scaffold.reports.records import Record
 from scaffold.reports.summary import Point, Summary, monitored
 from scaffold.reports.table import cell, columns
@@ -23,6 +26,7 @@ table { border-collapse: collapse } th, td { padding: .3em 1em; text-align: left
 section { display: flex; flex-wrap: wrap; gap: 12px } img { max-width: 100% }
 figure { margin: 0; width: 290px; overflow-wrap: anywhere } figure img { width: 100%; image-rendering: pixelated }
 """
+BUCKETS = 500  # A longer curve keeps the lowest and the highest point of each, so no spike is lost.
 
 
 def page(folder: Path, records: list[Record]) -> str:
@@ -119,3 +123,52 @@ def _embed(axes: Any) -> str:
 
 def _img(data: bytes, kind: str, alt: str) -> str:
     return f'<img alt="{escape(alt)}" src="data:image/{kind};base64,{base64.b64encode(data).decode()}">'
+
+
+class Curve(NamedTuple):
+    """A metric by step: its mean over the runs, and the edges of a band of one standard deviation."""
+
+    steps: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def mean_curves(folders: list[RunFolder]) -> dict[str, Curve]:
+    """The curve of each training and validation metric."""
+    by_metric: dict[str, list[np.ndarray]] = {}
+    for folder in folders:
+        try:
+            for name, points in _read(folder).items():
+                by_metric.setdefault(name, []).append(np.frombuffer(points).reshape(-1, 2))
+        except Mistake as error:  # A damaged file costs only its own curves.
+            print(error, file=sys.stderr)
+    return {name: _thinned(_mean_of(runs)) for name, runs in by_metric.items()}
+
+
+def _read(folder: RunFolder) -> "dict[str, array[float]]":
+    """For each metric, steps and values in turn. Python's own floats would take several times the memory."""
+    points: dict[str, array[float]] = {}
+    for step, values in folder.logged_rows():
+        for name, value in values.items():
+            if value is not None and not name.startswith(("perf/", "test/")):
+                points.setdefault(name, array("d")).extend((step, value))
+    return points
+
+
+def _mean_of(runs: list[np.ndarray]) -> Curve:
+    all_steps, values = np.concatenate(runs).T
+    steps, places, counts = np.unique(all_steps, return_inverse=True, return_counts=True)
+    mean = np.bincount(places, values) / counts
+    std = np.sqrt(np.bincount(places, (values - mean[places]) ** 2) / counts)
+    return Curve(steps, mean, mean - std, mean + std)
+
+
+def _thinned(curve: Curve) -> Curve:
+    length = len(curve.steps)
+    if length <= 2 * BUCKETS:
+        return curve
+    kept = {0, length - 1}
+    for bucket in np.array_split(np.arange(length), BUCKETS):
+        kept |= {bucket[curve.mean[bucket].argmin()], bucket[curve.mean[bucket].argmax()]}
+    return Curve(*(column[sorted(kept)] for column in curve))

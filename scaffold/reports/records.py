@@ -1,15 +1,16 @@
-"""Finding run folders, and reading each into a record."""
+"""Finding run folders, reading each into a record, and telling apart the versions of the code that they ran."""
 
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from scaffold.config.dotted import flatten
 from scaffold.errors import Mistake
-from scaffold.runs.folder import RunFolder
+from scaffold.folder.folder import Code, RunFolder, describe_drift, load_code
+from scaffold.formats import flatten
 from scaffold.secrecy import masked_by_form, masked_value
 
 
@@ -115,3 +116,38 @@ def _has_unfaithful_resume(launches: list[dict[str, Any]]) -> bool:
 def _code_folders(folder: RunFolder, status: dict[str, Any]) -> dict[Path, str]:
     own_launches = status.get("launches", [])[status.get("parent", {}).get("launches", 0) :]
     return {folder.path / launch["code"]: str(launch.get("time")) for launch in reversed(own_launches)}
+
+
+class CodeVersions:
+    """Numbers each distinct state of the code and the packages, from 1, in the order of the launches."""
+
+    def __init__(self) -> None:
+        self.versions: list[Code] = []
+        self._numbers: dict[Path, int] = {}  # by `code/` folder
+
+    def add(self, records: list[Record]) -> None:
+        """Read the code of the launches that are new."""
+        times = {folder: time for record in records for folder, time in record.code_folders.items()}
+        for folder in sorted(times.keys() - self._numbers.keys(), key=lambda folder: (times[folder], folder)):
+            if code := load_code(folder):
+                self._numbers[folder] = self._number_of(code)
+
+    def column(self, records: list[Record]) -> dict[str, str]:
+        """Such as {"code": "1, 2"}: the versions that these runs have used. It is {} if there is only one in all."""
+        numbers = {self._numbers[path] for record in records for path in record.code_folders if path in self._numbers}
+        return {"code": ", ".join(map(str, sorted(numbers)))} if len(self.versions) > 1 else {}
+
+    def warning(self) -> str:
+        """What differs between the versions, or "" if there is only one."""
+        changes = [
+            f"Version {number} differs from the one before in {'; '.join(describe_drift(old, new))}."
+            for number, (old, new) in enumerate(pairwise(self.versions), 2)
+        ]
+        return " ".join(["The code changed between the jobs, as the column `code` shows.", *changes]) if changes else ""
+
+    def _number_of(self, code: Code) -> int:
+        for number, known in enumerate(self.versions, 1):
+            if not describe_drift(known, code):
+                return number
+        self.versions.append(code)
+        return len(self.versions)

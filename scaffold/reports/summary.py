@@ -11,12 +11,11 @@ from typing import Any
 from scaffold.config.schema import FREE, on_resume
 from scaffold.errors import Mistake, listed
 from scaffold.files import locked, strict_json, write_text
+from scaffold.folder.folder import RunFolder
 from scaffold.formats import FORMAT, read_record
 from scaffold.patterns import matches_any
-from scaffold.reports.records import Record, differing_keys
+from scaffold.reports.records import CodeVersions, Record, differing_keys
 from scaffold.reports.table import cell, to_csv, to_table
-from scaffold.reports.versions import CodeVersions
-from scaffold.runs.folder import RunFolder
 
 
 @dataclass

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +18,25 @@ from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.changes import as_stored, describe, differences
 from scaffold.config.check import OwnKeys, checked
-from scaffold.config.dotted import flatten
-from scaffold.config.hydra_values import apply_pins
+from scaffold.config.resolve import apply_pins, as_written
 from scaffold.config.schema import alters_scores
-from scaffold.config.values import as_written
 from scaffold.distributed import barrier, is_main
 from scaffold.distributed.collectives import all_gather_object, broadcast_object
 from scaffold.distributed.rendezvous import RankInfo, process_group
 from scaffold.env import collect_env
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.files import write_text
-from scaffold.runs.branching import Parent, has_own_launch
-from scaffold.runs.continuation import Continuation, inspect_folder
+from scaffold.folder.folder import RunFolder, lock_folder
+from scaffold.formats import flatten
 from scaffold.runs.devices import set_up_torch
-from scaffold.runs.folder import RunFolder, lock_folder
-from scaffold.runs.logs import append_to_log, logging_to
-from scaffold.runs.loop import describe_early_end
+from scaffold.runs.loop import Interrupted, StopSignals, describe_early_end
 from scaffold.runs.recorder import RunRecorder
+from scaffold.runs.resume import Continuation, Parent, has_own_launch, inspect_folder
 from scaffold.runs.run import Run
-from scaffold.runs.stopping import Interrupted, StopSignals
 from scaffold.secrecy import masked, remember_secrets
 from scaffold.signals import Signals
 from scaffold.torch_adapter import preload_compiler
+from scaffold.writers.console import say
 
 log = logging.getLogger(__name__)
 FAILED = 1  # exit statuses
@@ -193,3 +191,55 @@ def _check_shared_disk(folder: Path) -> None:
         raise Mistake(
             f"Rank {seen.index(False)} does not share a disk with rank 0 at {folder}, which distributed=fsdp needs."
         )
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        say(f"{'Warning: ' if is_warning else ''}{self.format(record)}", error=is_warning)
+
+
+class _MaskingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return masked(super().format(record))
+
+
+def append_to_log(folder: Path, rank: int, message: str) -> None:
+    """Add a last message to a rank's log file, once its logging has ended."""
+    with log_path(folder, rank).open("a", encoding="utf-8", errors="replace") as file:
+        file.write(masked(message) + "\n")
+
+
+def log_path(folder: Path, rank: int = 0) -> Path:
+    """A rank's log file."""
+    return folder / (f"train.rank{rank}.log" if rank else "train.log")
+
+
+@contextmanager
+def logging_to(folder: Path, rank: int) -> Iterator[Callable[[], None]]:
+    """Yield a function that opens the log file. Lines are held until then, so that a mistake leaves no folder."""
+    file = logging.FileHandler(log_path(folder, rank), encoding="utf-8", errors="replace", delay=True)
+    file.setFormatter(_MaskingFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    held_lines = MemoryHandler(capacity=1)
+    handlers = [held_lines, _ConsoleHandler(logging.INFO)] if rank == 0 else [held_lines]
+
+    def open_file() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        held_lines.setTarget(file)
+        held_lines.flush()
+
+    root = logging.getLogger()
+    previous_level = root.level
+    root.setLevel(logging.WARNING if rank else min(previous_level, logging.INFO))
+    root.handlers += handlers
+    logging.getLogger("scaffold").setLevel(logging.WARNING if rank else logging.DEBUG)  # DEBUG reaches only the file.
+    logging.getLogger("hydra.utils").disabled = True  # It logs each import error that it also raises.
+    logging.captureWarnings(True)
+    try:
+        yield open_file
+    finally:
+        logging.captureWarnings(False)
+        root.setLevel(previous_level)
+        for handler in (*handlers, file):
+            root.removeHandler(handler)
+            handler.close()

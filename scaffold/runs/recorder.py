@@ -1,27 +1,52 @@
-"""Writing `status.json`, and the record of each launch."""
+"""Writing `status.json`, and the record of each launch: its config, its machine and its code."""
 
+import hashlib
 import json
 import logging
+import os
+import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import torch
 from omegaconf import OmegaConf
 
 from scaffold.config.changes import Changes, describe, masked_changes
+from scaffold.config.resolve import working_folder
+from scaffold.config.schema import FREE, on_resume
 from scaffold.distributed import main_only, world_size
+from scaffold.env import git, packages, project_folder, source_folder, without_credentials
 from scaffold.files import strict_json, write_text
-from scaffold.formats import FORMAT
-from scaffold.runs import provenance
+from scaffold.folder.folder import (
+    LAUNCH_RECORD,
+    LEFT_OUT,
+    Code,
+    RunFolder,
+    describe_drift,
+    describe_machine_drift,
+    load_code,
+)
+from scaffold.formats import FORMAT, flatten
+from scaffold.imports import is_installed
 from scaffold.runs.devices import gpu_name
-from scaffold.runs.drift import LEFT_OUT, describe_drift, describe_machine_drift, load_code
-from scaffold.runs.folder import LAUNCH_RECORD, RunFolder
-from scaffold.secrecy import MASK
+from scaffold.secrecy import MASK, environment_variables, holds_secret
 
 log = logging.getLogger(__name__)
 REFRESH_SECONDS = 2
+SOURCE_SUFFIXES = (
+    *(".py", ".pyi", ".yaml", ".yml", ".toml", ".cfg", ".sh", ".sbatch"),
+    *(".c", ".cpp", ".h", ".cu", ".cuh"),
+)
+LARGEST_FILE = 2**20  # bytes, of one file or of its diff
+LARGEST_DIFF = 10 * 2**20  # bytes, of the whole diff
+SEEMS_SECRET = "seems to hold a secret"
+OUTPUT_MARKERS = ("status.json", "sweep.json", "pyvenv.cfg")  # A folder with one of these is no source folder.
+# Spelled out, because a user's git config could otherwise make a diff that cannot be applied.
+DIFF_OPTIONS = "--binary --no-color --no-ext-diff --no-textconv --src-prefix=a/ --dst-prefix=b/ -U3".split()  # noqa: SIM905
 
 
 class RunRecorder:
@@ -51,7 +76,7 @@ class RunRecorder:
             "threads": torch.get_num_threads(),
             "cpu_kernels": torch.backends.cpu.get_cpu_capability(),
             "gpu": gpu_name(device),
-            "environment": provenance.environment_digests(config, salt=self.status.get("salt", self.status["id"])),
+            "environment": environment_digests(config, salt=self.status.get("salt", self.status["id"])),
             "changes": masked_changes(self.changes),
             "verified": None,
         }
@@ -115,18 +140,18 @@ class RunRecorder:
 
     def _record_code(self, launch: dict[str, Any], number: int) -> None:
         """Store the code unless it is the last launch's. Give `launch` its place, and all that has drifted."""
-        code = provenance.snapshot(self.status["import_paths"])
+        code = snapshot(self.status["import_paths"])
         for name, reason in json.loads(code.get(LEFT_OUT, "{}")).items():
             log.info("%s %s, so the record of the code leaves it out.", name, reason)
         if number == 1:
-            provenance.store(code, self.folder.path / "code")
+            store(code, self.folder.path / "code")
             launch.update(code="code", drift=[])
             return
         last_launch = self.status["launches"][-1]
         drift = describe_drift(load_code(self.folder.path / last_launch["code"]), code)
         launch["code"] = f"launches/{number}/code" if drift else last_launch["code"]
         if drift:
-            provenance.store(code, self.folder.path / launch["code"])
+            store(code, self.folder.path / launch["code"])
         drift += describe_machine_drift(last_launch, launch)
         for line in drift:
             log.warning("Changed since the last launch, %s", line)
@@ -135,3 +160,139 @@ class RunRecorder:
     def _write(self, fields: dict[str, Any]) -> None:
         self.status |= fields
         self.folder.write_status(self.status)
+
+
+def snapshot(import_paths: list[str]) -> Code:
+    """The files of a `code/` folder for this process, by name."""
+    texts = {"packages.txt": "".join(f"{name}=={version}\n" for name, version in packages().items())}
+    source: dict[str, Any] = {"python": sys.version.split()[0], "cwd": working_folder(), "project": project_folder()}
+    imported = _imported_files()
+    source["script"] = imported.get("__main__")
+    root = repository_root(source_folder())
+    untracked = {}
+    left_out: dict[str, str] = {}  # why, by the file's name in the repository
+    if root is not None:
+        commit = (git(root, "rev-parse", "--verify", "HEAD") or "").strip() or None
+        remote = without_credentials((git(root, "remote", "get-url", "origin") or "").strip()) or None
+        source |= {"root": root, "commit": commit, "remote": remote}
+        texts["diff.patch"] = _diff(root, left_out)
+        untracked = _untracked_source(root, commit is not None, left_out)
+    outside = _modules_outside(imported, root, [*import_paths, str(project_folder())], left_out)
+    if left_out:
+        texts[LEFT_OUT] = strict_json(left_out, indent=1) + "\n"
+    texts["commit.txt"] = (source.get("commit") or "This code is not in a git commit.") + "\n"
+    texts["source.json"] = strict_json(source, indent=1) + "\n"
+    files = {name: text.encode(errors="surrogateescape") for name, text in texts.items()}
+    files |= untracked
+    if root is not None:
+        files |= _digests_of_ignored_modules(imported, root, untracked)
+    return files | outside
+
+
+def environment_digests(config: dict[str, Any], salt: str) -> dict[str, str]:
+    """A digest of each `${oc.env:…}` value that can affect training, by a name such as "RATE (for optimizer.lr)".
+
+    The value may be a secret. So the digest is salted, slow to compute, and too short to confirm a guess with.
+    """
+    digests = {}
+    for key, text in flatten(config).items():
+        for variable in environment_variables(text) if on_resume(key) is not FREE else []:
+            value = repr(os.environ.get(variable)).encode()
+            digests[f"{variable} (for {key})"] = hashlib.pbkdf2_hmac("sha256", value, salt.encode(), 50_000, 3).hex()
+    return digests
+
+
+def store(code: Code, folder: Path) -> None:
+    """Write a snapshot as a `code/` folder."""
+    shutil.rmtree(folder, ignore_errors=True)  # A launch that was killed here may have written a part of one.
+    for name, content in code.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def repository_root(folder: Path) -> Path | None:
+    """The top of the git repository that a folder is in, if any."""
+    top = git(folder, "rev-parse", "--show-toplevel")
+    return Path(top.rstrip("\n")) if top else None
+
+
+def _diff(root: Path, left_out: dict[str, str]) -> str:
+    """The changes to tracked files, but for those that it adds to `left_out`."""
+    diff = ""
+    for name in filter(None, (git(root, "diff", "--name-only", "--no-renames", "-z", "HEAD") or "").split("\0")):
+        size = (root / name).lstat().st_size if os.path.lexists(root / name) else 0
+        # A small change to a long file is worth the wait, up to a point.
+        patch = git(root, "diff", *DIFF_OPTIONS, "HEAD", "--", f":(literal){name}") if size <= LARGEST_DIFF else None
+        if patch is None or len(patch) > min(LARGEST_FILE, LARGEST_DIFF - len(diff)):
+            left_out[name] = f"is too large, at {size:,} bytes" if size else "is deleted, and was too large"
+        elif holds_secret(name, patch):
+            left_out[name] = SEEMS_SECRET
+        else:
+            diff += patch
+    return diff
+
+
+def _read_source(path: Path, name: str, left_out: dict[str, str]) -> bytes | None:
+    """A file's content, or None if it is added to `left_out`."""
+    if path.stat().st_size > LARGEST_FILE:
+        left_out[name] = f"is too large, at {path.stat().st_size:,} bytes"
+    elif holds_secret(path.name, (content := path.read_bytes()).decode(errors="replace")):
+        left_out[name] = SEEMS_SECRET
+    else:
+        return content
+    return None
+
+
+def _untracked_source(root: Path, has_commit: bool, left_out: dict[str, str]) -> Code:
+    """The source files that neither the commit nor the diff holds, and that git does not ignore."""
+    selection = ["--others"] if has_commit else ["--others", "--cached"]
+    names = (git(root, "ls-files", "-z", "--exclude-standard", *selection) or "").split("\0")
+    contents = {name: _read_source(root / name, name, left_out) for name in names if _is_source(root, Path(name))}
+    return {f"untracked/{name}": content for name, content in contents.items() if content is not None}
+
+
+def _imported_files() -> dict[str, Path]:
+    """By module name, the imported Python files that are neither Python's own nor in an installed package."""
+    files = {}
+    start = working_folder()
+    for name, module in list(sys.modules.items()):
+        file = str(getattr(module, "__dict__", {}).get("__file__"))
+        if file.endswith(".py") and not is_installed(file) and name != "__mp_main__" and (start / file).is_file():
+            files[name] = start / file
+    return files
+
+
+def _digests_of_ignored_modules(imported: dict[str, Path], root: Path, untracked: Code) -> Code:
+    """The imported modules in the repository that git does not record. They may hold secrets, so no text is kept."""
+    tracked = set((git(root, "ls-files", "-z") or "").split("\0"))
+    found = {}
+    for path in map(Path.resolve, imported.values()):
+        name = path.relative_to(root).as_posix() if path.is_relative_to(root) else None
+        if name is not None and name not in tracked and f"untracked/{name}" not in untracked:
+            found[f"ignored/{name}.sha256"] = hashlib.sha256(path.read_bytes()).hexdigest().encode() + b"\n"
+    return found
+
+
+def _modules_outside(
+    files: dict[str, Path], root: Path | None, import_paths: list[str], left_out: dict[str, str]
+) -> Code:
+    """The script, and the user's imported modules, that are beyond the repository, such as those of --config-dir."""
+    own_folders = [Path(path) for path in import_paths]
+    if "__main__" in files:
+        own_folders.append(files["__main__"].parent)
+    found = {}
+    for name, path in files.items():
+        is_own = any(path.is_relative_to(folder) for folder in own_folders)
+        in_repository = root is not None and path.resolve().is_relative_to(root)
+        if is_own and not in_repository and (content := _read_source(path, str(path), left_out)) is not None:
+            stem = path.stem if name == "__main__" else name.replace(".", "/")
+            found[f"outside/{stem}{'/__init__' if path.stem == '__init__' else ''}.py"] = content
+    return found
+
+
+def _is_source(root: Path, name: Path) -> bool:
+    path = root / name
+    if name.suffix not in SOURCE_SUFFIXES or path.is_symlink() or not path.is_file():
+        return False
+    is_output = any((root / parent / marker).exists() for parent in name.parents[:-1] for marker in OUTPUT_MARKERS)
+    return not is_output

@@ -11,25 +11,19 @@ from typing import Any, NoReturn, Self
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
+from scaffold.checkpoint.checkpointer import CheckpointManager, SaveRequest
 from scaffold.config.changes import as_stored
-from scaffold.config.dotted import flatten
 from scaffold.distributed import barrier, is_main
 from scaffold.errors import Failure, Mistake, listed
+from scaffold.formats import flatten
 from scaffold.loading.batches import Period
-from scaffold.runs.build import build, check_before_training, module_sizes
-from scaffold.runs.data import Data
-from scaffold.runs.fingerprint import batch_digests, fingerprint
-from scaffold.runs.loop import Iteration, LoopWatcher, describe_early_end
-from scaffold.runs.metric_logger import MetricLogger
-from scaffold.runs.profiling import profiled
+from scaffold.runs.build import Data, build, check_before_training, module_sizes
+from scaffold.runs.loop import PAUSED, Interrupted, Iteration, LoopWatcher, StopSignals, describe_early_end, profiled
+from scaffold.runs.metric_log import MetricLogger, SpeedMeter
 from scaffold.runs.recorder import RunRecorder
-from scaffold.runs.restoring import check_changes_are_used, follows_config, restore, step_to_continue_after
-from scaffold.runs.speed import SpeedMeter
+from scaffold.runs.resume import check_changes_are_used, follows_config, restore, step_to_continue_after
 from scaffold.runs.state import Progress, RunState
-from scaffold.runs.stopping import PAUSED, Interrupted, StopSignals
-from scaffold.runs.trace import Trace
-from scaffold.runs.verification import ResumeVerifier
+from scaffold.runs.verify import ResumeVerifier, Trace, batch_digests, fingerprint
 from scaffold.secrecy import masked_value
 from scaffold.training import Batch, Learner, Step, Task
 from scaffold.training.metrics import SKIPPED

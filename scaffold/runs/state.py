@@ -6,13 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from scaffold.checkpoint.attributes import TaskAttributes
 from scaffold.checkpoint.encoding import Unstorable, decode, encode
-from scaffold.checkpoint.rank_state import apply_differences, gather_differences
 from scaffold.errors import Mistake
-from scaffold.nested.convert import back_to_device, paths_on_device
+from scaffold.nested.tree import back_to_device, paths_on_device
 from scaffold.training import Learner, Task, TrainBatches
-from scaffold.training.ema import Ema
+from scaffold.training.state import TaskAttributes, apply_differences, gather_differences
+from scaffold.training.task import Ema
 
 
 @dataclass

@@ -1,26 +1,31 @@
 """Using a stored run without continuing it. This runs the code that its config names."""
 
-from collections.abc import Callable
+import re
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+from unittest import mock
 
 import torch
+from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
-from scaffold.checkpoint import storage
 from scaffold.checkpoint.encoding import decode
-from scaffold.checkpoint.manifest import Damaged, check_files
+from scaffold.checkpoint.format import read_state, read_weights
 from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys, as_one_process, checked
-from scaffold.config.lengths import resolve_lengths
+from scaffold.config.resolve import RUN_FOLDER, WORKING_FOLDER, apply_pins, as_written, resolve_lengths
 from scaffold.errors import Mistake, one_line
-from scaffold.runs.build import build, build_model
-from scaffold.runs.data import build_source, build_split
+from scaffold.folder.checkpoints import Damaged, check_files
+from scaffold.folder.folder import RunFolder
+from scaffold.formats import read_record
+from scaffold.runs.build import build, build_model, build_source, build_split
 from scaffold.runs.devices import set_up_torch
-from scaffold.runs.folder import RunFolder
 from scaffold.runs.state import TaskState
-from scaffold.runs.surroundings import offline_if_possible, surroundings_of
 from scaffold.seeding import generators_kept
 from scaffold.training.evaluation import Evaluation, evaluate_set, sets_of
 
@@ -34,7 +39,7 @@ def load_model(folder: str | Path, checkpoint: str | int | None = None, ema: boo
     """
     run = RunFolder.existing(folder)
     config = OmegaConf.create(run.whole_config())
-    weights = read_checkpoint(run, checkpoint, lambda path: decode(storage.read_weights(path, ema)))
+    weights = read_checkpoint(run, checkpoint, lambda path: decode(read_weights(path, ema)))
     with surroundings_of(run, config), generators_kept():
         if "samples_per_epoch" in run.status():  # The model's arguments may count steps.
             resolve_lengths(config, run.status()["samples_per_epoch"])
@@ -91,4 +96,58 @@ def read_checkpoint(run: RunFolder, which: str | int | None, read: Callable[[Pat
 def read_checked(checkpoint: Path) -> dict[str, Any]:
     """A checkpoint's state, once its files have been found sound."""
     check_files(checkpoint)
-    return storage.read(checkpoint)
+    return read_state(checkpoint)
+
+
+class _ReachedLaunch(BaseException):
+    """The user's script has done all that it does before `launch`."""
+
+
+@contextmanager
+def surroundings_of(run: RunFolder, config: DictConfig) -> Iterator[None]:
+    """Within the block, `config` means what it meant in the run. This writes the two folders into it."""
+    status = run.status()
+    add_import_paths([str(Path.cwd()), *status.get("import_paths", [])])
+    setup_globals()
+    if not all(map(OmegaConf.has_resolver, re.findall(r"\$\{\s*([\w.-]+)\s*:", str(as_written(config))))):
+        _run_script_up_to_launch(run)
+    folders = {WORKING_FOLDER: str(recorded_working_folder(status)), RUN_FOLDER: str(run.path)}
+    apply_pins(config, folders)
+    with chdir(run.path) if status.get("chdir") else nullcontext():
+        yield
+
+
+def recorded_working_folder(status: dict[str, Any]) -> Path:
+    """Where the run's command was typed or, if that folder is gone, the current one."""
+    recorded = Path(status.get("cwd", ".")).absolute()
+    return recorded if recorded.is_dir() else Path.cwd()
+
+
+def add_import_paths(paths: list[str]) -> None:
+    """Let `_target_`s name modules in these folders. They come last, so they shadow nothing."""
+    sys.path += [path for path in paths if path not in sys.path]
+
+
+def offline_if_possible(build: Callable[[], T]) -> T:
+    """Call `build` with the Hugging Face cache alone, and again with the network only if that lacks a file."""
+    with suppress(ImportError, OSError), mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        return build()
+    return build()
+
+
+def _run_script_up_to_launch(run: RunFolder) -> None:
+    """The script that the run was launched with registers its own resolvers."""
+
+    def stop(*_arguments: Any) -> NoReturn:
+        raise _ReachedLaunch
+
+    launches = run.status().get("launches") or [{"code": "code"}]
+    script = Path(read_record(run.path / launches[-1]["code"] / "source.json").get("script") or "")
+    if script.is_file():
+        add_import_paths([str(script.parent)])
+        with (
+            suppress(_ReachedLaunch),
+            mock.patch("scaffold.launch.launch", stop),
+            mock.patch("sys.argv", [str(script)]),
+        ):
+            runpy.run_path(str(script), run_name="__main__")

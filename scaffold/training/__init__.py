@@ -4,9 +4,8 @@ Start with `task.py`, and then `learner.py`, which makes one update from the set
 `evaluation.py` scores a split, `outputs.py` joins what that gathers, and `metrics.py` takes the means.
 """
 
-from scaffold.loading.batches import Batch, Step, TrainBatches
-from scaffold.loading.eval_batches import EvalBatches
-from scaffold.loading.mixture import Mixture
+from scaffold.loading.batches import Batch, EvalBatches, Step, TrainBatches
+from scaffold.loading.orders import Mixture
 from scaffold.training.evaluation import evaluate
 from scaffold.training.learner import Learner
 from scaffold.training.metrics import Mean

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from scaffold.distributed import rank, world_size
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max
-from scaffold.distributed.exact import subtrees_by_rank, tree_sum
-from scaffold.distributed.gradients import GradientReducer, Gradients
-from scaffold.distributed.parallel import local_part
-from scaffold.distributed.unused import ShardedUsage
+from scaffold.distributed.layout import local_part
+from scaffold.distributed.replicated import GradientReducer, Gradients, subtrees_by_rank, tree_sum
+from scaffold.distributed.sharded import ShardedUsage
 from scaffold.errors import Mistake
 from scaffold.loading.batches import Batch
-from scaffold.loading.reader import MicroBatch
+from scaffold.loading.reading import MicroBatch
 from scaffold.nested import to_device
 from scaffold.torch_adapter import collectives_so_far, multiply_all
 from scaffold.training.metrics import Mean, TokenMean, as_means

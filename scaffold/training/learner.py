@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from scaffold.distributed import is_main, reduce_scalars
 from scaffold.distributed.collectives import all_reduce_max
-from scaffold.distributed.on_demand import OnDemandGatherer
-from scaffold.distributed.parallel import full_tensor
+from scaffold.distributed.layout import full_tensor
+from scaffold.distributed.sharded import OnDemandGatherer
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.loading.batches import Batch
 from scaffold.torch_adapter import refresh_fsdp_dtypes

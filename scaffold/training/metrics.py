@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scaffold.distributed.collectives import all_gather_object
-from scaffold.distributed.world import world_size
+from scaffold.distributed.collectives import all_gather_object, world_size
 from scaffold.errors import Mistake
-from scaffold.nested.convert import floats
+from scaffold.nested.tree import floats
 
 OUTPUTS = "outputs"  # In what a task's `forward` returns, the one key that is gathered and not averaged.
 SKIPPED = "skipped_samples"  # how many samples were None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from scaffold.distributed.parallel import local_part, shard_like
+from scaffold.distributed.layout import local_part, shard_like
 from scaffold.errors import Mistake, listed
 from scaffold.patterns import matches
 

@@ -4,16 +4,16 @@ import inspect
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-from scaffold.distributed.parallel import Parallel
-from scaffold.distributed.world import has_group
+from scaffold.distributed.collectives import has_group
+from scaffold.distributed.layout import Parallel
 from scaffold.errors import Mistake
 from scaffold.training import schedules
-from scaffold.training.compiling import compile_module
 from scaffold.training.optimizers import make_updaters
 
 log = logging.getLogger(__name__)
@@ -89,3 +89,25 @@ def _warn_of_half_precision(module: nn.Module) -> None:
             "+model.dtype=float32 for a transformers model, and set precision=bf16 for speed.",
             *(type(module).__name__, str(dtype).removeprefix("torch.")),
         )
+
+
+def compile_module(module: nn.Module, dynamic: bool) -> None:
+    """Compile a module in place. `dynamic` is never left to torch, which would go by the shapes a launch has seen."""
+    if type(module).forward.__module__.startswith("torch."):  # torch starts no trace in its own code, as in Sequential.
+        module.forward = MethodType(_forward_of_class, module)
+    module.compile(dynamic=dynamic)
+    logging.getLogger("torch._dynamo.convert_frame").addFilter(_warn_of_recompile_limit)
+
+
+def _forward_of_class(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _warn_of_recompile_limit(record: logging.LogRecord) -> bool:
+    """torch's own note of this does not reach the run's log, nor say what follows from it."""
+    if "recompile_limit" in record.getMessage():
+        log.warning(
+            "torch.compile has reached its limit of recompilations, so steps of any further shape run uncompiled, "
+            "and may round differently after a resume. Set compile=dynamic, or pad to fewer shapes."
+        )
+    return True

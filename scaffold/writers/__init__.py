@@ -3,9 +3,8 @@
 `base.py` is the interface, `fanout.py` sends to several writers, and each other file is one writer.
 """
 
-from scaffold.writers.base import RunInfo, Writer
+from scaffold.writers.base import RunInfo, Writer, Writers
 from scaffold.writers.console import ConsoleWriter
-from scaffold.writers.fanout import Writers
 from scaffold.writers.local import LocalWriter
 from scaffold.writers.tensorboard import TensorboardWriter
 

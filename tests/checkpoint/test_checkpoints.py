@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from scaffold.checkpoint import storage
-from scaffold.checkpoint.async_writer import AsyncWriter
-from scaffold.checkpoint.directory import CheckpointDirectory
-from scaffold.checkpoint.manager import CheckpointManager, SaveRequest
+from scaffold.checkpoint.checkpointer import AsyncWriter, CheckpointManager, SaveRequest
+from scaffold.checkpoint.format import read_state
+from scaffold.folder.checkpoints import CheckpointDirectory
 from scaffold.training import Recipe, Task
 from tests.harness import LAB, ROOT, SCRIPTS, Process, assert_same_run, contents, on_ranks, status, weights
 
@@ -153,7 +152,7 @@ def test_a_sparse_buffer_is_saved(manager, tmp_path):
     manager.task.model.register_buffer("graph", torch.eye(2).to_sparse())
     manager.save({"task": manager.task.state_dict()}, SaveRequest(1))
     manager.writer.wait()
-    assert storage.read(tmp_path / "step_00000001")["task"]["model"]["graph"].to_dense().tolist() == [[1, 0], [0, 1]]
+    assert read_state(tmp_path / "step_00000001")["task"]["model"]["graph"].to_dense().tolist() == [[1, 0], [0, 1]]
 
 
 @pytest.mark.slow

@@ -8,8 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from scaffold.checkpoint.weight_files import weight_file_in
-from scaffold.checkpoint.weights import load_initial_weights
+from scaffold.checkpoint.pretrained import load_initial_weights, weight_file_in
 from scaffold.errors import Mistake
 from tests.harness import bits
 from tests.lab.parts import Net

@@ -63,7 +63,7 @@ def test_a_run_from_a_dirty_tree_reproduces_after_the_tree_has_changed(clone):
     assert status(run)["launches"][1]["drift"] == ["code: untracked/lab/squash.py", "processes: 1 -> 2"]
 
     edit(clone / "lab/squash.py", "SiLU", "ReLU")
-    edit(clone / "scaffold/loading/order.py", "ROUNDS = 12", "ROUNDS = 11")
+    edit(clone / "scaffold/loading/orders.py", "ROUNDS = 12", "ROUNDS = 11")
     commit(clone)
     before = git(clone, "status", "--porcelain"), git(clone, "rev-parse", "HEAD"), contents(run)
     assert "bit-identical" in python(clone, "-m", "scaffold", "reproduce", run)

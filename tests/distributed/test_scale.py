@@ -15,11 +15,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import TensorDataset
 
 from scaffold.distributed import rank
-from scaffold.distributed.exact import subtrees_by_rank, tree_sum
-from scaffold.distributed.parallel import Parallel, full_tensor
-from scaffold.launch.slurm import gpus_to_ask_for
+from scaffold.distributed.layout import Parallel, full_tensor
+from scaffold.distributed.replicated import subtrees_by_rank, tree_sum
+from scaffold.launch.processes import gpus_to_ask_for
 from scaffold.loading.batches import deal
-from scaffold.loading.loader import DeviceMover
+from scaffold.loading.reading import DeviceMover
 from scaffold.models.gpt import GPT
 from scaffold.runs.devices import choose_device
 from scaffold.torch_adapter import make_strictly_deterministic

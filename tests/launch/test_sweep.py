@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scaffold.launch.job_launcher import prepare_to_fork
-from scaffold.launch.naming import job_name
+from scaffold.launch.processes import prepare_to_fork
+from scaffold.launch.sweep import job_name
 from tests.harness import LAB, TRAIN, Process, assert_same_run, contents, on_ranks, processes_in, status, until
 
 SWEEP = "-m", "name=s"
@@ -129,7 +129,7 @@ def test_a_run_and_a_sweep_never_share_a_folder(lab):
 def test_jobs_work_where_processes_are_spawned_as_on_macos_and_windows(lab, reference):
     script = lab.path / "spawning.py"
     script.write_text(
-        "import scaffold.launch.supervisor as supervisor, train\n"
+        "import scaffold.launch.processes as supervisor, train\n"
         "supervisor.START_METHOD = 'spawn'\n"
         "if __name__ == '__main__':\n"
         "    train.launch(train.train)\n"

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
-from scaffold.loading.order import shuffled
+from scaffold.loading.orders import shuffled
 from scaffold.training import TrainBatches
 
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from scaffold.checkpoint.encoding import decode, encode
-from scaffold.distributed.exact import subtrees_by_rank
-from scaffold.launch.naming import job_name
+from scaffold.distributed.replicated import subtrees_by_rank
+from scaffold.launch.sweep import job_name
 from scaffold.loading.batches import deal
-from scaffold.loading.order import shuffled
+from scaffold.loading.orders import shuffled
 from scaffold.nested.digest import digest
 from scaffold.seeding import derive
 from scaffold.training import Mean

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from scaffold.files import is_locked, locked
-from scaffold.reports.curves import mean_curves
-from scaffold.runs.folder import RunFolder
+from scaffold.folder.folder import RunFolder
+from scaffold.reports.page import mean_curves
 from scaffold.runs.stored import read_checked, read_checkpoint
 from scaffold.secrecy import holds_secret
 from tests.harness import LAB, TRAIN, assert_same_run, contents, status, until

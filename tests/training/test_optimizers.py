@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.optim import lr_scheduler
 
 from scaffold.distributed import all_gather, rank, world_size
-from scaffold.distributed.parallel import Parallel, full_tensor
+from scaffold.distributed.layout import Parallel, full_tensor
 from scaffold.errors import Failure
 from scaffold.training import EvalBatches, Recipe, Task, TrainBatches, evaluate, schedules
 from scaffold.training.optimizers import muon

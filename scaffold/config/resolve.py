@@ -1,0 +1,194 @@
+"""x"""
+
+import copy
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from scaffold.config.schema import KEYS, Steps, Type
+from scaffold.errors import Mistake
+from scaffold.formats import flatten
+
+INTERPOLATION = re.compile(r"(?<!\\)\$\{(?:now|hydra):[^${}]*\}")
+WORKING_FOLDER = "${hydra:runtime.cwd}"
+RUN_FOLDER = "${hydra:runtime.output_dir}"
+
+Pins = dict[str, Any]  # values, by the text of their interpolation
+EPOCHS = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*ep\s*", re.IGNORECASE)
+NO_STEPS_INSIDE = ("data", "writers", "hydra", "resume", "branch_from")  # There, "3ep" is text.
+
+
+def as_written(config: DictConfig) -> dict[str, Any]:
+    """The config as it may be stored or shown: `${oc.env:…}` and all other interpolations stay as typed."""
+    return OmegaConf.to_container(config, resolve=False)  # type: ignore[return-value]
+
+
+def convert(config: DictConfig, key: str, kind: Type) -> None:
+    """Put a key's value into the plain form of its type, or raise a Mistake if it has none."""
+    section, name = _locate(config, key)
+    if section is None:
+        raise Mistake(f"The config has no {key}, which must be {kind}.")
+    typed = _as_typed(section, name)
+    try:
+        value = _resolved(section, name)
+        parsed = kind.parse(value)
+        if repr(parsed) == repr(value):
+            return
+        if isinstance(value, str) and OmegaConf.is_interpolation(section, name):
+            # The text may come from the environment, which is never stored, so the interpolation has to stay.
+            section[name] = "${oc.decode:" + typed + "}"
+            if repr(_resolved(section, name)) != repr(parsed):
+                raise ValueError(typed)
+        else:
+            section[name] = parsed
+    except ValueError:
+        raise Mistake(f"{key}={typed} must be {kind}.") from None
+
+
+def convert_literals(config: DictConfig) -> None:
+    """Convert the library's keys early, for the launcher and for Hydra. Mistakes are left for `checked` to name."""
+    for key, kind in keys_to_convert(config).items():
+        section, name = _locate(config, key)
+        if section is not None and "${" not in str(_as_typed(section, name)):
+            with suppress(Mistake):
+                convert(config, key, kind)
+
+
+def keys_to_convert(config: DictConfig) -> dict[str, Type]:
+    """The library's keys and their types, without those that are in plain form already, because `convert` is slow."""
+    types = {key: entry.type for key, entry in KEYS.items()}
+    for key, value in flatten(as_written(config)).items():
+        with suppress(ValueError):
+            if key in types and "${" not in str(value) and repr(types[key].parse(value)) == repr(value):
+                del types[key]
+    return types
+
+
+def _locate(config: DictConfig, key: str) -> tuple[DictConfig | None, str]:
+    """The section that holds a dotted key, or None if there is no such key; and the key's name in it."""
+    parent, _, name = key.rpartition(".")
+    section = OmegaConf.select(config, parent, throw_on_resolution_failure=False) if parent else config
+    return (section if isinstance(section, DictConfig) and name in section.keys() else None), name  # noqa: SIM118
+
+
+def _as_typed(section: DictConfig, name: str) -> Any:
+    [(_, value)] = section.items_ex(resolve=False, keys=[name])
+    return OmegaConf.to_container(value, resolve=False) if OmegaConf.is_config(value) else value
+
+
+def _resolved(section: DictConfig, name: str) -> Any:
+    value = OmegaConf.select(section, name, default="???")
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def find_pins(tree: dict[str, Any], earlier: Pins) -> Pins:
+    """The pins of a config: the earlier ones, and the present value of any other such interpolation in it."""
+    pins = dict(earlier)
+    for text in _interpolations(tree):
+        if text not in (*pins, WORKING_FOLDER, RUN_FOLDER):
+            pins |= OmegaConf.to_container(OmegaConf.create({text: text}), resolve=True)  # type: ignore[arg-type]
+    return pins
+
+
+def pinned(value: Any, pins: Pins) -> Any:
+    """A plain value, list or dict, with each pinned interpolation replaced by its value."""
+    if isinstance(value, dict):
+        return {key: pinned(item, pins) for key, item in value.items()}
+    if isinstance(value, list):
+        return [pinned(item, pins) for item in value]
+    if not isinstance(value, str):
+        return value
+    if value in pins and not isinstance(pins[value], str):
+        return pins[value]
+    return INTERPOLATION.sub(lambda match: escaped(pins[match[0]]) if match[0] in pins else match[0], value)
+
+
+def apply_pins(config: DictConfig, pins: Pins) -> None:
+    """As `pinned`, in place."""
+    tree: Any = OmegaConf.to_container(config, resolve=False)
+    for key, value in tree.items():
+        if any(_interpolations(value)):
+            config[key] = pinned(value, pins)
+
+
+def timestamped_keys(tree: dict[str, Any]) -> list[str]:
+    """The dotted keys whose values hold the time. They tell two runs apart without making them different."""
+    return [key for key, value in flatten(tree).items() if "${now:" in str(value)]
+
+
+def working_folder() -> Path:
+    """Where the command was typed. Under `hydra.job.chdir`, that is not the current directory."""
+    return Path(HydraConfig.get().runtime.cwd) if HydraConfig.initialized() else Path.cwd()
+
+
+def typed_path(text: Any) -> Path:
+    """The absolute form of a path from the command line."""
+    return working_folder() / Path(str(text).replace(r"\${", "${")).expanduser()
+
+
+def _interpolations(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from INTERPOLATION.findall(value)
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _interpolations(item)
+
+
+def escaped(value: Any) -> str:
+    """A value as text in which OmegaConf finds no interpolation."""
+    return str(value).replace("${", r"\${")
+
+
+def resolve_lengths(config: DictConfig, samples_per_epoch: int | None) -> dict[str, Fraction]:
+    """Turn each length in epochs into steps, rounded up, and set `steps`, in place.
+
+    Returns the exact number of steps for each such text. `samples_per_epoch` is None for a stream.
+    """
+    exact = {}
+    for key, node, name, epochs in list(_lengths_in_epochs(config)):
+        if samples_per_epoch is None:
+            raise Mistake(f"{key}={node[name]}, but data.train is a stream, which has no length; count in steps.")
+        steps = epochs * samples_per_epoch / config.batch.size
+        exact[node[name]] = steps
+        node[name] = math.ceil(steps)
+    if config.steps is None and samples_per_epoch is None:
+        raise Mistake("data.train is a stream, which has no length to count epochs by; set steps=.")
+    if config.steps is None:
+        config.steps = math.ceil(config.epochs * samples_per_epoch / config.batch.size)
+    return exact
+
+
+def with_stand_in_lengths(config: DictConfig) -> DictConfig:
+    """A copy with the lengths that it would have if an epoch were 1000 steps, to check or compare it without data."""
+    config = copy.deepcopy(config)
+    for _, node, name, epochs in list(_lengths_in_epochs(config)):
+        node[name] = math.ceil(1000 * epochs)
+    plain = dict(config.items_ex(resolve=False))
+    if "steps" in plain and plain["steps"] is None and plain.get("epochs") is not None:
+        config.steps = math.ceil(1000 * plain["epochs"]) if _is_positive(plain["epochs"]) else 1000
+    return config
+
+
+def _lengths_in_epochs(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any, Fraction]]:
+    """Each value that is written as epochs: its dotted key, its section, its name there, and the number."""
+    typed: Any = OmegaConf.to_container(node, resolve=False)
+    for name, value in typed.items() if isinstance(typed, dict) else enumerate(typed):
+        key = f"{prefix}{name}"
+        counts_no_steps = key in NO_STEPS_INSIDE or (key in KEYS and not isinstance(KEYS[key].type, Steps))
+        if counts_no_steps:
+            continue
+        if isinstance(value, dict | list):
+            yield from _lengths_in_epochs(node[name], f"{key}.")
+        elif isinstance(value, str) and (match := EPOCHS.fullmatch(value)):
+            yield key, node, name, Fraction(match[1])
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf

@@ -1,0 +1,127 @@
+"""A run's `checkpoints` folder: which steps it has, and where `latest` and `best` point."""
+
+import hashlib
+import re
+import secrets
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from scaffold.errors import Mistake, listed
+from scaffold.files import strict_json, symlink, sync, write_text
+from scaffold.formats import FORMAT, check_format, read_record
+
+KEEP = "keep"  # A checkpoint that holds a file of this name is never pruned.
+MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class CheckpointDirectory:
+    """The `checkpoints` folder. Only rank 0, which holds the run's lock, changes it."""
+
+    folder: Path
+
+    def path(self, step: int) -> Path:
+        """The folder of a step's checkpoint."""
+        return self.folder / f"step_{step:08d}"
+
+    def staging_path(self, step: int) -> Path:
+        """Where a checkpoint is written, until `commit` gives it its name."""
+        return self.folder / f".writing_{step:08d}"
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, in order."""
+        matches = (re.fullmatch(r"step_(\d+)", path.name) for path in self.folder.glob("step_*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def find(self, which: str | int | None, best: int | None) -> Path:
+        """The checkpoint `best`, `latest`, `step_00000600` or 600. By default the best, or else the latest."""
+        steps = self.steps()
+        if not steps:
+            raise Mistake(f"{self.folder.parent} has no checkpoint.")
+        name = str(which or ("best" if best else "latest"))
+        if name == "best" and (self.folder / name).is_symlink():  # In a live run, the link is ahead of `best`.
+            name = (self.folder / name).readlink().name
+        number = str({"best": best, "latest": steps[-1]}.get(name, name.removeprefix("step_")))
+        if not number.isdecimal() or int(number) not in steps:
+            present = listed(map(str, steps), 20)
+            raise Mistake(f"{self.folder.parent} has no checkpoint {name}; it has steps {present}.")
+        return self.path(int(number))
+
+    def set_aside(self, step: int) -> None:
+        """Rename a damaged checkpoint, so that it no longer counts but is not lost."""
+        self.path(step).rename(self.folder / f"damaged_{step:08d}_{secrets.token_hex(2)}")
+
+    def commit(self, step: int) -> None:
+        """Make a fully written checkpoint count, with one atomic rename."""
+        self.staging_path(step).rename(self.path(step))
+        sync(self.folder)
+
+    def update_links(self, latest: int, best: int | None) -> None:
+        """Point `latest` and `best` at these steps."""
+        for name, step in (("latest", latest), ("best", best)):
+            link = self.folder / name
+            if link.is_dir() and not link.is_symlink():  # A copy that followed the links has left a real folder.
+                self._delete(link)
+            if step is None or not self.path(step).exists():
+                link.unlink(missing_ok=True)
+                continue
+            try:
+                symlink(self.path(step).name, link)
+            except OSError:  # Windows and some mounts refuse links, so a file that holds the name stands in.
+                write_text(link, self.path(step).name + "\n")
+        sync(self.folder)
+
+    def prune(self, step: int) -> None:
+        """Delete a step's checkpoint, unless it is marked to be kept."""
+        if self.path(step).exists() and not (self.path(step) / KEEP).exists():
+            self._delete(self.path(step))
+
+    def clear_leftovers(self) -> None:
+        """Remove what a killed launch had half written or half deleted."""
+        for path in (*self.folder.glob(".writing_*"), *self.folder.glob(".deleting_*")):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _delete(self, path: Path) -> None:
+        # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
+        doomed = path.rename(self.folder / f".deleting_{secrets.token_hex(4)}")
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+class Damaged(Mistake):
+    """A checkpoint's files are not the ones that were written."""
+
+
+def checksum(path: Path) -> str:
+    """The SHA-256 of a file. `torch.load` itself accepts tensor data with a flipped bit."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_manifest(folder: Path, checksums: dict[str, str]) -> None:
+    """Record the checksums of a checkpoint's files, by their paths within it."""
+    write_text(folder / MANIFEST, strict_json({"format": FORMAT, "sha256": checksums}, indent=1) + "\n")
+
+
+def read_checksums(folder: Path) -> dict[str, str]:
+    """What `write_manifest` recorded. Raises `Damaged` if that cannot be read."""
+    try:
+        manifest = read_record(folder / MANIFEST)
+    except Mistake as error:
+        raise Damaged(str(error)) from error
+    check_format(manifest, folder)
+    checksums = manifest.get("sha256")
+    if manifest.get("format") != FORMAT or not isinstance(checksums, dict) or "training.pt" not in checksums:
+        raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or incomplete.")
+    return checksums
+
+
+def check_files(folder: Path, select: Callable[[list[str]], list[str]] = list) -> None:
+    """Raise `Damaged` unless each file of a checkpoint, or each that `select` picks, matches its checksum."""
+    checksums = read_checksums(folder)
+    for name in select(sorted(checksums)):
+        if not (folder / name).is_file():
+            raise Damaged(f"{folder} is damaged: {name} is missing.")
+        if checksum(folder / name) != checksums[name]:
+            raise Damaged(f"{folder} is damaged: {name} does not match its checksum.")

@@ -1,0 +1,278 @@
+"""Which sample stands at position p. Step s has positions (s − 1) × batch.size and on, and epochs lie end to end."""
+
+import math
+import numbers
+import operator
+from collections.abc import Mapping, Sequence
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import ConcatDataset, IterableDataset
+
+from scaffold.distributed.collectives import all_gather_object
+from scaffold.errors import Mistake, listed, nearest
+from scaffold.loading.generators import Generators
+from scaffold.nested.digest import digest
+from scaffold.seeding import derive
+
+ROUNDS = 12
+LONGEST_PASS_WITHOUT_LENGTH = 20  # times the dataset's length, and a million more
+
+
+class Order:
+    """The default order: each epoch is a shuffle, which is computed and never stored."""
+
+    start = 0  # the position of the first sample. It is later for a branch that has moved on to other data.
+
+    def __init__(self, epoch_length: int, seed: int) -> None:
+        self.epoch_length = epoch_length
+        self.seed = seed
+
+    def samples_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The dataset's index at each position, and the epoch in which it is read."""
+        positions = positions - self.start
+        return shuffled(positions, self.epoch_length, self.seed), positions // self.epoch_length
+
+    def start_at(self, position: int) -> None:
+        """Begin the first epoch at this position."""
+        self.start = position
+
+    def progress(self, position: int) -> dict[str, float]:
+        """What to log of how far the data has been read, by name."""
+        return {"epoch": (position - self.start) / self.epoch_length}
+
+    def state_dict(self, position: int) -> dict[str, Any]:
+        """What a resume at a position needs to know."""
+        return {"kind": type(self).__name__, "start": self.start}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from what `state_dict` returned."""
+        self.start_at(state.get("start", 0))
+
+
+class SamplerOrder(Order):
+    """Each epoch is one pass over a torch sampler, drawn under a seed of its own. Every rank must make one."""
+
+    def __init__(self, sampler: Any, dataset_length: int, seed: int) -> None:
+        if not hasattr(sampler, "__iter__") or hasattr(sampler, "__next__"):
+            raise Mistake(
+                f"data.sampler is a {type(sampler).__name__}; it must give a new pass each time it is iterated."
+            )
+        self.sampler = sampler
+        self.dataset_length = dataset_length
+        self.seed = seed
+        self.generators = Generators(sampler)
+        self.drawn_epoch = 0
+        self.drawn = self._draw(0)
+        if len(self.drawn) == 0:
+            raise Mistake("data.sampler gives no indices.")
+        if len(set(all_gather_object(digest(self.drawn)))) > 1:
+            raise Mistake(
+                "data.sampler gives each rank other indices, as a DistributedSampler does. "
+                "Give it the whole order: each step's samples are dealt to the ranks for you."
+            )
+        super().__init__(len(self.drawn), seed)
+
+    def samples_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The sampler's index at each of these rising positions, and its epoch."""
+        epochs, places = np.divmod(positions - self.start, self.epoch_length)
+        return np.concatenate([self._pass(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)]), epochs
+
+    def _pass(self, epoch: int) -> np.ndarray:
+        if epoch != self.drawn_epoch:
+            self.drawn_epoch = epoch
+            self.drawn = self._draw(int(epoch))
+        if len(self.drawn) != self.epoch_length:
+            raise Mistake(
+                f"data.sampler gave {self.epoch_length} indices in its first pass, and {len(self.drawn)} in pass "
+                f"{epoch + 1}; every epoch must be as long."
+            )
+        return self.drawn
+
+    def _draw(self, epoch: int) -> np.ndarray:
+        self.generators.reseed(self.seed, "sampler", epoch)
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+        most = LONGEST_PASS_WITHOUT_LENGTH * self.dataset_length + 10**6
+        most = max(most, operator.length_hint(self.sampler))
+        keys = list(islice(self.sampler, most + 1))
+        if len(keys) > most:
+            raise Mistake(f"data.sampler does not end within {most} indices; make it stop after one epoch.")
+        if keys and isinstance(keys[0], list):
+            raise Mistake("data.sampler gives lists, as a batch sampler does; give it the indices one by one.")
+        if keys and isinstance(keys[0], tuple | str):  # The dataset has keys of its own, such as (index, resolution).
+            return np.fromiter(keys, dtype=object)
+        indices = np.fromiter(map(operator.index, keys), dtype=np.int64)
+        if len(indices) and not 0 <= indices.min() <= indices.max() < self.dataset_length:
+            found = f"from {indices.min()} to {indices.max()}"
+            raise Mistake(f"data.sampler gives indices {found}, but data.train has length {self.dataset_length}.")
+        return indices
+
+
+def shuffled(positions: np.ndarray, length: int, seed: int) -> np.ndarray:
+    """The dataset index at each position. Positions 0 to length − 1 are the first epoch, and so on."""
+    epochs, indices = np.divmod(positions.astype(np.uint64), np.uint64(length))
+    keys = _mix(epochs + np.uint64(derive(seed, "shuffle")[0] << 32))
+    side = np.uint64(math.isqrt(length) // 2 * 2 + 2)  # even, or only half of all orders could come out
+    # A Feistel network permutes the cells of a square that is a little larger than the dataset. An index that
+    # lands past the dataset's end is permuted again until it is inside, which keeps the whole a permutation.
+    outside = np.arange(len(indices))
+    while len(outside):
+        left, right = np.divmod(indices[outside], side)
+        key = keys[outside]
+        for turn in range(ROUNDS):
+            left, right = right, (left + _mix(key + right + np.uint64(turn << 40)) % side) % side
+        indices[outside] = left * side + right
+        outside = outside[indices[outside] >= length]
+    return indices.astype(np.int64)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer: every bit of the result depends on every bit of `x`."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+class Mixture(ConcatDataset):
+    """A training set that takes from each of `datasets` in proportion to its weight. Both are dicts by name.
+
+    `weights` may also be a list of stages, `[{"from_step": 1, "weights": {…}}, …]`; a source that a stage leaves
+    out has no weight there. The proportions hold to within a few samples over any stretch. Each source is
+    shuffled, and read to its end before it repeats. An epoch is as many samples as all sources have together.
+    """
+
+    def __init__(self, datasets: Mapping[str, Any], weights: Mapping[str, float] | Sequence[Mapping[str, Any]]) -> None:
+        if not isinstance(datasets, Mapping) or not datasets:
+            raise Mistake("A Mixture needs its datasets as a dict by name.")
+        for name, dataset in datasets.items():
+            if isinstance(dataset, IterableDataset | Mixture):
+                raise Mistake(f"The Mixture's {name} is a {type(dataset).__name__}; it needs plain, indexed datasets.")
+            if len(dataset) == 0:
+                raise Mistake(f"The Mixture's {name} is empty.")
+        self.names = sorted(datasets)  # so that the order of the dict does not matter
+        super().__init__([datasets[name] for name in self.names])
+        stages: list[Any] = [{"from_step": 1, "weights": weights}] if isinstance(weights, Mapping) else list(weights)
+        self.stages = [_checked_stage(stage, self.names) for stage in stages]
+        first_steps = [first_step for first_step, _ in self.stages]
+        if first_steps[:1] != [1] or any(earlier >= later for earlier, later in pairwise(first_steps)):
+            raise Mistake(f"A Mixture's stages must begin at from_step=1 and rise from there, not at {first_steps}.")
+        if unweighted := [name for name in self.names if all(name not in stage["weights"] for stage in stages)]:
+            raise Mistake(f"The Mixture has no weight for {listed(unweighted)}; give it one, which may be 0.")
+
+
+class _Span(NamedTuple):
+    """Positions that have the same weights."""
+
+    start: int
+    weights: list[float]
+    read_before: list[int]  # how many samples each source had given by `start`
+
+
+class MixtureOrder(Order):
+    """Deals the positions to a mixture's sources by arithmetic, so that no position needs those before it."""
+
+    def __init__(self, mixture: Mixture, batch_size: int, seed: int) -> None:
+        super().__init__(len(mixture), seed)
+        self.names = mixture.names
+        self.lengths = [len(dataset) for dataset in mixture.datasets]  # type: ignore[arg-type]
+        self.stages = [((first_step - 1) * batch_size, weights) for first_step, weights in mixture.stages]
+        self._plan_from(0, [0] * len(self.names))
+
+    def samples_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Indices into the sources laid end to end, and for each the epoch that its own source is in."""
+        indices = np.empty_like(positions)
+        epochs = np.empty_like(positions)
+        span_numbers = np.searchsorted([span.start for span in self.spans], positions, side="right") - 1
+        for number in np.unique(span_numbers):
+            span = self.spans[number]
+            places = np.flatnonzero(span_numbers == number)
+            before = _deal(positions[places] - span.start, span.weights)
+            after = _deal(positions[places] - span.start + 1, span.weights)
+            for source, name in enumerate(self.names):
+                is_its_turn = after[source] > before[source]
+                read = span.read_before[source] + before[source][is_its_turn]
+                length = self.lengths[source]
+                source_seed = derive(self.seed, "mixture", name)[0]
+                indices[places[is_its_turn]] = sum(self.lengths[:source]) + shuffled(read, length, source_seed)
+                epochs[places[is_its_turn]] = read // length
+        return indices, epochs
+
+    def start_at(self, position: int) -> None:
+        """Begin every source at this position. The stages still count the run's steps."""
+        super().start_at(position)
+        self._plan_from(position, [0] * len(self.names))
+
+    def progress(self, position: int) -> dict[str, float]:
+        """The epochs of the whole, and those of each source."""
+        sources = zip(self.names, self._read_by(position), self.lengths, strict=True)
+        return super().progress(position) | {f"epoch/{name}": read / length for name, read, length in sources}
+
+    def state_dict(self, position: int) -> dict[str, Any]:
+        """How far each source has been read, and from where that was counted."""
+        return super().state_dict(position) | {
+            "lengths": dict(zip(self.names, self.lengths, strict=True)),
+            "read": dict(zip(self.names, self._read_by(position), strict=True)),
+            "position": position,
+            "origin": [self.spans[0].start, dict(zip(self.names, self.spans[0].read_before, strict=True))],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """If the weights or the sources have changed, each source goes on from where it had been read to."""
+        super().load_state_dict(state)
+        if "read" not in state:
+            return
+        for name, length in zip(self.names, self.lengths, strict=True):
+            if state["lengths"].get(name, length) != length:
+                raise Mistake(
+                    f"The Mixture's {name} has length {length}, but this run began with {state['lengths'][name]}; "
+                    "put the data back, or give the new data another name."
+                )
+        start, read_before = state["origin"]
+        self._plan_from(start, [read_before.get(name, 0) for name in self.names])
+        read = [state["read"].get(name, 0) for name in self.names]
+        if self._read_by(state["position"]) != read:
+            self._plan_from(state["position"], read)
+
+    def _plan_from(self, start: int, read_before: list[int]) -> None:
+        weights = [weights for stage_start, weights in self.stages if stage_start <= start][-1]
+        self.spans = [_Span(start, weights, read_before)]
+        for stage_start, weights in self.stages:
+            if stage_start > start:
+                self.spans.append(_Span(stage_start, weights, self._read_by(stage_start)))
+
+    def _read_by(self, position: int) -> list[int]:
+        span = [span for span in self.spans if span.start <= position][-1]
+        dealt = _deal(np.array([position - span.start]), span.weights)
+        return [before + int(count[0]) for before, count in zip(span.read_before, dealt, strict=True)]
+
+
+def _deal(counts: np.ndarray, weights: list[float]) -> list[np.ndarray]:
+    """For each source, how many of the first `counts` positions are its own.
+
+    The positions are shared between two halves of the sources by rounding, and so on within each half.
+    """
+    if len(weights) == 1:
+        return [counts]
+    half = len(weights) // 2
+    share = sum(weights[:half]) / (sum(weights[:half]) + sum(weights[half:]) or 1)
+    first_half = np.floor(counts * share + 0.5).astype(np.int64)
+    return _deal(first_half, weights[:half]) + _deal(counts - first_half, weights[half:])
+
+
+def _checked_stage(stage: Any, names: list[str]) -> tuple[int, list[float]]:
+    if not isinstance(stage, Mapping) or set(stage) != {"from_step", "weights"}:
+        raise Mistake(f'A Mixture\'s stage is like {{"from_step": 1, "weights": {{…}}}}, not {stage}.')
+    first_step = stage["from_step"]
+    if not isinstance(first_step, numbers.Real) or first_step % 1:
+        raise Mistake(f"A Mixture's from_step must be a whole number of steps, not {first_step!r}.")
+    for name, weight in stage["weights"].items():
+        if name not in names:
+            raise Mistake(f"The Mixture has a weight for {name}, but no such dataset.{nearest(str(name), names)}")
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+            raise Mistake(f"The Mixture's weight for {name} must be a number, at least 0, not {weight!r}.")
+    weights = [float(stage["weights"].get(name, 0)) for name in names]
+    if not any(weights):
+        raise Mistake(f"The Mixture's weights from step {first_step} are all 0.")
+    return int(float(first_step)), weights

@@ -1,0 +1,230 @@
+"""Checking each resume: the step after a checkpoint leaves its fingerprint there, and a resume redoes that step."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from scaffold.checkpoint.checkpointer import CheckpointManager
+from scaffold.config.schema import alters_steps
+from scaffold.distributed import is_main, main_only, world_size
+from scaffold.distributed.collectives import all_gather_object
+from scaffold.errors import Mistake, listed
+from scaffold.files import strict_json, write_text
+from scaffold.formats import read_record
+from scaffold.loading.generators import GENERATOR_TYPES, Generators
+from scaffold.nested.digest import digest
+from scaffold.nested.reachable import reachable
+from scaffold.patterns import matches_any
+from scaffold.runs.recorder import RunRecorder
+from scaffold.training import Batch, Learner, Recipe, Task
+from scaffold.training.task import Ema
+
+log = logging.getLogger(__name__)
+NEXT_STEP = "next_step.json"  # It is written after its checkpoint has been committed, so the manifest leaves it out.
+
+# These keys are FREE to change, but a step may then round differently.
+LAYOUT_KEYS = tuple(f"distributed.{name}" for name in ("strategy", "blocks", "activation_checkpointing", "shard_size"))
+BATCH_KEYS = ("data", "batch.micro")  # A change of these may alter its batch too.
+
+BUFFERS_DIFFER = (
+    "Step %d was redone with the same weights, but the buffers differ. Buffers, such as BatchNorm's running "
+    "statistics, follow rank 0's micro-batches, so they and all that reads them, such as the scores, depend on the "
+    "number of processes."
+)
+RESULTS = ("loss", "weights", "buffers")  # The parts of a fingerprint that the step computes. The other is "batch".
+TRACE_VARIABLE = "SCAFFOLD_TRACE"  # A launch that has it in its environment appends to that file, and opens no writer.
+# What the library saves or seeds itself. These also hold counters that differ between launches, to no effect.
+NOT_TRACED = (Learner, Recipe, Ema, Generators, torch.optim.Optimizer, LRScheduler, *GENERATOR_TYPES)
+
+
+@main_only
+class ResumeVerifier:
+    """Stores and compares the fingerprints. On ranks other than 0, its methods do nothing."""
+
+    def __init__(
+        self, checkpoints: CheckpointManager, recorder: RunRecorder, determinism: str, device: torch.device
+    ) -> None:
+        self.checkpoints = checkpoints
+        self.recorder = recorder
+        self.determinism = determinism
+        self.device = device
+        self.restored_step = 0
+        self.ranks_differ = False
+
+    def expect(self, restored_step: int, ranks_differ: bool) -> None:
+        """Note that a checkpoint was restored, and whether its state differed between the ranks."""
+        self.restored_step = restored_step
+        self.ranks_differ = ranks_differ
+
+    def take(self, step: int, fingerprint: dict[str, Any]) -> None:
+        """Given the fingerprint of a step that follows a checkpoint, compare it with the known one or store it."""
+        known = self._known_fingerprint() if step - 1 == self.restored_step else None
+        if known is not None:
+            self.recorder.update_launch(verified=self._compare(step, known, fingerprint))
+            return
+        text = strict_json(fingerprint | {"launch": self.recorder.launch_number}, indent=1) + "\n"
+        self.checkpoints.writer.run_after_save(lambda: self._store(step - 1, text))
+
+    def _store(self, saved_step: int, text: str) -> None:
+        with suppress(OSError):  # The save has failed, and says so itself. A run never ends for a fingerprint.
+            write_text(self.checkpoints.directory.path(saved_step) / NEXT_STEP, text)
+
+    def _known_fingerprint(self) -> dict[str, Any] | None:
+        with suppress(Mistake, OSError):
+            known = read_record(self.checkpoints.directory.path(self.restored_step) / NEXT_STEP)
+            is_whole = isinstance(known.get("batch"), dict) and known.keys() >= set(RESULTS)
+            if is_whole and known.get("launch") in range(1, self.recorder.launch_number):
+                return known
+        return None
+
+    def _compare(self, step: int, known: dict[str, Any], redone: dict[str, Any]) -> bool | None:
+        """True if the step is the same, False if it breaks a promise, and None if it was allowed to differ."""
+        differing = [part for part in ("batch", *RESULTS) if known[part] != redone[part]]
+        if not set(differing) & set(RESULTS):  # A batch may carry something that no step reads, such as a timing.
+            log.info("Verified: step %d was redone with the same result, so the run continues bit for bit.", step)
+            return True
+        promised, reasons = self._promised_parts(known, redone)
+        broken = [part for part in differing if part in promised]
+        if not broken and "weights" in promised:
+            if "buffers" in differing:
+                log.warning(BUFFERS_DIFFER, step)
+            else:
+                log.info("Verified: step %d was redone with the same weights, so they continue bit for bit.", step)
+            return True
+        if not broken:
+            same_batch = "has the same batch as before, but " if "batch" not in differing else ""
+            log.info("Step %d %sis not expected to repeat its result, given %s.", step, same_batch, listed(reasons))
+            return None
+        if "batch" in broken:
+            finding = "its data differs: the batch is not the one that it had before"
+            suspect = "the data's files, or state in the dataset"
+        else:
+            finding = f"its batch is the same, but its computation differs, in the {listed(broken)}"
+            suspect = "state that is not saved"
+            if self.device.type == "mps":
+                suspect = f"a kernel that does not repeat, of which torch does not always warn on MPS, or {suspect}"
+        drift = "; ".join(self.recorder.drift_since(known["launch"]))
+        cause = f"Changed since then: {drift}." if drift else f"Nothing recorded has changed, so suspect {suspect}."
+        advice = "`scaffold check` tests an experiment for such faults."
+        log.warning(
+            "The run does not continue bit for bit. Step %d was redone, and %s. %s %s", step, finding, cause, advice
+        )
+        return False
+
+    def _promised_parts(self, known: dict[str, Any], redone: dict[str, Any]) -> tuple[set[str], list[str]]:
+        """The parts of the fingerprint that must be as before, and the reasons why the others need not be."""
+        changed_keys = self.recorder.changed_keys_since(known["launch"])
+        altering = [key for key in changed_keys if alters_steps(key) or key in LAYOUT_KEYS]
+        reasons = [f"the change of {key}" for key in altering]
+        if self.determinism == "fast":
+            reasons.append("determinism=fast")
+        processes_changed = self.recorder.processes_changed_since(known["launch"])
+        if processes_changed and (self.determinism != "exact" or self.ranks_differ):
+            reasons.append("the other number of processes")
+        if known["batch"].keys() != redone["batch"].keys():  # Random draws follow the micro-batches.
+            return set(), reasons or ["the other micro-batches"]
+        if any(matches_any(key, BATCH_KEYS) for key in altering):
+            return set(), reasons
+        if reasons:
+            return {"batch"}, reasons
+        # Each rank sums its own losses, and BatchNorm's statistics follow rank 0's micro-batches.
+        return ({"batch", "weights"} if processes_changed else {"batch", *RESULTS}), reasons
+
+
+def batch_digests(batch: Batch) -> dict[str, str]:
+    """A digest of each of this rank's micro-batches, by its place. Take them before a step can change the batch."""
+    return {f"{micro.start}+{micro.size}": digest(micro.data) for micro in batch.micros}
+
+
+def fingerprint(task: Task, micro_digests: dict[str, str], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Call it on every rank, right after a step that returned these `values`.
+
+    It leaves out what may differ between two faithful runs: other metrics and plain attributes can hold timings,
+    and buffers that are not saved can be caches.
+    """
+    weights: list[Any] = []
+    buffers: list[Any] = []
+    for module in task.parts(nn.Module).values():
+        for tensor in module.state_dict(keep_vars=True).values():
+            if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
+                (weights if isinstance(tensor, nn.Parameter) else buffers).append(tensor)
+    optimizers = [updater.optimizer for learner in task.parts(Learner).values() for updater in learner.updaters]
+    optimizers += task.parts(torch.optim.Optimizer).values()
+    for optimizer in optimizers:  # by index, because a restored optimizer may list its state in another order
+        weights += sorted(optimizer.state_dict().get("state", {}).items(), key=lambda item: str(item[0]))
+    losses = {name: value for name, value in values.items() if name.endswith("loss")}
+    own: dict[str, Any] = {
+        "batch": micro_digests,
+        "loss": digest(losses),
+        "weights": digest(weights),
+        "buffers": digest(buffers),
+    }
+
+    by_rank = all_gather_object(own)
+    # As sets, so that what all ranks hold alike gives one fingerprint on any number of them.
+    results = {part: digest({digests[part] for digests in by_rank}) for part in RESULTS}
+    return {"batch": {place: text for digests in by_rank for place, text in digests["batch"].items()}, **results}
+
+
+class Trace:
+    """Writes the lines. Every rank makes the same calls."""
+
+    def __init__(self, path: Path, task: Task, dataset: Any) -> None:
+        self.path = path
+        self.task = task
+        self.dataset = dataset
+        self.values_before: dict[str, str] = {}
+
+    @classmethod
+    def if_requested(cls, task: Task, dataset: Any) -> "Trace | None":
+        """A trace, if this launch is one of `scaffold check`'s."""
+        return cls(Path(os.environ[TRACE_VARIABLE]), task, dataset) if TRACE_VARIABLE in os.environ else None
+
+    def before_step(self) -> None:
+        """Note the values that the coming step starts from."""
+        self.values_before = self._values()
+
+    def after_step(self, step: int, fingerprint: dict[str, Any]) -> None:
+        """Write the step's line."""
+        line = {
+            "step": step,
+            "fingerprint": fingerprint,
+            "before": self.values_before,
+            "after": self._values(),
+            "follows_evaluations": any(learner.rates.follows_scores for learner in self.task.parts(Learner).values()),
+        }
+        if is_main():
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(strict_json(line) + "\n")
+
+    def _values(self) -> dict[str, str]:
+        """Each number, tensor and container within reach, in short, by a name such as `model.calls`."""
+        found = {}
+        for root, root_name in ((self.dataset, "data.train"), (self.task, "task")):
+            for name, value in reachable(root, root_name, NOT_TRACED):
+                if text := _in_short(value):
+                    found[name.replace("task.model.", "model.", 1)] = text
+        if world_size() == 1:
+            return found
+        by_rank = all_gather_object(found)
+        return {f"{name} on rank {rank}": text for rank, values in enumerate(by_rank) for name, text in values.items()}
+
+
+def _in_short(value: Any) -> str | None:
+    if isinstance(value, int | float | np.number):
+        return str(value)
+    if isinstance(value, Tensor | np.ndarray):
+        is_unread = isinstance(value, np.memmap) or nn.parameter.is_lazy(value)  # type: ignore[arg-type]
+        return None if is_unread else f"#{digest(value)}"
+    if isinstance(value, list | dict | set | deque):
+        return f"{len(value)} items"
+    return f"#{digest(value)}" if isinstance(value, str) else None
