@@ -6,13 +6,15 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed.checkpoint as dcp
 
 from benchmarks import loops
-from scaffold.checkpoint.checkpointer import CheckpointManager, SaveRequest
-from scaffold.folder.checkpoints import CheckpointDirectory
+from scaffold.checkpoint.checkpointer import Checkpointer, SaveRequest
+from scaffold.distributed.layout import Layout
+from scaffold.folder.checkpoints import CheckpointStore
 from scaffold.training import Recipe, Task
 
 
@@ -22,12 +24,12 @@ def measure(way):
     model = torch.nn.ParameterList(torch.randn(3_000_000) for _ in range(50))
     task, room = Task(model, Recipe(partial(torch.optim.SGD, lr=0))), {}
     with tempfile.TemporaryDirectory() as scratch:
-        manager = CheckpointManager(CheckpointDirectory(Path(scratch)), task, keep=3, keep_every=None, timeout=60)
+        checkpointer = Checkpointer(CheckpointStore(Path(scratch)), Layout(), task.recipe.device, keep=3)
 
         def save(step):
             if way == "ours":
-                manager.save({"task": task.state_dict()}, SaveRequest(step))
-                return manager.writer.pending
+                checkpointer.save({"task": task.state_dict()}, SaveRequest(step, {"model": model}))
+                return SimpleNamespace(done=lambda: not checkpointer.is_writing)
             if way == "dcp.async_save":
                 return dcp.async_save(model.state_dict(), checkpoint_id=f"{scratch}/{step}")
             if way == "torch.save":
@@ -36,7 +38,7 @@ def measure(way):
                 room[key] = room[key].copy_(value) if key in room else value.clone()
 
         if way == "ours":  # A run does this after its first step. Here the first save comes 2,000 small steps later.
-            manager.prepare()
+            checkpointer.prepare(lambda: {"task": task.state_dict()})
         loops.tuned(1000)
         waits, usual = [], loops.tuned(1000)
         small, optimizer, loader = loops.parts(tuned=True)
@@ -52,5 +54,5 @@ def measure(way):
                 loops.plain(small, optimizer, batches, 100)
                 steps += 100
             lost = time.perf_counter() - resumed - steps * usual
-        manager.close()
+        checkpointer.close()
     return *waits, lost

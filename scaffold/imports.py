@@ -34,3 +34,14 @@ def collector_paused() -> Iterator[None]:
 def in_notebook() -> bool:
     """Whether this process is a notebook's kernel, or a fork of one."""
     return type(sys.stdout).__module__.startswith("ipykernel")
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Within the block, an attribute of a module or a class has another value."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

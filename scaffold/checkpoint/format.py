@@ -1,4 +1,7 @@
-"""The files of one checkpoint. docs/resuming.md describes the format."""
+"""The files of one checkpoint, which docs/resuming.md describes.
+
+The tensors of a sharded state are in `shards/`, which is one of torch's distributed checkpoints.
+"""
 
 import mmap
 import shutil
@@ -22,15 +25,15 @@ OWN_FILE = ("model", "ema")  # These parts of the task get a file each. All othe
 TRAINING = "training.pt"
 FROZEN = "frozen.pt"  # with `checkpoint.frozen=once`: the tensors that the state's key `frozen` lists
 SHARDS = "shards"
-PIECE_BYTES = 2**25  # how much of a model `write_in_pieces` holds at a time, unless one tensor is larger
+PIECE_BYTES = 2**25  # how much of a model `_write_in_pieces` holds at a time, unless one tensor is larger
 
 
 def write_state(state: dict[str, Any], folder: Path, shard_group: "dist.ProcessGroup | None" = None) -> None:
     """Write an encoded state into an empty folder. If it is sharded, every rank of the group must call this."""
     checksums = {}
     if shard_group is not None:
-        checksums = write_shards(state, folder, shard_group)
-        state = map_leaves(placeholder_if_sharded, state)
+        checksums = _write_shards(state, folder, shard_group)
+        state = map_leaves(_placeholder_if_sharded, state)
     if not is_main():
         return
     state = dict(state)
@@ -50,10 +53,10 @@ def write_state(state: dict[str, Any], folder: Path, shard_group: "dist.ProcessG
 
 
 def read_state(folder: Path, mesh: DeviceMesh | None = None, into: Any = None) -> dict[str, Any]:
-    """A checkpoint's state, still encoded. `read_shards` says what `mesh` and `into` do to sharded tensors."""
-    state = _load(folder / TRAINING)
+    """A checkpoint's state, still encoded. `_read_shards` says what `mesh` and `into` do to sharded tensors."""
+    state = _upgraded(_load(folder / TRAINING))
     if (folder / SHARDS).exists():
-        return read_shards(state, folder, mesh, into)
+        return _read_shards(state, folder, mesh, into)
     for name in OWN_FILE:
         if (folder / f"{name}.pt").exists():
             state["task"][name] = _load(folder / f"{name}.pt")
@@ -69,7 +72,7 @@ def read_weights(folder: Path, ema: bool, mesh: DeviceMesh | None = None) -> dic
         check_files(folder)
         parts = _load(folder / TRAINING)["task"]
         name = "ema" if ema and "ema" in parts else "model"
-        return read_shards({"task": {name: parts[name]}}, folder, mesh)["task"][name]
+        return _read_shards({"task": {name: parts[name]}}, folder, mesh)["task"][name]
     name = "ema" if ema and "ema.pt" in files else "model"
     check_files(folder, lambda _: [f"{name}.pt", *([FROZEN, TRAINING] if FROZEN in files else [])])
     weights = _load(folder / f"{name}.pt", mapped=True)
@@ -81,7 +84,7 @@ def read_weights(folder: Path, ema: bool, mesh: DeviceMesh | None = None) -> dic
 def read_progress(folder: Path) -> dict[str, Any]:
     """The key `progress` of a checkpoint's state, without reading its tensors."""
     check_files(folder, lambda _: [TRAINING])
-    return _load(folder / TRAINING, mapped=True)["progress"]
+    return _upgraded(_load(folder / TRAINING, mapped=True))["progress"]
 
 
 def add_plain_weights(folder: Path, in_pieces: bool) -> None:
@@ -93,11 +96,17 @@ def add_plain_weights(folder: Path, in_pieces: bool) -> None:
     for name in parts.keys() & OWN_FILE:
         with replacing(folder / f"{name}.pt") as temporary:
             if in_pieces and hasattr(mmap, "MAP_SHARED"):  # Windows lacks it.
-                write_in_pieces(name, parts[name], folder, temporary)
+                _write_in_pieces(name, parts[name], folder, temporary)
             else:
-                _save(read_shards({"task": {name: parts[name]}}, folder, None)["task"][name], temporary)
+                _save(_read_shards({"task": {name: parts[name]}}, folder, None)["task"][name], temporary)
         checksums[f"{name}.pt"] = checksum(folder / f"{name}.pt")
     write_manifest(folder, checksums)
+
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """A state with each entry that earlier releases did not write. None and 0 stand for what is not known."""
+    progress = {"tokens": None, "launch": 0} | state["progress"]
+    return {"attributes": None, "ranks": [[]], "on_device": {}} | state | {"progress": progress}
 
 
 def _frozen_entries(state: dict[str, Any], folder: Path) -> dict[str, dict[str, Any]]:
@@ -131,12 +140,12 @@ def _load(path: Path, mapped: bool = False) -> Any:
     return torch.load(path, "cpu", weights_only=True, mmap=mapped)
 
 
-def placeholder_if_sharded(leaf: Any) -> Any:
+def _placeholder_if_sharded(leaf: Any) -> Any:
     """In training.pt, a meta tensor gives the shape and dtype of each tensor that is in shards/."""
     return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") if isinstance(leaf, DTensor) else leaf
 
 
-def write_shards(state: dict[str, Any], folder: Path, group: "dist.ProcessGroup") -> dict[str, str]:
+def _write_shards(state: dict[str, Any], folder: Path, group: "dist.ProcessGroup") -> dict[str, str]:
     """Write this rank's part of each sharded tensor. Returns the checksums of all ranks' files."""
     import torch.distributed.checkpoint as dcp  # It is slow to import, and only FSDP needs it.
 
@@ -157,7 +166,7 @@ def write_shards(state: dict[str, Any], folder: Path, group: "dist.ProcessGroup"
     return {name: digest for checksums in by_rank for name, digest in checksums.items()}
 
 
-def read_shards(state: dict[str, Any], folder: Path, mesh: DeviceMesh | None, into: Any = None) -> dict[str, Any]:
+def _read_shards(state: dict[str, Any], folder: Path, mesh: DeviceMesh | None, into: Any = None) -> dict[str, Any]:
     """`state`, with each placeholder replaced by its tensor: cut for `mesh`, or else whole, on the CPU.
 
     Where `into` has a fitting sharded tensor at the same path, that one is filled, and no second one is made.
@@ -185,7 +194,7 @@ def _empty_for(placeholder: Tensor, mesh: DeviceMesh | None) -> Tensor:
     return empty(placeholder.shape, dtype=placeholder.dtype, device_mesh=mesh, placements=placements)
 
 
-def write_in_pieces(part: str, entries: dict[str, Any], folder: Path, file: Path) -> None:
+def _write_in_pieces(part: str, entries: dict[str, Any], folder: Path, file: Path) -> None:
     """Make `file` the whole state dict of a part of the task, without ever holding it.
 
     torch writes the file with holes for the tensors, which are then filled through a memory map.

@@ -14,11 +14,11 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from scaffold.checkpoint.encoding import decode
 from scaffold.checkpoint.format import read_weights
-from scaffold.distributed.layout import shard_like
+from scaffold.distributed.collectives import shard_like
 from scaffold.errors import Mistake, listed, one_line
 from scaffold.formats import read_record
 from scaffold.patterns import matches, matches_any
@@ -33,11 +33,9 @@ FOLDER_FILES = [
 WRAPPER_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
 
 
-def load_initial_weights(model: nn.Module, source: Path, skip: list[str], mesh: DeviceMesh | None = None) -> None:
-    """Load a checkpoint's or a file's weights strictly, but for the keys that `skip` names.
-
-    `mesh` is that of a model which is sharded already.
-    """
+def load_initial_weights(model: nn.Module, source: Path, skip: list[str]) -> None:
+    """Load a checkpoint's or a file's weights strictly, but for the keys that `skip` names."""
+    mesh = next((weight.device_mesh for weight in model.parameters() if isinstance(weight, DTensor)), None)
     given = decode(read_weights(source, ema=True, mesh=mesh)) if source.is_dir() else read_weight_file(source)
     wanted = model.state_dict(keep_vars=True)
     given = _with_fitting_prefix(given, wanted)

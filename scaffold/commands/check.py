@@ -53,7 +53,7 @@ class Trial:
     @property
     def gpu(self) -> str | None:
         """The GPU that it ran on."""
-        return self.folder.status()["launches"][-1]["gpu"]
+        return self.folder.status().launches[-1].gpu
 
 
 @dataclass
@@ -204,6 +204,6 @@ def _differing_values(ours: dict[str, str], theirs: dict[str, str], of_data: boo
 
 
 def _differing_scores(expected: Trial, found: Trial) -> list[str]:
-    ours = expected.folder.status()["metrics"]
-    theirs = found.folder.status()["metrics"]
+    ours = expected.folder.status().metrics
+    theirs = found.folder.status().metrics
     return [name for name in ours if name.startswith("val/") and ours[name] != theirs.get(name)]

@@ -18,8 +18,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("folders", nargs=2, metavar="FOLDER")
     a, b = map(_read, parser.parse_args(arguments).folders)
 
-    a_code = _latest_code(a)
-    b_code = _latest_code(b)
+    a_code = load_code(a.folder.path / a.stored.latest_code)
+    b_code = load_code(b.folder.path / b.stored.latest_code)
     sections = {
         "Config": _differing_values(a.config, b.config),
         "Code": _code_diff(a_code, b_code),
@@ -37,11 +37,6 @@ def _read(path: str) -> Record:
     if record.status == "damaged":
         raise Mistake(f"{record.folder.path} is damaged: {record.error}")
     return record
-
-
-def _latest_code(record: Record) -> Code:
-    launches = record.folder.status().get("launches")
-    return load_code(record.folder.path / (launches[-1]["code"] if launches else "code"))
 
 
 def _results(record: Record) -> dict[str, Any]:

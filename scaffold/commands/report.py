@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
     for record in records:
         if record.status == "damaged":
             print(f"{record.folder.path} is damaged: {record.error}", file=sys.stderr)
-        elif record.metrics and not (record.folder.path / "metrics.jsonl").exists():
+        elif record.stored.metrics and not (record.folder.path / "metrics.jsonl").exists():
             print(f"{record.folder.path} has no metrics.jsonl, so it has no curves.", file=sys.stderr)
     output = args.output or args.folder / "report.html"
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from scaffold.checkpoint.format import read_state
 from scaffold.env import git, source_folder
 from scaffold.errors import Failure, Mistake
 from scaffold.folder.folder import LEFT_OUT, RunFolder, load_code, package_changes
+from scaffold.folder.status import Launch
 from scaffold.formats import read_record
 from scaffold.imports import is_installed
 from scaffold.launch.compose import path_override
@@ -27,11 +28,11 @@ from scaffold.scratch import Scratch, scratch_folder
 MACHINE_ROWS = ("Platform", "Python", "CPU", "GPU", "CUDA", "cuDNN", "Threads", "ATEN")  # of env.txt
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Steps that one launch did, and that no later launch did again."""
 
     number: int  # of the launch, from 1
-    launch: dict[str, Any]  # its entry in status.json
+    launch: Launch
     last_step: int
 
 
@@ -43,11 +44,11 @@ def main(arguments: list[str]) -> int:
 
     expected = read_checkpoint(run, "latest", read_checked)  # now, because a run that is still going may prune it
     last_step = expected["progress"]["step"]
-    stretches = _stretches(run.status_or_recovered().get("launches", []), last_step)
-    if not stretches:
+    segments = _segments(run.status_or_recovered().launches, last_step)
+    if not segments:
         raise Mistake(f"{run.path / 'status.json'} has no launch that saved step {last_step}.")
     with scratch_folder("reproduce-") as scratch:
-        rerun = _rerun(run, stretches, scratch)
+        rerun = _rerun(run, segments, scratch)
         difference = _first_logged_difference(run, rerun) or _state_difference(expected["task"], last_step, rerun)
         if difference is None:
             print(f"bit-identical: the weights, optimizer state and logged values, through step {last_step}.")
@@ -58,43 +59,43 @@ def main(arguments: list[str]) -> int:
     return 1
 
 
-def _stretches(launches: list[dict[str, Any]], last_step: int) -> list[Stretch]:
-    """The stretches that lead to `last_step`, in order. They are found from the last launch backwards."""
-    stretches = []
+def _segments(launches: list[Launch], last_step: int) -> list[Segment]:
+    """The segments that lead to `last_step`, in order. They are found from the last launch backwards."""
+    segments = []
     for number, launch in reversed(list(enumerate(launches, 1))):
-        if launch["step"] < last_step:
-            stretches.append(Stretch(number, launch, last_step))
-            last_step = launch["step"]
-    return stretches[::-1]
+        if launch.step < last_step:
+            segments.append(Segment(number, launch, last_step))
+            last_step = launch.step
+    return segments[::-1]
 
 
-def _rerun(run: RunFolder, stretches: list[Stretch], scratch: Scratch) -> RunFolder:
-    """Rerun each stretch. Where the run branched off from a parent, so does the rerun, into a new folder."""
+def _rerun(run: RunFolder, segments: list[Segment], scratch: Scratch) -> RunFolder:
+    """Rerun each segment. Where the run branched off from a parent, so does the rerun, into a new folder."""
     reruns: dict[Any, RunFolder] = {}  # by the value that `branch_from` had
-    for stretch in stretches:
+    for segment in segments:
         print(
-            f"Rerunning steps {stretch.launch['step'] + 1} to {stretch.last_step}, as in launch {stretch.number}.",
+            f"Rerunning steps {segment.launch.step + 1} to {segment.last_step}, as in launch {segment.number}.",
             flush=True,
         )
-        run.whole_config(stretch.number)
+        run.whole_config(segment.number)
         # The recorded code may be older than the schema, so it gets its config as stored, with no newer key added.
-        config = read_record(run.launch(stretch.number) / "config.yaml")
+        config = read_record(run.launch(segment.number) / "config.yaml")
         rerun = reruns.setdefault(config.get("branch_from"), RunFolder(scratch.path / f"run{len(reruns)}"))
         rerun.path.mkdir(exist_ok=True)
         if len(reruns) > 1:
             config["branch_from"] = str(list(reruns.values())[-2].path)
-        _rerun_stretch(run, stretch, config, rerun, scratch)
+        _rerun_segment(run, segment, config, rerun, scratch)
     return rerun
 
 
-def _rerun_stretch(
-    run: RunFolder, stretch: Stretch, config: dict[str, Any], rerun: RunFolder, scratch: Scratch
+def _rerun_segment(
+    run: RunFolder, segment: Segment, config: dict[str, Any], rerun: RunFolder, scratch: Scratch
 ) -> None:
-    code_folder = run.path / stretch.launch["code"]
+    code_folder = run.path / segment.launch.code
     source = read_record(code_folder / "source.json")
     if not all(isinstance(source.get(name), str) for name in ("cwd", "project")):
         raise Mistake(f"{code_folder / 'source.json'} is missing or damaged.")
-    tree = scratch.path / f"code{stretch.number}"
+    tree = scratch.path / f"code{segment.number}"
     _rebuild_code(code_folder, source, tree, scratch)
 
     def in_tree(path: str) -> Path:
@@ -105,12 +106,12 @@ def _rerun_stretch(
         moved = tree / original.relative_to(source["root"])
         return moved if moved.exists() else original
 
-    config["distributed"]["nproc"] = stretch.launch["processes"]
-    config["threads"] = stretch.launch["threads"]
+    config["distributed"]["nproc"] = segment.launch.processes
+    config["threads"] = segment.launch.threads
     config["writers"] = {"local": {"_target_": "scaffold.writers.LocalWriter"}}  # No tracker hears of the rerun.
     OmegaConf.save(config, rerun.path / "config.yaml")
-    if rerun.status():  # The stretch before may have finished the run, which this one then lengthens.
-        rerun.write_status(rerun.status() | {"status": "interrupted"})
+    if rerun.status().is_written:  # The segment before may have finished the run, which this one then lengthens.
+        rerun.write_status(rerun.status().replace(status="interrupted"))
 
     project = in_tree(source["project"])
     script = in_tree(source.get("script") or str(project / "train.py"))
@@ -122,10 +123,10 @@ def _rerun_stretch(
     # are only in the original folders, which come last.
     first = [*([source["project"]] if is_clone else []), str(tree / "outside")]
     first += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    last = run.status_or_recovered().get("import_paths", [])
+    last = run.status_or_recovered().import_paths
     search_path = [*map(in_tree, first), *filter(is_installed, sys.path), *map(in_tree, last), *first, *last]
-    overrides = [path_override("resume", rerun.path), f"stop_at={stretch.last_step}"]
-    if run.status().get("chdir"):
+    overrides = [path_override("resume", rerun.path), f"stop_at={segment.last_step}"]
+    if run.status().chdir:
         overrides.append("hydra.job.chdir=true")
     done = scratch.run(
         [sys.executable, *program, *overrides],

@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> int:
 
 def _row(record: Record, keys: list[str]) -> dict[str, Any]:
     row: dict[str, Any] = {"run": str(record.folder.path), "status": record.status, "step": record.step}
-    if record.failed_verification:
+    if record.stored.has_unfaithful_resume:
         row["verified"] = False
     row |= {key: masked_value(key, record.config.get(key)) for key in keys}
     row |= record.results()

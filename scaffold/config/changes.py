@@ -5,20 +5,24 @@ from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
-from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.check import OwnKeys
-from scaffold.config.resolve import as_written, resolve_lengths, with_stand_in_lengths
-from scaffold.config.schema import FREE, FREE_IN_A_BRANCH, KEYS, LAUNCH_ONLY, UNLESS_SCHEDULER, WITH_RESUME, on_resume
+from scaffold.config.resolve import ToSteps, as_written, resolve_lengths, with_stand_in_lengths
+from scaffold.config.schema import (
+    FREE,
+    FREE_IN_A_BRANCH,
+    KEYS,
+    LAUNCH_ONLY,
+    UNLESS_SCHEDULER,
+    OnResume,
+    on_resume,
+)
 from scaffold.config.targets import argument_defaults
 from scaffold.errors import Mistake, listed
-from scaffold.formats import fill_missing, flatten
+from scaffold.formats import Changes, fill_missing, flatten
 from scaffold.patterns import matches_any
 from scaffold.secrecy import masked_value
-from scaffold.training.recipe import is_scheduler
-
-Changes = dict[str, list[Any]]  # [old value, new value] by dotted key
 
 
 def as_stored(config: DictConfig) -> dict[str, Any]:
@@ -45,7 +49,12 @@ def masked_changes(changes: Changes) -> Changes:
 
 
 def accepted_changes(
-    stored: dict[str, Any], config: DictConfig, own_keys: OwnKeys, folder: Path, starts_branch: bool = False
+    stored: dict[str, Any],
+    config: DictConfig,
+    own_keys: OwnKeys,
+    folder: Path,
+    starts_branch: bool,
+    allowed: set[OnResume],
 ) -> Changes:
     """How `config` differs from that of the run in `folder`, or a Mistake if that run cannot go on with it."""
     stored = fill_missing(stored, own_keys.defaults)
@@ -54,12 +63,6 @@ def accepted_changes(
         changes = _without_new_arguments(changes, stored, config)
     if changes:
         changes |= _changed_through_interpolations(stored, config, changes)
-    allowed = {FREE}
-    if config.resume is not None or starts_branch:
-        allowed.add(WITH_RESUME)
-        schedules = (stored["schedule"]["_target_"], config.schedule._target_)
-        if starts_branch or not any(is_scheduler(get_object(schedule)) for schedule in schedules):
-            allowed.add(UNLESS_SCHEDULER)
     refused = {key: pair for key, pair in changes.items() if on_resume(key) not in allowed}
     if starts_branch:
         refused = {key: pair for key, pair in refused.items() if not matches_any(key, FREE_IN_A_BRANCH)}
@@ -82,10 +85,10 @@ def asks_for_more(changes: Changes) -> bool:
     return any(on_resume(key) is not FREE for key in changes)
 
 
-def check_past_steps(earlier: dict[str, Any], config: DictConfig, done: int, samples_per_epoch: int | None) -> None:
+def check_past_steps(earlier: dict[str, Any], config: DictConfig, done: int, to_steps: ToSteps) -> None:
     """Refuse a `skip_steps` or `freeze_until` that says of the steps done so far what was not so."""
     old = OmegaConf.create(earlier)
-    resolve_lengths(old, samples_per_epoch)
+    resolve_lengths(old, to_steps)
     steps = set(old.skip_steps) ^ set(config.skip_steps)
     if min(steps, default=math.inf) <= done:
         key, step = "skip_steps", min(steps)

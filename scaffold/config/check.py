@@ -13,7 +13,6 @@ from scaffold.config.schema import ARGUMENT_TYPES, BUILT, DEFAULTS, KEYS, WITH_T
 from scaffold.config.targets import check_targets
 from scaffold.errors import Mistake, listed, nearest
 from scaffold.formats import MOST_VALUES, flatten
-from scaffold.loading.batches import deal
 
 FROM_DATA = ("task", "model")  # In these sections, an argument left as ??? is the data's attribute of that name.
 PRESETS = ("experiment", "debug")  # groups whose files set keys of other sections
@@ -58,9 +57,11 @@ def check_sections(tree: dict[str, Any], may_lack_groups: bool = False) -> None:
             raise Mistake(f"The config has no {listed(deleted)}. A key of the library cannot be deleted with ~.")
 
 
-def as_one_process(config: DictConfig) -> None:
-    """Lay the model out for a single process, whatever the config says, in place."""
+def for_one_process(config: DictConfig) -> DictConfig:
+    """A copy in which the model is laid out for a single process, whatever the config says."""
+    config = copy.deepcopy(config)
     config.distributed.merge_with({"strategy": "ddp", "shard_size": None, "meta_init": False})
+    return config
 
 
 def convert_values(config: DictConfig) -> None:
@@ -123,7 +124,6 @@ def _check_combinations(config: DictConfig, processes: int) -> None:
         raise Mistake("monitor.patience needs a monitor.metric to wait on.")
     if config.freeze_until is not None and not config.freeze:
         raise Mistake("freeze_until needs freeze=[…], the modules or parameters that it is to unfreeze.")
-    deal(config.batch.size, config.batch.micro, processes, whole_micros=config.determinism == "exact")
     for key in ("shard_size", "meta_init"):
         if config.distributed[key] and config.distributed.strategy != "fsdp":
             raise Mistake(f"distributed.{key} needs distributed=fsdp.")

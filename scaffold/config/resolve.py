@@ -1,9 +1,16 @@
-"""x"""
+"""A config's two forms: as written, and resolved.
+
+As written, it keeps its interpolations and lengths such as `3ep`. That form is stored, shown and compared. The values
+of `${now:…}` and `${hydra:…}` would differ in a later launch, so the first launch pins them.
+
+Resolved, each value is in the plain form of its type, and each length is in steps. That needs the data's length, so
+it is done as the run is built.
+"""
 
 import copy
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
@@ -12,17 +19,18 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from scaffold.config.schema import KEYS, Steps, Type
+from scaffold.config.schema import KEYS, Type
 from scaffold.errors import Mistake
 from scaffold.formats import flatten
 
 INTERPOLATION = re.compile(r"(?<!\\)\$\{(?:now|hydra):[^${}]*\}")
 WORKING_FOLDER = "${hydra:runtime.cwd}"
 RUN_FOLDER = "${hydra:runtime.output_dir}"
-
-Pins = dict[str, Any]  # values, by the text of their interpolation
 EPOCHS = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*ep\s*", re.IGNORECASE)
 NO_STEPS_INSIDE = ("data", "writers", "hydra", "resume", "branch_from")  # There, "3ep" is text.
+
+Pins = dict[str, Any]  # values, by the text of their interpolation
+ToSteps = Callable[[Any], Any] | None  # from a number of epochs, without rounding. A stream has none.
 
 
 def as_written(config: DictConfig) -> dict[str, Any]:
@@ -34,7 +42,7 @@ def convert(config: DictConfig, key: str, kind: Type) -> None:
     """Put a key's value into the plain form of its type, or raise a Mistake if it has none."""
     section, name = _locate(config, key)
     if section is None:
-        raise Mistake(f"The config has no {key}, which must be {kind}.")
+        raise Mistake(f"The config has no {key}, which must be {kind.description}.")
     typed = _as_typed(section, name)
     try:
         value = _resolved(section, name)
@@ -49,7 +57,7 @@ def convert(config: DictConfig, key: str, kind: Type) -> None:
         else:
             section[name] = parsed
     except ValueError:
-        raise Mistake(f"{key}={typed} must be {kind}.") from None
+        raise Mistake(f"{key}={typed} must be {kind.description}.") from None
 
 
 def convert_literals(config: DictConfig) -> None:
@@ -110,12 +118,13 @@ def pinned(value: Any, pins: Pins) -> Any:
     return INTERPOLATION.sub(lambda match: escaped(pins[match[0]]) if match[0] in pins else match[0], value)
 
 
-def apply_pins(config: DictConfig, pins: Pins) -> None:
-    """As `pinned`, in place."""
-    tree: Any = OmegaConf.to_container(config, resolve=False)
-    for key, value in tree.items():
+def with_pins(config: DictConfig, pins: Pins) -> DictConfig:
+    """As `pinned`, for a config. It is always a copy."""
+    config = copy.deepcopy(config)
+    for key, value in as_written(config).items():
         if any(_interpolations(value)):
             config[key] = pinned(value, pins)
+    return config
 
 
 def timestamped_keys(tree: dict[str, Any]) -> list[str]:
@@ -146,22 +155,21 @@ def escaped(value: Any) -> str:
     return str(value).replace("${", r"\${")
 
 
-def resolve_lengths(config: DictConfig, samples_per_epoch: int | None) -> dict[str, Fraction]:
+def resolve_lengths(config: DictConfig, to_steps: ToSteps) -> dict[str, Fraction]:
     """Turn each length in epochs into steps, rounded up, and set `steps`, in place.
 
-    Returns the exact number of steps for each such text. `samples_per_epoch` is None for a stream.
+    Returns the exact number of steps for each such text.
     """
     exact = {}
     for key, node, name, epochs in list(_lengths_in_epochs(config)):
-        if samples_per_epoch is None:
+        if to_steps is None:
             raise Mistake(f"{key}={node[name]}, but data.train is a stream, which has no length; count in steps.")
-        steps = epochs * samples_per_epoch / config.batch.size
-        exact[node[name]] = steps
-        node[name] = math.ceil(steps)
-    if config.steps is None and samples_per_epoch is None:
-        raise Mistake("data.train is a stream, which has no length to count epochs by; set steps=.")
+        exact[node[name]] = to_steps(epochs)
+        node[name] = math.ceil(to_steps(epochs))
     if config.steps is None:
-        config.steps = math.ceil(config.epochs * samples_per_epoch / config.batch.size)
+        if to_steps is None:
+            raise Mistake("data.train is a stream, which has no length to count epochs by; set steps=.")
+        config.steps = math.ceil(to_steps(config.epochs))
     return exact
 
 
@@ -181,7 +189,7 @@ def _lengths_in_epochs(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, 
     typed: Any = OmegaConf.to_container(node, resolve=False)
     for name, value in typed.items() if isinstance(typed, dict) else enumerate(typed):
         key = f"{prefix}{name}"
-        counts_no_steps = key in NO_STEPS_INSIDE or (key in KEYS and not isinstance(KEYS[key].type, Steps))
+        counts_no_steps = key in NO_STEPS_INSIDE or (key in KEYS and not KEYS[key].type.counts_steps)
         if counts_no_steps:
             continue
         if isinstance(value, dict | list):

@@ -1,199 +1,114 @@
-"""The types of config values. Each reads a value as people write it: "3" and 3.0 are 3, and MAX is max."""
+"""Every key of the library: its type, its default, and what a resume does when it differs."""
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 from scaffold.formats import fill_missing, unflatten
 from scaffold.patterns import matches_any
 
 
-class Type(Protocol):
-    """`str(type)` says what a value must be, as the end of the sentence "steps must be …"."""
-
-    def parse(self, value: Any) -> Any:
-        """The value in its plain form. Raises ValueError if it is not of this type."""
-
-
 @dataclass(frozen=True)
-class Integer:
+class Type:
+    """It reads a value as people write it: "3" and 3.0 are 3, and MAX is max."""
+
+    description: str  # the end of the sentence "steps must be …"
+    parse: Callable[[Any], Any]  # gives the plain form, or raises ValueError
+    counts_steps: bool = False  # If so, its numbers may be written in epochs, which `resolve.py` converts.
+
+
+def integer(least: int | None = None, most: int | None = None) -> Type:
     """A whole number, which may be written as 1e4."""
 
-    least: int | None = None
-    most: int | None = None
-
-    def __str__(self) -> str:
-        bounds = {", at least": self.least, " and at most": self.most}
-        text = "".join(f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None)
-        return "a whole number" + text.replace("e+0", "e").replace("e+", "e")
-
-    def parse(self, value: Any) -> int:
-        """An int."""
-        number = _number(value)
-        is_too_large = self.most is not None and number > self.most
-        if number % 1 != 0 or is_too_large or (self.least is not None and number < self.least):
+    def parse(value: Any) -> int:
+        parsed = _number(value)
+        is_too_large = most is not None and parsed > most
+        if parsed % 1 != 0 or is_too_large or (least is not None and parsed < least):
             raise ValueError(value)
-        return int(number)
+        return int(parsed)
+
+    bounds = {", at least": least, " and at most": most}
+    text = "".join(f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None)
+    return Type("a whole number" + text.replace("e+0", "e").replace("e+", "e"), parse)
 
 
-@dataclass(frozen=True)
-class Number:
+def number(least: float | None = None, above: float | None = None, below: float | None = None) -> Type:
     """Any number or, if it has bounds, a finite one within them."""
 
-    least: float | None = None
-    above: float | None = None
-    below: float | None = None
-
-    def __str__(self) -> str:
-        bounds = {", at least": self.least, " above": self.above, " and below": self.below}
-        return "a number" + "".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
-
-    def parse(self, value: Any) -> float:
-        """An int or a float."""
-        number = _number(value)
+    def parse(value: Any) -> float:
+        parsed = _number(value)
         within = [
-            self.least is None or self.least <= number < math.inf,
-            self.above is None or self.above < number < math.inf,
-            self.below is None or number < self.below,
+            least is None or least <= parsed < math.inf,
+            above is None or above < parsed < math.inf,
+            below is None or parsed < below,
         ]
         if not all(within):
             raise ValueError(value)
-        return number
+        return parsed
+
+    bounds = {", at least": least, " above": above, " and below": below}
+    text = "".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
+    return Type("a number" + text, parse)
 
 
-class Choice:
+def choice(*options: Any) -> Type:
     """One of a few values, in any letter case."""
+    by_word = {str(option).lower(): option for option in options}
 
-    def __init__(self, *options: Any) -> None:
-        self.options = {str(option).lower(): option for option in options}
-
-    def __str__(self) -> str:
-        return f"one of {', '.join(self.options)}"
-
-    def parse(self, value: Any) -> Any:
-        """The option itself."""
-        for word, option in self.options.items():
+    def parse(value: Any) -> Any:
+        for word, option in by_word.items():
             if value == option or str(value).strip().lower() == word:
                 return option
         raise ValueError(value)
 
-
-class Flag(Choice):
-    """True or false."""
-
-    def __init__(self) -> None:
-        super().__init__(True, False)
-
-    def __str__(self) -> str:
-        return "true or false"
+    return Type(f"one of {', '.join(by_word)}", parse)
 
 
-class Text:
-    """Any string."""
-
-    def __str__(self) -> str:
-        return "text"
-
-    def parse(self, value: Any) -> str:
-        """The string, unchanged."""
-        if not isinstance(value, str):
-            raise ValueError(value)
-        return value
+def list_of(item: Type, example: str) -> Type:
+    return Type(f"a list such as {example}", lambda value: [item.parse(entry) for entry in _must_be(list, value)])
 
 
-@dataclass(frozen=True)
-class Pattern:
-    """A string that a regular expression matches, in any letter case."""
+def dict_of(item: Type, example: str) -> Type:
+    def parse(value: Any) -> dict[str, Any]:
+        return {name: item.parse(entry) for name, entry in _must_be(dict, value).items()}
 
-    regex: str
-    description: str
-
-    def __str__(self) -> str:
-        return self.description
-
-    def parse(self, value: Any) -> str:
-        """The string in lower case."""
-        text = str(value).strip().lower()
-        if not re.fullmatch(self.regex, text):
-            raise ValueError(value)
-        return text
+    return Type(f"like {example}", parse)
 
 
-class FolderName:
+def or_null(inner: Type) -> Type:
+    def parse(value: Any) -> Any:
+        is_null = str(value).lower() in ("none", "null")  # YAML reads Python's spelling as text.
+        return None if is_null else inner.parse(value)
+
+    return Type(f"null or {inner.description}", parse)
+
+
+def steps(inner: Type) -> Type:
+    return Type(f"{inner.description}; or epochs, such as 2ep", inner.parse, counts_steps=True)
+
+
+def _must_be(kind: type, value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise ValueError(value)
+    return value
+
+
+def _device(value: Any) -> str:
+    text = str(value).strip().lower()
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", text):
+        raise ValueError(value)
+    return text
+
+
+def _folder_name(value: Any) -> Any:
     """A name or a path, which may look like a number. `launch/` checks where it leads."""
-
-    def __str__(self) -> str:
-        return "null or the name of a folder"
-
-    def parse(self, value: Any) -> Any:
-        """The value, unchanged."""
-        if isinstance(value, dict | list):
-            raise ValueError(value)
-        return value
-
-
-@dataclass(frozen=True)
-class ListOf:
-    """A list whose items have one type."""
-
-    item: Type
-    example: str
-
-    def __str__(self) -> str:
-        return f"a list such as {self.example}"
-
-    def parse(self, value: Any) -> list[Any]:
-        """A list of the parsed items."""
-        if not isinstance(value, list):
-            raise ValueError(value)
-        return [self.item.parse(item) for item in value]
-
-
-@dataclass(frozen=True)
-class DictOf:
-    """A mapping from any names to values of one type."""
-
-    item: Type
-    example: str
-
-    def __str__(self) -> str:
-        return f"like {self.example}"
-
-    def parse(self, value: Any) -> dict[str, Any]:
-        """A dict of the parsed values."""
-        if not isinstance(value, dict):
-            raise ValueError(value)
-        return {name: self.item.parse(item) for name, item in value.items()}
-
-
-@dataclass(frozen=True)
-class OrNull:
-    """Another type, or null."""
-
-    inner: Type
-
-    def __str__(self) -> str:
-        return f"null or {self.inner}"
-
-    def parse(self, value: Any) -> Any:
-        """None, also for Python's spelling of it, which YAML reads as text; otherwise the inner type's value."""
-        return None if str(value).lower() in ("none", "null") else self.inner.parse(value)
-
-
-@dataclass(frozen=True)
-class Steps:
-    """Another type, whose numbers count steps. So each may be written in epochs, which `lengths.py` converts."""
-
-    inner: Type
-
-    def __str__(self) -> str:
-        return f"{self.inner}; or epochs, such as 2ep"
-
-    def parse(self, value: Any) -> Any:
-        """The inner type's value."""
-        return self.inner.parse(value)
+    if isinstance(value, dict | list):
+        raise ValueError(value)
+    return value
 
 
 def _number(value: Any) -> Any:
@@ -226,69 +141,72 @@ class Key:
     on_resume: OnResume
 
 
-COUNT = Integer(least=1)
-SAMPLES = Integer(least=1, most=10**7)
+FLAG = Type("true or false", choice(True, False).parse)
+TEXT = Type("text", partial(_must_be, str))
+FOLDER = Type("null or the name of a folder", _folder_name)
+COUNT = integer(least=1)
+SAMPLES = integer(least=1, most=10**7)
 MOST_PER_MACHINE = 1024  # threads, workers or processes
-STEPS = Steps(OrNull(Integer(least=1, most=10**12)))
-POSITIVE = Number(above=0)
-NOT_NEGATIVE = Number(least=0)
-NAMES = ListOf(Text(), example="[head]")
+STEPS = steps(or_null(integer(least=1, most=10**12)))
+POSITIVE = number(above=0)
+NOT_NEGATIVE = number(least=0)
+NAMES = list_of(TEXT, example="[head]")
 
 KEYS = {
-    "name": Key(FolderName(), None, FREE),
-    "resume": Key(FolderName(), None, LAUNCH_ONLY),
-    "branch_from": Key(FolderName(), None, FIXED),
+    "name": Key(FOLDER, None, FREE),
+    "resume": Key(FOLDER, None, LAUNCH_ONLY),
+    "branch_from": Key(FOLDER, None, FIXED),
     "stop_at": Key(STEPS, None, LAUNCH_ONLY),
-    "max_minutes": Key(OrNull(POSITIVE), None, LAUNCH_ONLY),
-    "stop_on_failure": Key(Flag(), False, FREE),
-    "average_over": Key(ListOf(Text(), example="[data.fold]"), [], FREE),
-    "seed": Key(OrNull(Integer()), 0, FIXED),
-    "determinism": Key(Choice("fast", "repeatable", "exact"), "repeatable", WITH_RESUME),
+    "max_minutes": Key(or_null(POSITIVE), None, LAUNCH_ONLY),
+    "stop_on_failure": Key(FLAG, False, FREE),
+    "average_over": Key(list_of(TEXT, example="[data.fold]"), [], FREE),
+    "seed": Key(or_null(integer()), 0, FIXED),
+    "determinism": Key(choice("fast", "repeatable", "exact"), "repeatable", WITH_RESUME),
     "steps": Key(STEPS, None, WITH_RESUME),
-    "epochs": Key(OrNull(Number(above=0, below=10**12)), 30, WITH_RESUME),
+    "epochs": Key(or_null(number(above=0, below=10**12)), 30, WITH_RESUME),
     "batch.size": Key(SAMPLES, 60, FIXED),
-    "batch.micro": Key(OrNull(SAMPLES), None, WITH_RESUME),
-    "batch.eval": Key(OrNull(SAMPLES), None, WITH_RESUME),
-    "batch.workers": Key(Integer(least=0, most=MOST_PER_MACHINE), 0, FREE),
+    "batch.micro": Key(or_null(SAMPLES), None, WITH_RESUME),
+    "batch.eval": Key(or_null(SAMPLES), None, WITH_RESUME),
+    "batch.workers": Key(integer(least=0, most=MOST_PER_MACHINE), 0, FREE),
     "every.log": Key(STEPS, 10, FREE),
     "every.eval": Key(STEPS, 100, FREE),
     "every.save": Key(STEPS, 200, FREE),
     "checkpoint.keep": Key(COUNT, 3, FREE),
     "checkpoint.keep_every": Key(STEPS, None, FREE),
-    "checkpoint.minutes": Key(OrNull(POSITIVE), 30, FREE),
-    "checkpoint.frozen": Key(Choice("always", "once"), "always", FREE),
-    "monitor.metric": Key(OrNull(Text()), "val/loss", FIXED),
-    "monitor.mode": Key(Choice("min", "max"), "min", FIXED),
-    "monitor.patience": Key(OrNull(COUNT), None, WITH_RESUME),
-    "clip_norm": Key(OrNull(POSITIVE), None, WITH_RESUME),
-    "skip_steps": Key(Steps(ListOf(COUNT, example="[120,121]")), [], WITH_RESUME),
-    "on_nonfinite": Key(Choice("fail", "skip"), "fail", WITH_RESUME),
-    "decay_biases_and_norms": Key(Flag(), True, FIXED),
-    "ema": Key(OrNull(Number(above=0, below=1)), None, FIXED),
-    "init_from": Key(OrNull(Text()), None, FIXED),
+    "checkpoint.minutes": Key(or_null(POSITIVE), 30, FREE),
+    "checkpoint.frozen": Key(choice("always", "once"), "always", FREE),
+    "monitor.metric": Key(or_null(TEXT), "val/loss", FIXED),
+    "monitor.mode": Key(choice("min", "max"), "min", FIXED),
+    "monitor.patience": Key(or_null(COUNT), None, WITH_RESUME),
+    "clip_norm": Key(or_null(POSITIVE), None, WITH_RESUME),
+    "skip_steps": Key(steps(list_of(COUNT, example="[120,121]")), [], WITH_RESUME),
+    "on_nonfinite": Key(choice("fail", "skip"), "fail", WITH_RESUME),
+    "decay_biases_and_norms": Key(FLAG, True, FIXED),
+    "ema": Key(or_null(number(above=0, below=1)), None, FIXED),
+    "init_from": Key(or_null(TEXT), None, FIXED),
     "init_skip": Key(NAMES, [], FIXED),
     "freeze": Key(NAMES, [], FIXED),
-    "freeze_until": Key(Steps(OrNull(Integer(least=0))), None, WITH_RESUME),
-    "lr_factors": Key(DictOf(NOT_NEGATIVE, example="{head:10}"), {}, FIXED),
-    "device": Key(Pattern(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, cuda, cuda:N or mps"), "auto", WITH_RESUME),
-    "precision": Key(Choice("fp32", "bf16", "fp16"), "fp32", FIXED),
-    "tf32": Key(Flag(), False, WITH_RESUME),
-    "compile": Key(Choice(False, True, "dynamic"), False, WITH_RESUME),
-    "threads": Key(OrNull(Integer(least=1, most=MOST_PER_MACHINE)), None, WITH_RESUME),
-    "diagnose.overfit": Key(Flag(), False, FIXED),
-    "diagnose.eval_batches": Key(OrNull(COUNT), None, WITH_RESUME),
-    "diagnose.anomaly": Key(Flag(), False, FREE),
-    "diagnose.profile": Key(Flag(), False, FREE),
+    "freeze_until": Key(steps(or_null(integer(least=0))), None, WITH_RESUME),
+    "lr_factors": Key(dict_of(NOT_NEGATIVE, example="{head:10}"), {}, FIXED),
+    "device": Key(Type("auto, cpu, cuda, cuda:N or mps", _device), "auto", WITH_RESUME),
+    "precision": Key(choice("fp32", "bf16", "fp16"), "fp32", FIXED),
+    "tf32": Key(FLAG, False, WITH_RESUME),
+    "compile": Key(choice(False, True, "dynamic"), False, WITH_RESUME),
+    "threads": Key(or_null(integer(least=1, most=MOST_PER_MACHINE)), None, WITH_RESUME),
+    "diagnose.overfit": Key(FLAG, False, FIXED),
+    "diagnose.eval_batches": Key(or_null(COUNT), None, WITH_RESUME),
+    "diagnose.anomaly": Key(FLAG, False, FREE),
+    "diagnose.profile": Key(FLAG, False, FREE),
     # These have their commented lines in conf/distributed/ddp.yaml.
-    "distributed.strategy": Key(Choice("ddp", "fsdp"), "ddp", FREE),
-    "distributed.nproc": Key(Integer(least=1, most=MOST_PER_MACHINE), 1, FREE),
-    "distributed.timeout": Key(Number(above=0, below=10**9), 1800, FREE),
-    "distributed.unused_parameters": Key(Flag(), False, FREE),
-    "distributed.sync_batchnorm": Key(Flag(), False, FIXED),
+    "distributed.strategy": Key(choice("ddp", "fsdp"), "ddp", FREE),
+    "distributed.nproc": Key(integer(least=1, most=MOST_PER_MACHINE), 1, FREE),
+    "distributed.timeout": Key(number(above=0, below=10**9), 1800, FREE),
+    "distributed.unused_parameters": Key(FLAG, False, FREE),
+    "distributed.sync_batchnorm": Key(FLAG, False, FIXED),
     "distributed.blocks": Key(NAMES, [], FREE),
-    "distributed.activation_checkpointing": Key(Flag(), False, FREE),
-    "distributed.shard_size": Key(OrNull(COUNT), None, FREE),
-    "distributed.meta_init": Key(Flag(), False, FREE),
+    "distributed.activation_checkpointing": Key(FLAG, False, FREE),
+    "distributed.shard_size": Key(or_null(COUNT), None, FREE),
+    "distributed.meta_init": Key(FLAG, False, FREE),
 }
 
 # The keys in these sections are the arguments of a `_target_`, whose signature says which there are.
@@ -299,9 +217,9 @@ WITH_TARGET = ("task", "model", "optimizer", "schedule")  # `data` may be a dict
 ARGUMENT_TYPES: dict[str, Type] = {
     "optimizer.lr": NOT_NEGATIVE,
     "optimizer.weight_decay": NOT_NEGATIVE,
-    "schedule.warmup": Steps(Integer(least=0)),
-    "schedule.decay": Steps(NOT_NEGATIVE),
-    "schedule.every": Steps(COUNT),
+    "schedule.warmup": steps(integer(least=0)),
+    "schedule.decay": steps(NOT_NEGATIVE),
+    "schedule.every": steps(COUNT),
     "schedule.floor": NOT_NEGATIVE,
 }
 

@@ -13,13 +13,13 @@ from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from scaffold.config.resolve import convert
-from scaffold.config.schema import Flag, Integer, Number, Type
+from scaffold.config.schema import FLAG, Type, integer, number
 from scaffold.errors import Mistake, listed, nearest
 
 EXTRAS = ("wandb", "mlflow")  # packages that an extra of the same name installs
 # The arguments that the library passes.
 SUPPLIED = ("model", "model_or_params", "recipe", "params", "optimizer", "step", "steps", "save_dir")
-ANNOTATION_TYPES: dict[str, Type] = {"int": Integer(), "float": Number(), "bool": Flag()}
+ANNOTATION_TYPES: dict[str, Type] = {"int": integer(), "float": number(), "bool": FLAG}
 
 # Hydra 1.4 warns of each target that is not on a list of allowed ones. Here a config may name any of the user's code.
 warnings.filterwarnings("ignore", message=r"(?s).*execution.whitelist")

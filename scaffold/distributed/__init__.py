@@ -1,9 +1,7 @@
 """Helpers for several processes. Each also works in one process, with no process group.
 
-`world.py` says which rank this is, and `collectives.py` exchanges values. `gradients.py` is data-parallel
-training, which `exact.py` makes independent of the number of ranks. `parallel.py` places a module, with
-`recompute.py` for activation checkpointing and, under FSDP, `meta_init.py`, `on_demand.py` and `unused.py`.
-`rendezvous.py` is how the ranks find each other, and `network.py` picks the interface that they talk through.
+`collectives.py` says which rank this is, and exchanges values. `layout.py` places a module, and picks the strategy that
+computes its gradients: one of `replicated.py`, or FSDP's in `sharded.py`. `rendezvous.py` is how ranks find each other.
 """
 
 from scaffold.distributed.collectives import (

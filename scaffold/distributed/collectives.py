@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from scaffold.nested import detach, gather, map_leaves, to_device
 from scaffold.nested.tree import KeyPath, leaves, map_with_path
@@ -246,3 +248,20 @@ def _collective_device() -> torch.device:
     if world_size() == 1 or "cpu" in dist.get_backend_config():
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def shard_like(value: Any, reference: Any) -> Any:
+    """This rank's shard of a whole tensor, if `reference` is sharded. Anything else passes through."""
+    if isinstance(reference, DTensor) and type(value) is Tensor and value.shape == reference.shape:
+        return distribute_tensor(value, reference.device_mesh, reference.placements, src_data_rank=None)
+    return value
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def full_tensor(tensor: Tensor) -> Tensor:
+    """A tensor put together from its parts. Every rank must call it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,22 +1,30 @@
 """Gradient sums over micro-batches and ranks, in an order that is the same on every launch.
 
-torch's DistributedDataParallel wrapper is not used. It rebuilds its buckets after the first step of each
-launch, which reorders the sum on resume, and it must see one forward for each backward, which a GAN breaks.
+torch's DistributedDataParallel wrapper is not used. It rebuilds its buckets after the first step of each launch, which
+reorders the sum on resume, and it must see one forward for each backward, which a GAN breaks.
+
+Under `determinism=exact` the order is also the same on any number of processes. The gradients of a step's micro-batches
+are added by halves, as one binary tree that does not depend on the ranks. Each rank has a run of neighbouring
+micro-batches, and adds up the largest subtrees that lie within it. The ranks then finish the tree together, each for
+one slice of the parameters.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from scaffold.distributed.collectives import rank, world_size
-from scaffold.distributed.sharded import no_gradient
-from scaffold.torch_adapter import copy_all
+from scaffold.distributed.collectives import all_gather_object, all_reduce_max, local_part, rank, world_size
+from scaffold.errors import Mistake
+from scaffold.nested.tree import to_device
+from scaffold.torch_adapter import collectives_so_far, copy_all, multiply_all
 
 Gradients = list[Tensor | None]  # one for each parameter
 # Each bucket is twice the size of the one before, up to the largest, so that small models overlap too.
@@ -24,6 +32,174 @@ FIRST_BUCKET_BYTES = 2**20
 LARGEST_BUCKET_BYTES = 2**25
 ALIGNMENT = 64  # elements. Kernels may add in another order on memory that is aligned differently.
 T = TypeVar("T")
+
+
+class Passes(Protocol):
+    """The forward and backward passes of one update, which a strategy puts in order."""
+
+    micros: list[Any]  # this rank's micro-batches
+    starts: tuple[tuple[int, ...], ...]  # for each rank, the `start` of each micro-batch that it was dealt
+    size: int  # each loss is weighed by 1 / size, since its true count is known only after the last micro-batch
+
+    @property
+    def count(self) -> Any:
+        """Of the samples or tokens in this rank's losses so far."""
+
+    def forward(self, micro: Any, counts: bool = True) -> Tensor: ...
+
+    def backward(self, loss: Tensor, counts: bool = True) -> None: ...
+
+
+class Alone:
+    """The strategy of a single process, and the interface of the others. Every rank makes the same calls."""
+
+    def __init__(self, module: nn.Module, device: torch.device, exact: bool, allow_unused: bool) -> None:
+        self.module = module
+        self.device = device
+        self.exact = exact
+        self.allow_unused = allow_unused
+        self.hooks: list[RemovableHandle] = []
+        self.follow_freezing()
+
+    def follow_freezing(self) -> None:
+        """Take up the parameters that are trainable now."""
+        for hook in self.hooks:
+            hook.remove()
+        self.trainable = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+        self.parameters = list(self.trainable.values())
+
+    def compute_gradients(self, passes: Passes) -> None:
+        """Leave in each `.grad` the gradient of the mean loss over all ranks."""
+        self._take_gradients()
+        if self.exact:
+            sums, _ = self._sum_subtrees(passes, passes.forward)
+            for parameter, gradient in zip(self.parameters, sums[0], strict=True):
+                parameter.grad = gradient
+        else:
+            for micro in passes.micros:
+                passes.backward(passes.forward(micro))
+        count = passes.count
+        if isinstance(count, Tensor) or count != passes.size:
+            self._rescale(self._local_gradients(), torch.ones((), device=self.device) * count, passes)
+
+    def sync_buffers(self) -> None:
+        """Give all ranks rank 0's buffers, such as BatchNorm's statistics, which each updates differently."""
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Within it, each rank may call any method of the module without gradients, as often as it likes."""
+        return nullcontext()
+
+    def end_evaluation_pass(self) -> None:
+        """Call it there after each call of the task's code."""
+
+    def _sum_subtrees(
+        self, passes: Passes, forward: Callable[[Any], Tensor]
+    ) -> tuple[list[Gradients], list[list[range]]]:
+        """This rank's sum for each of its subtrees, and every rank's subtrees."""
+        micros = {micro.start: micro for micro in passes.micros}
+        starts_by_rank = passes.starts or (tuple(micros),) * world_size()
+        starts = [start for rank_starts in starts_by_rank for start in rank_starts]
+        subtrees = subtrees_by_rank([len(rank_starts) for rank_starts in starts_by_rank])
+
+        def gradients_of(leaves: range) -> Gradients | None:
+            if len(leaves) > 1:
+                return None
+            if micro := micros.get(starts[leaves.start]):
+                passes.backward(forward(micro))
+            return self._take_gradients()
+
+        return [tree_sum(subtree, gradients_of, _add_gradients) for subtree in subtrees[rank()]], subtrees
+
+    def _take_gradients(self) -> Gradients:
+        """Return each parameter's gradient, and clear it."""
+        gradients = [parameter.grad for parameter in self.parameters]
+        for parameter in self.parameters:
+            parameter.grad = None
+        return gradients
+
+    def _local_gradients(self) -> list[Tensor]:
+        return [local_part(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
+
+    def _rescale(self, gradients: list[Tensor], count: Tensor, passes: Passes) -> None:
+        """Turn the gradients of `total / size` into those of `total / count`."""
+        if not gradients or (not passes.micros and count.item() == 0):  # No rank has had a sample.
+            self._take_gradients()
+        elif not count.is_cpu:  # Reading the count would make the loop wait for the GPU.
+            multiply_all(gradients, torch.where(count > 0, torch.full_like(count, passes.size) / count, 0))
+        elif (total := count.item()) != passes.size:
+            multiply_all(gradients, passes.size / total if total else 0)
+
+
+class Replicated(Alone):
+    """Each rank has a copy of the module, and the gradients are summed once a step."""
+
+    def follow_freezing(self) -> None:
+        super().follow_freezing()
+        self.forward_has_collectives: bool | None = None  # until a pass has shown it, as a contrastive loss does
+        if self.trainable:
+            self.reducer = GradientReducer(self.trainable, not self.exact, self.allow_unused)
+            self.hooks = self.reducer.hooks
+
+    def compute_gradients(self, passes: Passes) -> None:
+        if not self.trainable:
+            super().compute_gradients(passes)
+            return
+        self._take_gradients()
+        if self.exact:
+            sums, subtrees = self._sum_subtrees(passes, partial(self._forward, passes))
+            self.reducer.finish_as_tree(sums, subtrees, passes.count, has_samples=bool(passes.micros))
+        else:
+            self._accumulate(passes)
+            self.reducer.finish(has_samples=bool(passes.micros))
+        self._rescale(self.reducer.flat_gradients, self.reducer.summed_count, passes)
+
+    def sync_buffers(self) -> None:
+        if self._has_buffers_to_sync:
+            broadcast_tensors(self.module.buffers())
+
+    @cached_property
+    def _has_buffers_to_sync(self) -> bool:
+        return world_size() > 1 and bool(list(self.module.buffers()))
+
+    def _accumulate(self, passes: Passes) -> None:
+        fillers = filler_passes(passes, self.device) if self.forward_has_collectives else None
+        for micro in passes.micros:
+            loss = self._forward(passes, micro)
+            if fillers is None and self.forward_has_collectives:  # This pass has just shown it.
+                fillers = filler_passes(passes, self.device)
+            if micro is passes.micros[-1]:
+                # Buckets that left during backward could cross the collectives that other ranks make there.
+                self.reducer.start(passes.count, overlap=not self.forward_has_collectives)
+            passes.backward(loss)
+        for micro in fillers or ():
+            passes.backward(passes.forward(micro, counts=False), counts=False)
+
+    def _forward(self, passes: Passes, micro: Any) -> Tensor:
+        collectives_before = collectives_so_far() if self.forward_has_collectives is None else None
+        loss = passes.forward(micro)
+        if collectives_before is not None:
+            self.forward_has_collectives = collectives_so_far() > collectives_before
+        if self.exact and self.forward_has_collectives and len(set(all_gather_object(len(passes.micros)))) > 1:
+            raise Mistake(
+                "The task's `forward` makes a collective, but the ranks have unequal numbers of micro-batches; "
+                "choose a batch.micro that evens them, or determinism=repeatable."
+            )
+        return loss
+
+
+def filler_passes(passes: Passes, device: torch.device) -> list[Any]:
+    """Collectives need as many forward passes on each rank. One with fewer makes up with passes of no weight."""
+    most, any_rank_has_none = all_reduce_max(len(passes.micros), not passes.micros)
+    spare = passes.micros[:1]
+    if any_rank_has_none:
+        by_rank = all_gather_object(to_device(spare, "cpu"))
+        spare = spare or to_device(max(by_rank, key=len), device)
+    return spare * (most - len(passes.micros))
+
+
+def no_gradient(name: str) -> Mistake:
+    """The error for a parameter that got no gradient, where that is not allowed."""
+    return Mistake(f"{name} got no gradient; freeze it, or set distributed.unused_parameters=true.")
 
 
 class Bucket:
@@ -89,7 +265,7 @@ class GradientReducer:
         self.awaited: list[set[Tensor]] = []  # for each bucket, the parameters whose gradients are still to come
         self.sent: list[Any] = []  # the pending collective of each bucket that has been sent
         self.unused: set[Tensor] = set()
-        self.hooks = []
+        self.hooks: list[RemovableHandle] = []
         # The last bucket needs no hooks: it fills as backward ends, so it has nothing to overlap with.
         for index, bucket in enumerate(self.buckets[:-1] if overlap else []):
             for parameter in set(bucket.tensors) - {self.count}:
@@ -116,7 +292,7 @@ class GradientReducer:
     def finish_as_tree(
         self, sums: list[Gradients], subtrees: list[list[range]], count: Tensor | float, has_samples: bool
     ) -> None:
-        """As `finish`, but in the order of `exact.py`, from this rank's sum for each of its subtrees."""
+        """As `finish`, but in the order of the tree, from this rank's sum for each of its subtrees."""
         by_parameter = [dict(zip(self.names, gradients, strict=True)) for gradients in sums]
         unused = [parameter for parameter in self.names if all(part[parameter] is None for part in by_parameter)]
         self._check_unused(unused, has_samples)
@@ -126,7 +302,7 @@ class GradientReducer:
             for gradients in by_parameter:
                 copy_all(bucket.slots, [_or_zeros(gradients.pop(tensor, None), tensor) for tensor in bucket.tensors])
                 flats.append(bucket.flat if len(sums) == 1 else bucket.flat.clone())
-            finish_tree(flats, subtrees, bucket.flat)
+            _finish_tree(flats, subtrees, bucket.flat)
         for parameter in self.names:
             parameter.grad = self.slots[parameter]
         self._drop_gradients_that_no_rank_has()
@@ -186,7 +362,7 @@ def subtrees_by_rank(micros_by_rank: list[int]) -> list[list[range]]:
     return [_subtrees_within(range(edges[-1]), range(start, stop)) for start, stop in pairwise(edges)]
 
 
-def finish_tree(own_sums: list[Tensor], subtrees: list[list[range]], result: Tensor) -> None:
+def _finish_tree(own_sums: list[Tensor], subtrees: list[list[range]], result: Tensor) -> None:
     """Put the whole tree's sum into `result`, from each rank's flat sums of its subtrees. Every rank must call it."""
     ranks = world_size()
     slices = [flat.view(ranks, -1) for flat in own_sums]
@@ -209,3 +385,13 @@ def _subtrees_within(tree: range, own: range) -> list[range]:
     if tree.stop <= own.start or own.stop <= tree.start:
         return []
     return [subtree for half in _halves(tree) for subtree in _subtrees_within(half, own)]
+
+
+def _add_gradients(left: Gradients, right: Gradients) -> Gradients:
+    sums = []
+    for first, second in zip(left, right, strict=True):
+        if first is None or second is None:
+            sums.append(second if first is None else first)
+        else:
+            sums.append(first.add_(second))
+    return sums

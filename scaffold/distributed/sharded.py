@@ -1,22 +1,31 @@
-"""FSDP"""
+"""`distributed=fsdp`: each rank holds a part of every parameter, through torch's FSDP2.
+
+Nothing else in the library asks whether that is so, but for checkpoints, which store each rank's part.
+"""
 
 import ctypes
+import functools
 import platform
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
-from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.overrides import TorchFunctionMode
 
 from scaffold.distributed.collectives import all_reduce_max, rank, world_size
+from scaffold.distributed.layout import Layout, make_contiguous
+from scaffold.distributed.replicated import Alone, Passes, Replicated, filler_passes, no_gradient
 from scaffold.errors import Mistake
 from scaffold.nested.tree import leaves
+from scaffold.torch_adapter import refresh_fsdp_dtypes
 
 CAN_REDUCE_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # Older versions of torch cannot.
 NOTHING = -1  # what a rank needs that has finished its own calls
@@ -24,27 +33,109 @@ SMALLEST_SLICED = 2**16  # bytes
 M_MMAP_THRESHOLD = -3  # glibc's option for the size from which freed memory goes back to the system at once
 # These read no values, so they need no gathering.
 SHAPE_QUERIES = {
-    "shape",
-    "ndim",
-    "dtype",
-    "device",
-    "requires_grad",
-    "grad_fn",
-    "is_leaf",
-    "is_meta",
-    "size",
-    "dim",
-    "numel",
+    *("shape", "ndim", "size", "dim", "numel", "dtype", "device"),
+    *("requires_grad", "grad_fn", "is_leaf", "is_meta"),
 }
+# On a CPU these refuse float32 input beside bf16 weights, and autocast does not step in as it does on CUDA.
+NORMS_OF_ONE_DTYPE = nn.LayerNorm | nn.GroupNorm | nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d
 
 
-def no_gradient(name: str) -> Mistake:
-    """The error for a parameter that got no gradient, where that is not allowed."""
-    return Mistake(f"{name} got no gradient; freeze it, or set distributed.unused_parameters=true.")
+class ShardedLayout(Layout):
+    """The parameters of each block, and those outside any, are gathered together when they are needed."""
+
+    needs_process_group: ClassVar[bool] = True
+    is_sharded: ClassVar[bool] = True
+
+    def mesh(self, device: torch.device) -> DeviceMesh:
+        """All ranks in a row or, with `shard_size`, a row for each copy of the model."""
+        copies = world_size() // (self.shard_size or world_size())
+        return _device_mesh(device.type, copies, self.timeout, dist.group.WORLD)
+
+    def build(self, make_model: Callable[[], nn.Module], device: torch.device, dtype: torch.dtype | None) -> nn.Module:
+        if not self.meta_init:
+            return super().build(make_model, device, dtype)
+        with _SlicedTensors() as sliced:
+            model = make_model()
+        self._check(model, device)
+        self._shard(model, device, dtype, before_each_unit=sliced.gather_module)
+        sliced.gather_rest()
+        return model
+
+    def place(self, module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+        """The parameters are gathered as `dtype`."""
+        if not isinstance(module, FSDPModule):  # With `meta_init`, building the model has sharded it.
+            self._shard(module, device, dtype, before_each_unit=lambda unit: None)
+
+    def strategy_for(self, module: nn.Module, device: torch.device, exact: bool) -> Alone:
+        return Sharded(module, device, exact, self.unused_parameters)
+
+    def _shard(
+        self, module: nn.Module, device: torch.device, dtype: Any, before_each_unit: Callable[[nn.Module], None]
+    ) -> None:
+        self._wrap_layers(module)
+        for unit, policy in self._units_of(module, dtype):
+            before_each_unit(unit)
+            make_contiguous(unit)  # FSDP refuses channels-last weights.
+            fully_shard(unit, mesh=self.mesh(device), reshard_after_forward=True, mp_policy=policy)
+        if dtype == torch.bfloat16 and device.type == "cpu":
+            for norm in module.modules():
+                if isinstance(norm, NORMS_OF_ONE_DTYPE) and norm.weight is not None:
+                    norm.register_forward_pre_hook(_input_in_weights_dtype)
+
+    def _units_of(self, module: nn.Module, dtype: torch.dtype | None) -> list[tuple[nn.Module, MixedPrecisionPolicy]]:
+        """The modules whose parameters are gathered together, inner ones first, each with its precision."""
+        blocks = self.blocks_of(module)
+        if self.meta_init and not blocks and isinstance(module, nn.Sequential):
+            blocks = [layer for layer in module if list(layer.parameters())]
+        if dtype != torch.bfloat16:
+            return [(unit, MixedPrecisionPolicy()) for unit in (*reversed(blocks), module)]
+        # A norm with running statistics needs weights of their dtype, which stays float32.
+        norms = [inner for inner in module.modules() if getattr(inner, "running_mean", None) is not None]
+        # Inputs are left to autocast, as under DDP: a time step or a rotary table must not be rounded.
+        mixed = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        others = [unit for unit in (*reversed(blocks), module) if unit not in norms]
+        return [(norm, MixedPrecisionPolicy()) for norm in norms] + [(unit, mixed) for unit in others]
 
 
-class ShardedUsage:
-    """Under FSDP, notes which parameters each rank's backward reaches.
+class Sharded(Replicated):
+    """FSDP reduces the gradients in each backward pass. Only the buffers are replicated."""
+
+    def __init__(self, module: nn.Module, device: torch.device, exact: bool, allow_unused: bool) -> None:
+        super().__init__(module, device, exact, allow_unused)
+        self.gatherer = _OnDemandGatherer(module)
+
+    def follow_freezing(self) -> None:
+        Alone.follow_freezing(self)
+        refresh_fsdp_dtypes(self.module)
+        if world_size() > 1:
+            self.usage = _Usage(self.module, self.trainable, self.allow_unused)
+            self.hooks = self.usage.hooks
+
+    def compute_gradients(self, passes: Passes) -> None:
+        if world_size() == 1:
+            Alone.compute_gradients(self, passes)
+            return
+        self._take_gradients()
+        fillers = filler_passes(passes, self.device)
+        for micro in passes.micros:
+            passes.backward(passes.forward(micro))
+        for micro in fillers:
+            passes.backward(passes.forward(micro, counts=False), counts=False)
+        self.usage.finish(has_samples=bool(passes.micros))
+        # FSDP averages the gradients over the ranks instead of summing them, so the count is averaged too.
+        count = torch.ones((), device=self.device) * passes.count / world_size()
+        dist.all_reduce(count)
+        self._rescale(self._local_gradients(), count, passes)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return self.gatherer.active()
+
+    def end_evaluation_pass(self) -> None:
+        self.gatherer.serve_other_ranks()
+
+
+class _Usage:
+    """Notes which parameters each rank's backward reaches.
 
     Left alone, FSDP reduces whichever gradients a rank has, and so mixes them up if the ranks have different ones.
     """
@@ -53,7 +144,7 @@ class ShardedUsage:
         self.parameters = parameters
         self.allow_unused = allow_unused
         self.used: set[str] = set()
-        self.hooks = []
+        self.hooks: list[Any] = []
         self._watched: set[str] = set()
         if CAN_REDUCE_UNUSED:
             module.set_reduce_scatter_unused_params(True)
@@ -88,8 +179,12 @@ class ShardedUsage:
         self.used.add(name)
 
 
-class OnDemandGatherer:
-    """Gathers the units of one sharded module. Every rank makes the same calls of its methods."""
+class _OnDemandGatherer:
+    """Evaluating when the ranks call the model in different ways, as they do in `generate()`.
+
+    FSDP gathers a unit's parameters in a collective, and counts on all ranks to reach the same units in the same order.
+    Here each rank says which unit it needs next, and all ranks gather it together, whether they need it or not.
+    """
 
     def __init__(self, root: Any) -> None:
         self.root = root
@@ -137,8 +232,13 @@ class _Slice(NamedTuple):
     whole_size: int
 
 
-class SlicedTensors(TorchFunctionMode):
-    """Within its `with` block, only the tensors of the latest operation are whole. All ranks must do the same there."""
+class _SlicedTensors(TorchFunctionMode):
+    """`meta_init`: within its block, only the tensors of the latest operation are whole. All ranks do the same there.
+
+    On torch's meta device a constructor's own initialization would be lost, and with it any buffer that it computes.
+    So every rank runs the constructor for real, but keeps only its slice of each large tensor that is not in use at
+    that moment. The model gets the very weights that it would have had without this.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -202,3 +302,19 @@ def _is_large(storage: UntypedStorage) -> bool:
 
 def _as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(storage)
+
+
+@functools.lru_cache(maxsize=1)
+def _device_mesh(device_type: str, copies: int, timeout: float, _of_group: Any) -> DeviceMesh:
+    """It is kept, because each mesh of two dimensions makes process groups of its own."""
+    if copies == 1:
+        return init_device_mesh(device_type, (world_size(),))
+    ranks = torch.arange(world_size()).view(copies, -1)
+    groups = [  # `init_device_mesh` would give them torch's default timeout.
+        dist.new_subgroups_by_enumeration(lines.tolist(), timedelta(seconds=timeout))[0] for lines in (ranks.T, ranks)
+    ]
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replicate", "shard"))
+
+
+def _input_in_weights_dtype(norm: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(tensor.to(norm.weight.dtype) for tensor in inputs[:1]) + inputs[1:]

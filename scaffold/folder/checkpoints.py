@@ -1,4 +1,4 @@
-"""A run's `checkpoints` folder: which steps it has, and where `latest` and `best` point."""
+"""The store of a run's checkpoints: their names, the commit, the links, deletion, and each one's manifest."""
 
 import hashlib
 import re
@@ -14,10 +14,11 @@ from scaffold.formats import FORMAT, check_format, read_record
 
 KEEP = "keep"  # A checkpoint that holds a file of this name is never pruned.
 MANIFEST = "checkpoint.json"
+NEXT_STEP = "next_step.json"  # It is added after the commit, so the manifest leaves it out.
 
 
 @dataclass(frozen=True)
-class CheckpointDirectory:
+class CheckpointStore:
     """The `checkpoints` folder. Only rank 0, which holds the run's lock, changes it."""
 
     folder: Path

@@ -8,19 +8,18 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from scaffold.config.schema import with_defaults
+from scaffold.config.schema import BUILT, WITH_TARGET, with_defaults
 from scaffold.errors import Mistake, listed
 from scaffold.files import is_locked, locked, strict_json, write_text
-from scaffold.folder.checkpoints import CheckpointDirectory
-from scaffold.folder.status import check_status, check_stored_config
-from scaffold.formats import FORMAT, read_record
+from scaffold.folder.checkpoints import CheckpointStore
+from scaffold.folder.status import Status
+from scaffold.formats import read_record
 
-LAUNCH_RECORD = "launch.json"  # `status.json` as a launch began, with only its own entry of `launches`
+LAUNCH_RECORD = "launch.json"  # in each launch's folder
 # What a run writes at the top of its folder.
 CONTENTS = "config.yaml status.json env.txt code metrics.jsonl tensorboard images text checkpoints".split()  # noqa: SIM905
 Code = dict[str, bytes]  # the files of a `code/` folder, by name
 LEFT_OUT = "left_out.json"  # in a `code/` folder: the files that are not recorded, each with the reason
-MACHINE_FACTS = {"processes": "processes", "threads": "threads", "cpu_kernels": "the CPU's kernels", "gpu": "the GPU"}
 
 
 @contextmanager
@@ -75,46 +74,41 @@ class RunFolder:
     def whole_config(self, launch: int | None = None) -> dict[str, Any]:
         """As `config`, or a Mistake that names the file if nothing could be built from it."""
         config = self.config(launch)
-        check_stored_config(config, (self.path if launch is None else self.launch(launch)) / "config.yaml")
+        _check_stored_config(config, (self.path if launch is None else self.launch(launch)) / "config.yaml")
         return config
 
-    def status(self) -> dict[str, Any]:
-        """The contents of `status.json`, or {} if there is none."""
-        status = read_record(self.path / "status.json")
-        check_status(status, self.path / "status.json")
-        return status
+    def status(self) -> Status:
+        """What `status.json` says. If there is no such file, each field has its default."""
+        return Status.from_record(read_record(self.path / "status.json"), self.path / "status.json")
 
-    def status_or_recovered(self) -> dict[str, Any]:
+    def status_or_recovered(self) -> Status:
         """As `status`. If a run that has saved has lost that file, it is put together from the launches' records."""
-        if (status := self.status()) or not self.checkpoints.steps():
+        status = self.status()
+        if status.is_written or not self.checkpoints.steps():
             return status
-        launches = []
+        status = Status()
         for number in takewhile(lambda number: (self.launch(number) / "config.yaml").exists(), count(1)):
-            record = read_record(self.launch(number) / LAUNCH_RECORD)  # The first release wrote none.
+            path = self.launch(number) / LAUNCH_RECORD
             code = f"launches/{number}/code" if (self.launch(number) / "code").exists() else "code"
-            launches.append(
-                record.pop("launch", {"step": 0, "processes": 1, "threads": None, "changes": {}, "code": code})
-            )
-            status = record | {"launches": launches}
-            check_status(status, self.launch(number) / LAUNCH_RECORD)
+            status = Status.from_launch_record(read_record(path), path, status, code)
         return status
 
-    def write_status(self, status: dict[str, Any]) -> None:
+    def write_status(self, status: Status) -> None:
         """Replace `status.json`, atomically."""
-        write_text(self.path / "status.json", strict_json({"format": FORMAT, **status}, indent=1) + "\n")
+        write_text(self.path / "status.json", strict_json(status.record(), indent=1) + "\n")
 
     def launch(self, number: int) -> Path:
         """Where the config and environment of a launch are kept, counted from 1."""
         return self.path / "launches" / str(number)
 
     @property
-    def checkpoints(self) -> CheckpointDirectory:
+    def checkpoints(self) -> CheckpointStore:
         """Its `checkpoints` folder."""
-        return CheckpointDirectory(self.path / "checkpoints")
+        return CheckpointStore(self.path / "checkpoints")
 
     def checkpoint(self, which: str | int | None = None) -> Path:
         """The checkpoint `best`, `latest` or a step. By default the best, or else the latest."""
-        return self.checkpoints.find(which, best=self.status().get("best", {}).get("step"))
+        return self.checkpoints.find(which, best=self.status().best.get("step"))
 
     def logged_rows(self) -> Iterator[tuple[int, dict[str, float | None]]]:
         """The step and the values of each line of `metrics.jsonl`, read one at a time."""
@@ -174,17 +168,16 @@ def describe_drift(old: Code, new: Code) -> list[str]:
     return [f"{kind}: {listed(changes)}" for kind, changes in found.items() if changes]
 
 
-def describe_machine_drift(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """A line for each fact that differs between two launches' entries in `status.json`, and that both have."""
-    lines = []
-    for key, label in MACHINE_FACTS.items():
-        if key in old and old[key] != new[key]:
-            lines.append(f"{label}: {old[key]} -> {new[key]}")
-    old_digests = old.get("environment", {})
-    variables = [name for name, text in new["environment"].items() if old_digests.get(name, text) != text]
-    return [*lines, f"the environment: {listed(variables)}"] if variables else lines
-
-
 def _versions(code: Code) -> dict[str, str]:
     lines = code.get("packages.txt", b"").decode(errors="replace").splitlines()
     return dict(line.split("==", 1) for line in lines if "==" in line)
+
+
+def _check_stored_config(config: dict[str, Any], path: Path) -> None:
+    """Raise a Mistake unless a stored config has all that a run is built from."""
+    if not config:
+        raise Mistake(f"{path} is missing.")
+    wrong = [section for section in BUILT if not isinstance(config.get(section), dict)]
+    wrong += [section for section in WITH_TARGET if section not in wrong and "_target_" not in config[section]]
+    if wrong:
+        raise Mistake(f"{path} is damaged, in {listed(wrong)}. Each folder in launches/ has a copy of its config.")

@@ -1,55 +1,226 @@
-"""Telling a record that has been cut short or edited from a whole one, so that the message can name its file."""
+"""`status.json`, whose keys only this file knows, and what it tells of a run's history. docs/runs.md describes it."""
 
+# ruff: noqa: RUF012  # The defaults are never changed in place.
+import secrets
+import typing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import GenericAlias
+from typing import Any, Self
 
-from scaffold.config.schema import BUILT, WITH_TARGET
 from scaffold.errors import Mistake, listed
-from scaffold.formats import check_format
+from scaffold.formats import FORMAT, Changes, check_format
+from scaffold.secrecy import MASK
 
-NULL = type(None)
-# What each field must be, if it is there.
-STATUS_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("id", "salt", "status", "error", "cwd"), str),
-    **dict.fromkeys(("step", "steps", "saved"), int),
-    **dict.fromkeys(("samples_per_epoch", "loop_left_at"), int | NULL),
-    **dict.fromkeys(("metrics", "best", "choices", "pins", "place"), dict),
-    **dict.fromkeys(("launches", "import_paths", "timestamped"), list),
-    "parent": dict,
-    "chdir": bool,
-}
-LAUNCH_FIELDS: dict[str, Any] = {"step": int, "processes": int, "threads": int | NULL, "changes": dict, "code": str}
-PARENT_FIELDS: dict[str, Any] = {"folder": str, "step": int, "launches": int}
+INHERITED = ("import_paths", "choices", "pins", "timestamped")  # by a branch
+MACHINE_FACTS = {"processes": "processes", "threads": "threads", "cpu_kernels": "the CPU's kernels", "gpu": "the GPU"}
 
 
-def check_status(status: dict[str, Any], path: Path) -> None:
-    """Raise a Mistake unless each field of `status.json` is of its kind."""
-    check_format(status, path)
-    wrong = [name for name, kind in STATUS_FIELDS.items() if name in status and not isinstance(status[name], kind)]
-    if not wrong:
-        scores = [*status.get("metrics", {}).values(), *status.get("best", {}).values()]
-        are_whole = {
-            "launches": all(_has_fields(launch, LAUNCH_FIELDS) for launch in status.get("launches", [])),
-            "parent": "parent" not in status or _has_fields(status["parent"], PARENT_FIELDS),
-            "metrics or best": all(isinstance(score, int | float | NULL) for score in scores),
-            "import_paths": all(isinstance(folder, str) for folder in status.get("import_paths", [])),
-        }
-        wrong = [name for name, is_whole in are_whole.items() if not is_whole]
-    if status.get("status") == "finished":
-        wrong += [name for name in ("step", "best", "metrics") if name not in status]
-    if wrong:
-        raise Mistake(f"{path} is damaged, in {listed(wrong)}. If you delete it, the next launch writes it anew.")
+class _Fields:
+    """A JSON object whose keys are attributes, and which is never changed in place.
+
+    A key that is absent reads as its default, and stays absent. One that this release does not know is kept.
+    """
+
+    def __init__(self, /, **fields: Any) -> None:
+        vars(self).update(fields)
+
+    def replace(self, /, **fields: Any) -> Self:
+        return type(self)(**vars(self) | fields)
+
+    def __or__(self, other: Self) -> Self:
+        return self.replace(**vars(other))
+
+    @classmethod
+    def wrong_fields(cls, record: Any) -> list[str]:
+        """The keys whose values are not of their types, and those without a default that are absent."""
+        wrong = []
+        for name, kind in cls.__annotations__.items():
+            value = record.get(name, getattr(cls, name, ...)) if isinstance(record, dict) else ...
+            if not isinstance(value, typing.get_origin(kind) if isinstance(kind, GenericAlias) else kind):
+                wrong.append(name)
+        return wrong
 
 
-def check_stored_config(config: dict[str, Any], path: Path) -> None:
-    """Raise a Mistake unless a stored config has all that a run is built from."""
-    if not config:
-        raise Mistake(f"{path} is missing.")
-    wrong = [section for section in BUILT if not isinstance(config.get(section), dict)]
-    wrong += [section for section in WITH_TARGET if section not in wrong and "_target_" not in config[section]]
-    if wrong:
-        raise Mistake(f"{path} is damaged, in {listed(wrong)}. Each folder in launches/ has a copy of its config.")
+class Launch(_Fields):
+    """One launch of a run. The fields with defaults are newer than the first release."""
+
+    step: int  # that it began after
+    processes: int
+    threads: int | None
+    changes: Changes  # since the launch before, with secrets masked
+    code: str  # its `code/` folder, within the run's
+    time: str = ""
+    cpu_kernels: str = ""
+    gpu: str | None = None
+    environment: dict[str, str] = {}  # digests of the variables that the config reads
+    drift: list[str] = []  # what it found changed in the code and on the machine
+    verified: bool | None = None
+
+    def machine_drift(self, earlier: Self) -> list[str]:
+        """A line for each fact of the machine that an earlier launch recorded otherwise."""
+        lines = []
+        for name, label in MACHINE_FACTS.items():
+            if name in vars(earlier) and getattr(earlier, name) != getattr(self, name):
+                lines.append(f"{label}: {getattr(earlier, name)} -> {getattr(self, name)}")
+        if variables := [
+            name for name, text in self.environment.items() if earlier.environment.get(name, text) != text
+        ]:
+            lines.append(f"the environment: {listed(variables)}")
+        return lines
 
 
-def _has_fields(record: Any, fields: dict[str, Any]) -> bool:
-    return isinstance(record, dict) and all(isinstance(record.get(name, ...), kind) for name, kind in fields.items())
+class BranchPoint(_Fields):
+    """Where a branch left its parent."""
+
+    folder: str
+    step: int
+    launches: int  # how many of the branch's launches are the parent's
+    id: str | None = None
+
+
+class Status(_Fields):
+    """A run's state. One with only some of the fields is a change, to be applied with `|`."""
+
+    id: str = ""  # by which trackers know the run
+    salt: str = ""
+    place: dict[str, Any] = {}  # the folder's path and inode, by which a copy is told from a move
+    status: str = ""  # running, interrupted, finished or failed
+    error: str = ""
+    step: int = 0
+    steps: int = 0
+    saved: int = 0
+    samples_per_epoch: int | None = None
+    loop_left_at: int | None = None
+    metrics: dict[str, float] = {}  # the latest value of each
+    best: dict[str, Any] = {}  # "step", and the metrics of that step's evaluation
+    launches: list[Launch] = []
+    parent: BranchPoint | None = None
+    # What the config counts on:
+    import_paths: list[str] = []
+    cwd: str = "."
+    chdir: bool = False
+    choices: dict[str, Any] = {}  # the option taken in each config group
+    pins: dict[str, Any] = {}  # the values of `${now:…}` and `${hydra:…}`
+    timestamped: list[str] = []  # the keys whose values hold the time of the launch
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any], path: Path) -> Self:
+        """The status that a file's JSON describes, or a Mistake that names the file and the damaged fields."""
+        check_format(record, path)
+        wrong = cls.wrong_fields(record | {"parent": None}) or _wrong_contents(record)
+        if wrong:
+            raise Mistake(f"{path} is damaged, in {listed(wrong)}. If you delete it, the next launch writes it anew.")
+        status = cls(**record)
+        if "parent" in record:
+            status = status.replace(parent=BranchPoint(**record["parent"]))
+        return status.replace(launches=[Launch(**launch) for launch in record.get("launches", [])])
+
+    @classmethod
+    def from_launch_record(cls, record: dict[str, Any], path: Path, earlier: Self, code: str) -> Self:
+        """The status as a launch began, from its `launch_record`. The first release wrote none, so that may be {}."""
+        fields = {name: value for name, value in record.items() if name != "launch"}
+        launch = record.get("launch", {"step": 0, "processes": 1, "threads": None, "changes": {}, "code": code})
+        return cls.from_record(fields | {"launches": [*map(vars, earlier.launches), launch]}, path)
+
+    def record(self) -> dict[str, Any]:
+        """What `status.json` holds."""
+        record = {"format": FORMAT, **vars(self), "launches": list(map(vars, self.launches))}
+        return record | ({"parent": vars(self.parent)} if self.parent else {})
+
+    def launch_record(self) -> dict[str, Any]:
+        """The same with only the last launch. Each launch keeps one, from which a lost `status.json` is rebuilt."""
+        record = self.record()
+        record["launch"] = record.pop("launches")[-1]
+        return record
+
+    def check_complete(self) -> None:
+        """Raise a Mistake unless it says how far the run has come."""
+        if absent := [name for name in ("status", "step", "metrics", "best") if name not in vars(self)]:
+            raise Mistake(f"status.json is missing, or has no {absent[0]!r}.")
+
+    @property
+    def is_written(self) -> bool:
+        """Whether it is from a file that this library wrote."""
+        return "format" in vars(self)
+
+    @property
+    def own_launches(self) -> list[Launch]:
+        """Those that are not a parent's. Without any, a branch holds nothing that copying again would not give."""
+        return self.launches[self.parent.launches if self.parent else 0 :]
+
+    @property
+    def latest_code(self) -> str:
+        return self.launches[-1].code if self.launches else "code"
+
+    @property
+    def has_unfaithful_resume(self) -> bool:
+        """A launch does not count if a later one went back to its checkpoint, or further, and redid its steps."""
+        for number, launch in enumerate(self.launches, 1):
+            if launch.verified is False and all(later.step > launch.step for later in self.launches[number:]):
+                return True
+        return False
+
+    def drift_since(self, number: int) -> list[str]:
+        """What the launches after one, counted from 1, found changed in the code and on the machine."""
+        return list(dict.fromkeys(line for launch in self.launches[number:] for line in launch.drift))
+
+    def running(self, launch: Launch) -> Self:
+        """As a further launch begins."""
+        fields = {name: value for name, value in vars(self).items() if name != "error"}
+        return type(self)(**fields).replace(status="running", launches=[*self.launches, launch])
+
+    def for_branch(self, folder: Path, step: int, launches: int) -> Self:
+        """What a branch begins with, that leaves this run at a step which that many launches led to."""
+        inherited = {name: value for name, value in vars(self).items() if name in INHERITED}
+        parent = BranchPoint(folder=str(folder), id=self.id or None, step=step, launches=launches)
+        return type(self)(**inherited, salt=self.salt or self.id, launches=self.launches[:launches], parent=parent)
+
+    def identified(self, folder: Path) -> Self:
+        """A new run gets an id. So does a copy: a folder with another path and another inode."""
+        place = {"path": str(folder.resolve()), "inode": folder.stat().st_ino}
+        is_copy = self.place and all(self.place.get(name) != value for name, value in place.items())
+        new_id = self.id if self.id and not is_copy else secrets.token_hex(8)
+        return self.replace(id=new_id, salt=self.salt or self.id or new_id, place=place)
+
+
+@dataclass(frozen=True)
+class History:
+    """What has changed since each earlier launch, as this launch finds it. Launches are counted from 1."""
+
+    earlier: list[Launch]
+    changes: Changes  # since the last of those
+    processes: int
+
+    @property
+    def number(self) -> int:
+        """That of this launch."""
+        return len(self.earlier) + 1
+
+    def changed_keys_since(self, number: int) -> list[str]:
+        """The config keys whose values now are not those of an earlier launch."""
+        then: dict[str, Any] = {}
+        now: dict[str, Any] = {}
+        for changes in [*(launch.changes for launch in self.earlier[number:]), self.changes]:
+            for key, (old, new) in changes.items():
+                then.setdefault(key, old)
+                now[key] = new
+        # A key that changed through an interpolation, or within a secret, has the same text as before.
+        return [key for key in now if then[key] != now[key] or "${" in str(now[key]) or MASK in str(now[key])]
+
+    def processes_changed_since(self, number: int) -> bool:
+        return any(launch.processes != self.processes for launch in self.earlier[number - 1 :][:1])
+
+
+def _wrong_contents(record: dict[str, Any]) -> list[str]:
+    """As `wrong_fields`, for what is inside the fields."""
+    scores = [*record.get("metrics", {}).values(), *record.get("best", {}).values()]
+    are_whole = {
+        "launches": not any(map(Launch.wrong_fields, record.get("launches", []))),
+        "parent": "parent" not in record or not BranchPoint.wrong_fields(record["parent"]),
+        "metrics or best": all(isinstance(score, int | float | None) for score in scores),
+        "import_paths": all(isinstance(folder, str) for folder in record.get("import_paths", [])),
+    }
+    if record.get("status") == "finished":
+        are_whole |= {name: name in record for name in ("step", "best", "metrics")}
+    return [name for name, is_whole in are_whole.items() if not is_whole]

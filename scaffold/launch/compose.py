@@ -196,14 +196,14 @@ class StoredRun:
         config = self.folder.whole_config()
         status = self.folder.status_or_recovered()
         if not self.is_resumed:
-            return Base(config | {"name": None}, status.get("choices", {}))
+            return Base(config | {"name": None}, dict(status.choices))
         config["hydra"] = {
             "mode": None,
             "run": {"dir": escaped(self.folder.path)},
-            "job": {"chdir": status.get("chdir", False)},
+            "job": {"chdir": status.chdir},
             "runtime": {"cwd": escaped(recorded_working_folder(status))},
         }
-        return Base(config, status.get("choices", {}))
+        return Base(config, dict(status.choices))
 
 
 def apply_differences(stored: Any, default: Any, chosen: Any) -> Any:

@@ -9,10 +9,9 @@ import copy
 import functools
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import hydra
 import yaml
@@ -35,6 +34,7 @@ from scaffold.config.resolve import as_written, convert_literals
 from scaffold.config.schema import DEFAULTS
 from scaffold.errors import Mistake
 from scaffold.formats import DEEPEST_NESTING, check_yaml_expansion
+from scaffold.imports import replaced
 
 IS_HYDRA_1_3 = hydra.__version__.startswith("1.3")
 FORGET_JOBS = f"+hydra.callbacks.forget._target_={__name__}.ForgetJobs"  # an override that installs that callback
@@ -54,7 +54,8 @@ FindBase = Callable[[list[str]], Base | None]  # given the overrides
 def parse_command_line(config_folder: Path, arguments: list[str] | None = None) -> argparse.Namespace:
     """Hydra's arguments. A request for help, information or shell completion is answered here, and exits."""
     # Python 3.14 checks that each help is a string, and one of Hydra 1.3's is not.
-    with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
+    checks_help = hasattr(argparse.ArgumentParser, "_check_help")
+    with replaced(argparse.ArgumentParser, "_check_help", lambda *_: None) if checks_help else nullcontext():
         args = get_args_parser().parse_intermixed_args(arguments)
         if args.help or args.hydra_help or args.info or args.shell_completion:
             version: dict[str, Any] = {"version_base": "1.3"} if IS_HYDRA_1_3 else {}

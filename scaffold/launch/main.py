@@ -93,7 +93,7 @@ def _launch_and_return(train: Callable[[Run], None], overrides: Sequence[str]) -
         summary = Summary(folder)
         folder = summary.best_job() or summary.records()[0].folder.path
     status = RunFolder(folder).status()
-    return Result(folder, status["status"], status["step"], status["metrics"], status["best"])
+    return Result(folder, status.status, status.step, status.metrics, status.best)
 
 
 def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: bool) -> tuple[Outcome, Path]:
@@ -134,11 +134,11 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: 
 
 def _import_paths(config_dir: str | None, stored: StoredRun | None) -> list[str]:
     """Where the modules that `_target_`s name may be."""
-    paths = [Path.cwd()]
+    paths: list[Path | str] = [Path.cwd()]
     if config_dir:
         paths += [Path(config_dir).resolve(), Path(config_dir).resolve().parent]
     if stored:
-        paths += stored.folder.status_or_recovered().get("import_paths", [])
+        paths += stored.folder.status_or_recovered().import_paths
     return list(dict.fromkeys(map(str, paths)))
 
 

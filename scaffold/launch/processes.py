@@ -43,6 +43,7 @@ from scaffold.writers.console import say
 
 # Without this, a `torch.cuda.is_available()` in a user's module would touch CUDA, and children could not be forked.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+from scaffold.folder.status import Status
 
 Work = Callable[[RankInfo | None, Signals], Outcome]
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -230,11 +231,10 @@ class JobLauncher:
     def current_job(self, config: DictConfig) -> Job:
         """The job that Hydra is running now."""
         runtime = HydraConfig.get().runtime
-        origin: dict[str, Any] = {"import_paths": self.import_paths, "cwd": runtime.cwd}
-        origin["chdir"] = bool(HydraConfig.get().job.chdir)
+        origin = Status(import_paths=self.import_paths, cwd=runtime.cwd, chdir=bool(HydraConfig.get().job.chdir))
         choices = {group: option for group, option in runtime.choices.items() if not group.startswith("hydra/")}
         if choices:
-            origin["choices"] = choices
+            origin = origin.replace(choices=choices)
         threads = self.threads if self.rank_info else max(self.threads // self.processes(config), 1)
         return Job(self.train, config, self.own_keys, Path(runtime.output_dir), threads, origin, self.launched_at)
 
@@ -298,7 +298,7 @@ def _distributed_key(config: DictConfig, name: str) -> Any:
 
 
 def _execute_in_child(job: Job, hydra_config: Any, rank_info: RankInfo | None, signals: Signals) -> Outcome:
-    add_import_paths(job.origin["import_paths"])
+    add_import_paths(job.origin.import_paths)
     if not HydraConfig.initialized():  # A child that was spawned, rather than forked, has inherited nothing.
         setup_globals()
         HydraConfig.instance().set_config(hydra_config)

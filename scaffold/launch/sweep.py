@@ -17,7 +17,6 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 from hydra.core.hydra_config import HydraConfig
@@ -27,7 +26,7 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.changes import as_stored
-from scaffold.config.check import as_one_process, checked
+from scaffold.config.check import checked, for_one_process
 from scaffold.config.resolve import as_written
 from scaffold.distributed.rendezvous import external_world_size, rendezvous
 from scaffold.errors import Failure, Mistake
@@ -39,7 +38,7 @@ from scaffold.launch.hydra_adapter import FORGET_JOBS, grid_points, register_res
 from scaffold.launch.processes import JobLauncher, distributed_timeout, prepare_to_fork, supervise
 from scaffold.reports.records import find_runs
 from scaffold.reports.summary import Summary
-from scaffold.runs.build import build, check_before_training
+from scaffold.runs.build import build, check_before_training, plan_batches
 from scaffold.runs.devices import choose_device
 from scaffold.runs.job import FAILED, REFUSED, Outcome
 from scaffold.runs.loop import PAUSED
@@ -229,7 +228,8 @@ class Sweep:
             for slot in count() if len(gpus) > 1 else ():
                 with suppress(BlockingIOError):  # Another job holds this slot.
                     stack.enter_context(locked(self.folder / f".gpu-{slot}"))
-                    stack.enter_context(mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=gpus[slot % len(gpus)]))
+                    os.environ["CUDA_VISIBLE_DEVICES"] = gpus[slot % len(gpus)]
+                    stack.callback(os.environ.update, CUDA_VISIBLE_DEVICES=",".join(gpus))
                     break
             yield
 
@@ -309,6 +309,7 @@ def _check_points(
         try:
             config = as_job(composer.compose_job(sweep, point), Path.cwd(), number)
             config = checked(config, launcher.own_keys, launcher.processes(config))
+            plan_batches(config, launcher.processes(config))
             build_values = tuple(str(OmegaConf.select(config, key)) for key in BUILD_KEYS)
             if jobs_run_here and build_values not in built:
                 built.add(build_values)
@@ -321,9 +322,9 @@ def _check_points(
 
 
 def _try_building(config: DictConfig) -> None:
+    config = for_one_process(config)
     config.seed = max(config.seed or 0, 0)
     config.compile = False
-    as_one_process(config)
     device = choose_device(config.device, local_rank=0, processes=1)
     if config.branch_from is not None:
         Parent.find(config.branch_from)

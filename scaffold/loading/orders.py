@@ -1,4 +1,4 @@
-"""Which sample stands at position p. Step s has positions (s − 1) × batch.size and on, and epochs lie end to end."""
+"""Which sample stands at each position: by a shuffle, a sampler, or a mixture of several datasets."""
 
 import math
 import numbers
@@ -13,7 +13,9 @@ from torch.utils.data import ConcatDataset, IterableDataset
 from scaffold.distributed.collectives import all_gather_object
 from scaffold.errors import Mistake, listed, nearest
 from scaffold.loading.generators import Generators
+from scaffold.loading.plan import BatchPlan
 from scaffold.nested.digest import digest
+from scaffold.nested.reachable import reachable
 from scaffold.seeding import derive
 
 ROUNDS = 12
@@ -110,29 +112,18 @@ class SamplerOrder(Order):
         return indices
 
 
-def shuffled(positions: np.ndarray, length: int, seed: int) -> np.ndarray:
-    """The dataset index at each position. Positions 0 to length − 1 are the first epoch, and so on."""
-    epochs, indices = np.divmod(positions.astype(np.uint64), np.uint64(length))
-    keys = _mix(epochs + np.uint64(derive(seed, "shuffle")[0] << 32))
-    side = np.uint64(math.isqrt(length) // 2 * 2 + 2)  # even, or only half of all orders could come out
-    # A Feistel network permutes the cells of a square that is a little larger than the dataset. An index that
-    # lands past the dataset's end is permuted again until it is inside, which keeps the whole a permutation.
-    outside = np.arange(len(indices))
-    while len(outside):
-        left, right = np.divmod(indices[outside], side)
-        key = keys[outside]
-        for turn in range(ROUNDS):
-            left, right = right, (left + _mix(key + right + np.uint64(turn << 40)) % side) % side
-        indices[outside] = left * side + right
-        outside = outside[indices[outside] >= length]
-    return indices.astype(np.int64)
-
-
-def _mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's finalizer: every bit of the result depends on every bit of `x`."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+def make_order(dataset: Any, sampler: Any, plan: BatchPlan, seed: int) -> Order:
+    is_mixture = isinstance(dataset, Mixture)
+    if is_mixture and sampler is not None:
+        raise Mistake("data.train is a Mixture, which sets its own order, so it cannot have a data.sampler too.")
+    if is_mixture:
+        return MixtureOrder(dataset, plan, seed)
+    if sampler is not None:
+        return SamplerOrder(sampler, len(dataset), seed)
+    inner = (name for name, value in reachable(dataset, "data.train") if isinstance(value, Mixture))
+    if name := next((name for name in inner if name.startswith("data.train.") and "__" not in name), None):
+        raise Mistake(f"{name} is a Mixture, whose weights act only if it is data.train itself; wrap its sources.")
+    return Order(len(dataset), seed)
 
 
 class Mixture(ConcatDataset):
@@ -162,7 +153,7 @@ class Mixture(ConcatDataset):
             raise Mistake(f"The Mixture has no weight for {listed(unweighted)}; give it one, which may be 0.")
 
 
-class _Span(NamedTuple):
+class _Weighting(NamedTuple):
     """Positions that have the same weights."""
 
     start: int
@@ -173,26 +164,26 @@ class _Span(NamedTuple):
 class MixtureOrder(Order):
     """Deals the positions to a mixture's sources by arithmetic, so that no position needs those before it."""
 
-    def __init__(self, mixture: Mixture, batch_size: int, seed: int) -> None:
+    def __init__(self, mixture: Mixture, plan: BatchPlan, seed: int) -> None:
         super().__init__(len(mixture), seed)
         self.names = mixture.names
         self.lengths = [len(dataset) for dataset in mixture.datasets]  # type: ignore[arg-type]
-        self.stages = [((first_step - 1) * batch_size, weights) for first_step, weights in mixture.stages]
+        self.stages = [(plan.position(first_step - 1), weights) for first_step, weights in mixture.stages]
         self._plan_from(0, [0] * len(self.names))
 
     def samples_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Indices into the sources laid end to end, and for each the epoch that its own source is in."""
         indices = np.empty_like(positions)
         epochs = np.empty_like(positions)
-        span_numbers = np.searchsorted([span.start for span in self.spans], positions, side="right") - 1
-        for number in np.unique(span_numbers):
-            span = self.spans[number]
-            places = np.flatnonzero(span_numbers == number)
-            before = _deal(positions[places] - span.start, span.weights)
-            after = _deal(positions[places] - span.start + 1, span.weights)
+        which = np.searchsorted([weighting.start for weighting in self.weightings], positions, side="right") - 1
+        for number in np.unique(which):
+            weighting = self.weightings[number]
+            places = np.flatnonzero(which == number)
+            before = _deal(positions[places] - weighting.start, weighting.weights)
+            after = _deal(positions[places] - weighting.start + 1, weighting.weights)
             for source, name in enumerate(self.names):
                 is_its_turn = after[source] > before[source]
-                read = span.read_before[source] + before[source][is_its_turn]
+                read = weighting.read_before[source] + before[source][is_its_turn]
                 length = self.lengths[source]
                 source_seed = derive(self.seed, "mixture", name)[0]
                 indices[places[is_its_turn]] = sum(self.lengths[:source]) + shuffled(read, length, source_seed)
@@ -215,7 +206,7 @@ class MixtureOrder(Order):
             "lengths": dict(zip(self.names, self.lengths, strict=True)),
             "read": dict(zip(self.names, self._read_by(position), strict=True)),
             "position": position,
-            "origin": [self.spans[0].start, dict(zip(self.names, self.spans[0].read_before, strict=True))],
+            "origin": [self.weightings[0].start, dict(zip(self.names, self.weightings[0].read_before, strict=True))],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -237,15 +228,15 @@ class MixtureOrder(Order):
 
     def _plan_from(self, start: int, read_before: list[int]) -> None:
         weights = [weights for stage_start, weights in self.stages if stage_start <= start][-1]
-        self.spans = [_Span(start, weights, read_before)]
+        self.weightings = [_Weighting(start, weights, read_before)]
         for stage_start, weights in self.stages:
             if stage_start > start:
-                self.spans.append(_Span(stage_start, weights, self._read_by(stage_start)))
+                self.weightings.append(_Weighting(stage_start, weights, self._read_by(stage_start)))
 
     def _read_by(self, position: int) -> list[int]:
-        span = [span for span in self.spans if span.start <= position][-1]
-        dealt = _deal(np.array([position - span.start]), span.weights)
-        return [before + int(count[0]) for before, count in zip(span.read_before, dealt, strict=True)]
+        weighting = [weighting for weighting in self.weightings if weighting.start <= position][-1]
+        dealt = _deal(np.array([position - weighting.start]), weighting.weights)
+        return [before + int(count[0]) for before, count in zip(weighting.read_before, dealt, strict=True)]
 
 
 def _deal(counts: np.ndarray, weights: list[float]) -> list[np.ndarray]:
@@ -276,3 +267,28 @@ def _checked_stage(stage: Any, names: list[str]) -> tuple[int, list[float]]:
     if not any(weights):
         raise Mistake(f"The Mixture's weights from step {first_step} are all 0.")
     return int(float(first_step)), weights
+
+
+def shuffled(positions: np.ndarray, length: int, seed: int) -> np.ndarray:
+    """The dataset index at each position. Positions 0 to length − 1 are the first epoch, and so on."""
+    epochs, indices = np.divmod(positions.astype(np.uint64), np.uint64(length))
+    keys = _mix(epochs + np.uint64(derive(seed, "shuffle")[0] << 32))
+    side = np.uint64(math.isqrt(length) // 2 * 2 + 2)  # even, or only half of all orders could come out
+    # A Feistel network permutes the cells of a square that is a little larger than the dataset. An index that
+    # lands past the dataset's end is permuted again until it is inside, which keeps the whole a permutation.
+    outside = np.arange(len(indices))
+    while len(outside):
+        left, right = np.divmod(indices[outside], side)
+        key = keys[outside]
+        for turn in range(ROUNDS):
+            left, right = right, (left + _mix(key + right + np.uint64(turn << 40)) % side) % side
+        indices[outside] = left * side + right
+        outside = outside[indices[outside] >= length]
+    return indices.astype(np.int64)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer: every bit of the result depends on every bit of `x`."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -157,7 +157,7 @@ class LoaderOptions(NamedTuple):
 class Loader:
     """Answers requests with `reader[request]`, in order. Its workers live until `close`, across epochs.
 
-    A stream's worker `poses_as` (its number, how many there are), since each has a loader to itself.
+    Each of a stream's workers has a loader to itself, so it gets its `reported_id`: its number, and out of how many.
     """
 
     def __init__(
@@ -166,13 +166,13 @@ class Loader:
         options: LoaderOptions,
         workers: int,
         requests_per_step: int = 1,
-        poses_as: tuple[int, int] | None = None,
+        reported_id: tuple[int, int] | None = None,
     ) -> None:
         self.reader = reader
         self.options = options
         self.workers = workers
         self.requests_per_step = requests_per_step
-        self.poses_as = poses_as
+        self.reported_id = reported_id
         self._sampler = _SwappableSampler()
         self._data_loader: DataLoader | None = None
         self._stop_workers: Callable[[], object] = lambda: None
@@ -205,7 +205,9 @@ class Loader:
             prefetch_factor=max(math.ceil(ahead_per_worker / group_size), 2),
             persistent_workers=True,
             pin_memory=self.options.device.type == "cuda",
-            worker_init_fn=functools.partial(_set_up_worker, os.getpid(), self.options.worker_init_fn, self.poses_as),
+            worker_init_fn=functools.partial(
+                _set_up_worker, os.getpid(), self.options.worker_init_fn, self.reported_id
+            ),
             multiprocessing_context="fork" if sys.platform == "linux" else None,
             generator=torch.Generator().manual_seed(self.options.seed),  # or it would draw from the global one
         )
@@ -258,13 +260,13 @@ class _SwappableSampler:
 
 
 def _set_up_worker(
-    parent_pid: int, worker_init_fn: Callable[[int], None] | None, poses_as: tuple[int, int] | None, worker: int
+    parent_pid: int, worker_init_fn: Callable[[int], None] | None, reported_id: tuple[int, int] | None, worker: int
 ) -> None:
     """Have `get_worker_info()` tell the user's code what it would under a DataLoader of the user's own."""
     signals.die_with_parent(parent_pid)  # torch would take the adoptive parent of an orphan for its own.
     signals.outlast_signals(worker)
     info: Any = get_worker_info()
-    number, workers = poses_as or (worker, info.num_workers)
+    number, workers = reported_id or (worker, info.num_workers)
     set_worker_info(id=number, num_workers=workers, seed=info.seed + number - worker, dataset=info.dataset.dataset)
     if worker_init_fn is not None:
         worker_init_fn(number)

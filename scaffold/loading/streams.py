@@ -246,7 +246,7 @@ class Stream:
         in_workers = readers > 1 or self.options.workers > 0
         for number in range(readers):
             reader = StreamReader(self.dataset, self.options.collate_fn, self.options.seed, self.initial_state)
-            self.loaders.append(Loader(reader, self.options, workers=int(in_workers), poses_as=(number, readers)))
+            self.loaders.append(Loader(reader, self.options, workers=int(in_workers), reported_id=(number, readers)))
 
     def _splits_among_workers(self) -> bool:
         for count in PEEKS:

@@ -9,6 +9,7 @@ from typing import Any
 from scaffold.distributed import rank, world_size
 from scaffold.distributed.collectives import all_gather_object
 from scaffold.errors import Mistake
+from scaffold.loading.plan import BatchPlan
 from scaffold.loading.reading import MicroBatch
 from scaffold.loading.streams import Chunk, Piece, Stream
 from scaffold.nested.reachable import reachable
@@ -20,7 +21,7 @@ LONGEST_CHOSEN_REPLAY = 1_000_000  # samples
 
 
 @dataclass
-class _Turns:
+class _ReaderState:
     """What one reader has given. Each of its chunks is one step's samples."""
 
     chunks: int = 0
@@ -31,14 +32,17 @@ class _Turns:
     is_empty: bool = False
 
 
-class TrainStream:
-    """Gives each step its micro-batches. `spans` has, for each rank, the places of its micro-batches in a batch."""
+class StreamSource:
+    """It has the methods of `IndexedSource`, but no positions: it gives the next samples, whatever the step."""
 
-    def __init__(self, stream: Stream, spans: list[list[range]]) -> None:
+    length = None
+    epoch_length = None
+
+    def __init__(self, stream: Stream, plan: BatchPlan) -> None:
         self.stream = stream
-        self.spans = spans
+        self.plan = plan
         self.stateful = hasattr(stream.dataset, "state_dict")
-        self.turns: list[_Turns] = []
+        self.readers: list[_ReaderState] = []
         self.steps_read = 0
         self.steps_to_replay = 0
         self.epoch = 0  # the pass that the latest step began in
@@ -47,62 +51,83 @@ class TrainStream:
 
     def begin(self, done: int) -> None:
         """Get ready to give the step after `done`. A stream that has been restored, or read from, just goes on."""
-        if self.turns:
+        if self.readers:
             return
         self.restart(readers=None)
         if self.stateful:  # The caller has put it where it should be.
-            self.turns[0].chunks = done if len(self.turns) == 1 else 0
+            self.readers[0].chunks = done if len(self.readers) == 1 else 0
             self.stream.call_all("seek", {"epoch": 0, "taken": 0, "place": None})
         else:
             self.steps_to_replay = done
 
-    def replay(self) -> Iterator[None]:
+    def replay(self, done: int) -> Iterator[None]:
         """Read up to the saved place, if that is the only way there. It yields after each step's samples."""
+        self.begin(done)
         while self.steps_read < self.steps_to_replay:
             self.next_step()
             yield
 
+    def read(self, done: int, last: int) -> Iterator[tuple[int, int, list[MicroBatch]]]:
+        for _ in self.replay(done):
+            pass
+        for step in range(done + 1, last + 1):
+            micros = self.next_step()
+            yield step, self.epoch, micros
+
+    def progress(self, done: int) -> dict[str, float]:
+        return {}
+
+    def start_after(self, done: int) -> None:
+        self.restart(readers=None)
+
+    def close(self) -> None:
+        self.stream.close()
+
     def next_step(self) -> list[MicroBatch]:
         """The readers take turns. One that has begun another pass waits until the others have ended theirs."""
-        for number, turns in enumerate(self.turns):
-            if turns.upcoming is None and not turns.is_empty:
-                if turns.answers is None:
-                    turns.answers = self.stream.loaders[number].read(self._requests(number))
-                turns.upcoming = next(turns.answers)
-                turns.is_empty = turns.upcoming is None
-        ready = [(turns.upcoming, turns) for turns in self.turns if turns.upcoming is not None]
+        for number, reader in enumerate(self.readers):
+            if reader.upcoming is None and not reader.is_empty:
+                if reader.answers is None:
+                    reader.answers = self.stream.loaders[number].read(self._requests(number))
+                reader.upcoming = next(reader.answers)
+                reader.is_empty = reader.upcoming is None
+        ready = [(reader.upcoming, reader) for reader in self.readers if reader.upcoming is not None]
         if not ready:
             raise Mistake(
                 f"data.train gives no samples in pass {self.epoch + 1 + bool(self.steps_read)} on rank {rank()}."
             )
-        chunk, turns = min(ready, key=lambda pair: (pair[0].epoch, pair[1].latest_step))
+        chunk, reader = min(ready, key=lambda pair: (pair[0].epoch, pair[1].latest_step))
         self.steps_read += 1
-        turns.chunks += 1
-        turns.latest_step = self.steps_read
-        turns.position = chunk.position
-        turns.upcoming = None
+        reader.chunks += 1
+        reader.latest_step = self.steps_read
+        reader.position = chunk.position
+        reader.upcoming = None
         self.epoch = chunk.epoch
         self.identity = self.identity or chunk.sample_digest
         self.stream.note(chunk.sample_digest)
         return chunk.micros
 
-    def state_dict(self) -> dict[str, Any]:
-        """Every rank's place. Every rank must call it."""
+    def state_dict(self, done: int) -> dict[str, Any]:
         self.begin(0)
         self.stream.check_still_shared()
         readers = []
-        for turns, loader in zip(self.turns, self.stream.loaders, strict=True):
-            position = turns.position if loader.workers else loader.reader["position",]
-            readers.append({"chunks": turns.chunks, "latest_step": turns.latest_step, "position": position})
+        for reader, loader in zip(self.readers, self.stream.loaders, strict=True):
+            position = reader.position if loader.workers else loader.reader["position",]
+            readers.append({"chunks": reader.chunks, "latest_step": reader.latest_step, "position": position})
         own = {"readers": readers, "identity": self.identity}
-        return {
+        place = {
             "shared": self.stream.shared,
             "ranks": [own] if self.stream.shared else all_gather_object(own),
             "seeds_own_generators": self.seeds_own_generators,
         }
+        return {"length": None, "stream": place}
+
+    def could_continue(self, state: dict[str, Any]) -> bool:
+        return state["length"] is None
 
     def load_state_dict(self, state: dict[str, Any], done: int, may_be_another: bool) -> None:
         """Return to the saved place. If the stream `may_be_another`, and is, it is read from its start instead."""
+        state = state["stream"]
         saved = state["ranks"][rank() % len(state["ranks"])]
         if "readers" not in saved:  # The first release had one reader, and saved only its position.
             saved = {"readers": [{"chunks": done, "latest_step": done, "position": saved}], "identity": None}
@@ -131,9 +156,9 @@ class TrainStream:
             return
         self.steps_read = steps
         self.identity = saved["identity"]
-        self.turns = [_Turns(**reader) for reader in readers]
-        for turns, loader in zip(self.turns, self.stream.loaders, strict=True):
-            next(loader.read(iter([("seek", turns.position)])))
+        self.readers = [_ReaderState(**reader) for reader in readers]
+        for reader, loader in zip(self.readers, self.stream.loaders, strict=True):
+            next(loader.read(iter([("seek", reader.position)])))
 
     def restart(self, readers: int | None) -> None:
         """Go to the stream's start, with so many readers; given None, with as many as it splits itself among."""
@@ -142,14 +167,14 @@ class TrainStream:
             self.stream.call_all("leave_alone", None)
         self.stream.call_all("seek", None)
         self.stream.forget_notes()
-        self.turns = [_Turns() for _ in self.stream.loaders]
+        self.readers = [_ReaderState() for _ in self.stream.loaders]
         self.steps_read = 0
         self.identity = None
 
     def _begins_with(self, identity: str | None) -> bool:
         self.next_step()
         is_same = all(all_gather_object(self.identity == identity))
-        readers = len(self.turns)
+        readers = len(self.readers)
         self.stream.close()  # Workers have read ahead.
         self.restart(readers)
         return is_same
@@ -160,7 +185,7 @@ class TrainStream:
             return False
         if all(type(value).__name__ != SHUFFLE_BUFFER for _, value in reachable(self.stream.dataset, "")):
             return True
-        if steps * self.spans[-1][-1].stop <= LONGEST_CHOSEN_REPLAY:
+        if self.plan.position(steps) <= LONGEST_CHOSEN_REPLAY:
             log.info("data.train does not save its shuffle buffer, so it is replayed from its start to its place.")
             return False
         log.warning(
@@ -171,13 +196,13 @@ class TrainStream:
 
     def _requests(self, reader: int) -> Iterator[tuple[str, list[Piece]]]:
         # Where all ranks see one stream, each reads the other ranks' samples too, and drops them.
-        own_spans = self.spans[rank()]
-        spans = [span for rank_spans in self.spans for span in rank_spans] if self.stream.shared else own_spans
-        purpose = "read" if len(self.turns) == 1 else f"read by {reader}"
-        for number in count(self.turns[reader].chunks + 1):
+        own_spans = self.plan.spans[rank()]
+        spans = [span for rank_spans in self.plan.spans for span in rank_spans] if self.stream.shared else own_spans
+        purpose = "read" if len(self.readers) == 1 else f"read by {reader}"
+        for number in count(self.readers[reader].chunks + 1):
             key = self.stream.options.seed, purpose, number
             # With several readers, it is not known ahead which of a reader's chunks will be replayed.
-            is_replayed = len(self.turns) == 1 and number <= self.steps_to_replay
+            is_replayed = len(self.readers) == 1 and number <= self.steps_to_replay
             pieces = [
                 Piece((*key, span.start), span.start, len(span), span in own_spans and not is_replayed)
                 for span in spans

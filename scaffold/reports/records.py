@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from scaffold.errors import Mistake
 from scaffold.folder.folder import Code, RunFolder, describe_drift, load_code
+from scaffold.folder.status import Status
 from scaffold.formats import flatten
 from scaffold.secrecy import masked_by_form, masked_value
 
@@ -19,65 +20,51 @@ class Record:
     """What a run folder says of itself."""
 
     folder: RunFolder
-    status: str = "damaged"
-    step: int | None = None
-    config: dict[str, Any] = field(default_factory=dict)  # by dotted key
-    choices: dict[str, Any] = field(default_factory=dict)  # the option taken in each config group
-    metrics: dict[str, float | None] = field(default_factory=dict)
-    best: dict[str, Any] = field(default_factory=dict)
+    status: str = "damaged"  # as stored, but a run that was killed is "interrupted"
     error: str = ""
-    timestamped: list[str] = field(default_factory=list)  # the keys whose values hold the time of the launch
-    code_folders: dict[Path, str] = field(default_factory=dict)  # of its own launches, each with the time of the first
-    failed_verification: bool = False  # whether its steps include a resume that did not continue bit for bit
+    config: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    stored: Status = field(default_factory=Status)
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "Record":
+    def read(cls, folder: RunFolder) -> Self:
         """A folder's record. One that cannot be read has the status "damaged", and the reason as its `error`."""
         try:
-            return cls._read(folder)
-        except KeyError as error:
-            return cls(folder, error=f"status.json is missing, or has no {error}.")
+            in_use = folder.in_use()  # asked first, so that a run that ends meanwhile does not look killed
+            config = flatten(folder.config())
+            stored = folder.status()
+            stored.check_complete()
+            if not config:
+                raise Mistake("config.yaml is missing.")
         except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
             return cls(folder, error=str(error))
+        was_killed = stored.status == "running" and not in_use
+        return cls(folder, "interrupted" if was_killed else stored.status, masked_by_form(stored.error), config, stored)
 
-    @classmethod
-    def _read(cls, folder: RunFolder) -> "Record":
-        in_use = folder.in_use()  # asked first, so that a run that ends meanwhile does not look killed
-        config = flatten(folder.config())
-        status = folder.status()
-        was_killed = status["status"] == "running" and not in_use
-        if not config:
-            raise Mistake("config.yaml is missing.")
-        return cls(
-            folder,
-            status="interrupted" if was_killed else str(status["status"]),
-            step=int(status["step"]),
-            config=config,
-            choices=dict(status.get("choices", {})),
-            metrics=status["metrics"],
-            best=status["best"],
-            error=masked_by_form(status.get("error", "")),
-            timestamped=status.get("timestamped", []),
-            code_folders=_code_folders(folder, status),
-            failed_verification=_has_unfaithful_resume(status.get("launches", [])),
-        )
+    @property
+    def step(self) -> int | None:
+        return None if self.status == "damaged" else self.stored.step
+
+    @property
+    def score(self) -> float | None:
+        """The best value of the monitored metric."""
+        return self.stored.best.get(str(self.config.get("monitor.metric")))
+
+    @property
+    def code_folders(self) -> dict[Path, str]:
+        """Those of its own launches, each with the time of the first launch that used it."""
+        return {self.folder.path / launch.code: launch.time for launch in reversed(self.stored.own_launches)}
 
     def value(self, key: str) -> Any:
         """A swept key's value: a group's option, or a config value."""
-        return self.choices[key] if key in self.choices else self.config.get(key)
+        return self.stored.choices.get(key, self.config.get(key))
 
     def shown(self, key: str) -> Any:
         """As `value`, with any secret masked."""
         return masked_value(key, self.value(key))
 
-    @property
-    def score(self) -> float | None:
-        """The best value of the monitored metric."""
-        return self.best.get(str(self.config.get("monitor.metric")))
-
     def results(self) -> dict[str, Any]:
         """The latest metrics, and those of the best step under `best/`."""
-        return {**self.metrics, **{f"best/{name}": value for name, value in self.best.items()}}
+        return {**self.stored.metrics, **{f"best/{name}": value for name, value in self.stored.best.items()}}
 
 
 def find_runs(roots: Iterable[Path]) -> list[Record]:
@@ -103,19 +90,6 @@ def _run_folders(root: Path) -> Iterator[RunFolder]:
             yield RunFolder(Path(parent))
     for error in unreadable:
         print(f"Cannot read {error.filename}: {error.strerror}.", file=sys.stderr)
-
-
-def _has_unfaithful_resume(launches: list[dict[str, Any]]) -> bool:
-    """A launch does not count if a later one went back to its checkpoint, or an earlier one, and redid its steps."""
-    for number, launch in enumerate(launches, 1):
-        if launch.get("verified") is False and all(later["step"] > launch["step"] for later in launches[number:]):
-            return True
-    return False
-
-
-def _code_folders(folder: RunFolder, status: dict[str, Any]) -> dict[Path, str]:
-    own_launches = status.get("launches", [])[status.get("parent", {}).get("launches", 0) :]
-    return {folder.path / launch["code"]: str(launch.get("time")) for launch in reversed(own_launches)}
 
 
 class CodeVersions:

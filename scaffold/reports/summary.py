@@ -90,7 +90,7 @@ class Summary:
         sweeps_presets = "experiment" in swept or "debug" in swept
         if not sweeps_presets:  # A preset may account for any difference between its jobs and others.
             differing += [key for key in differing_keys(records) if not matches_any(key, swept)]
-        timestamped = {key for record in records for key in record.timestamped}
+        timestamped = {key for record in records for key in record.stored.timestamped}
         others = [key for key in differing if on_resume(key) is not FREE and key not in timestamped]
         others = [key for key in others if key == "seed" or not matches_any(key, averaged)]
         return list(dict.fromkeys(swept + others))

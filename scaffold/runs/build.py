@@ -1,9 +1,8 @@
-"""From the `data` section of a config to the batches of each split."""
+"""From a config to a task and its data, and the checks that can be made before the first step."""
 
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,29 +20,24 @@ from scaffold.config.schema import KEYS
 from scaffold.config.targets import bind_target, build_target
 from scaffold.distributed import world_size
 from scaffold.distributed.collectives import all_gather_object
-from scaffold.distributed.layout import Parallel, move_module
-from scaffold.distributed.sharded import SlicedTensors
+from scaffold.distributed.layout import Layout, move_module
+from scaffold.distributed.sharded import ShardedLayout
 from scaffold.errors import Mistake, listed, nearest
 from scaffold.folder.checkpoints import MANIFEST
 from scaffold.folder.folder import RunFolder
+from scaffold.loading.batches import IndexedSource
+from scaffold.loading.plan import BatchPlan, Period
 from scaffold.patterns import matches, matches_any
 from scaffold.seeding import reseed
 from scaffold.training import EvalBatches, Learner, Recipe, Task, TrainBatches, evaluate
-from scaffold.training.evaluation import (
-    Split,
-    eval_forward,
-    first_on_device,
-    illustrate,
-    images_in,
-    numbers_in,
-    sets_of,
-)
+from scaffold.training.evaluation import Evaluator, Split, images_in, numbers_in, sets_of
 from scaffold.training.metrics import as_means
 from scaffold.training.recipe import PRECISIONS
 from scaffold.training.task import generators_of
 
 log = logging.getLogger(__name__)
 
+LAYOUTS = {"ddp": Layout, "fsdp": ShardedLayout}
 # Attributes that a data object may have been given in the belief that they act, each with what to do instead.
 REFUSED_ATTRIBUTES = {
     "batch_sampler": "give data.sampler the indices one by one, and set batch.size",
@@ -72,13 +66,24 @@ class Data:
     train: TrainBatches
     val: Split
     test: Split
-    exact_lengths: dict[str, Fraction] = field(default_factory=dict)  # in steps, by a text such as "3ep"
+    periods: dict[str, Period] = field(default_factory=dict)  # by dotted key, those that are written in epochs
 
     def close(self) -> None:
         """End all loader workers."""
         self.train.close()
         for batches in (*sets_of(self.val).values(), *sets_of(self.test).values()):
             batches.close()
+
+
+def layout_of(config: DictConfig) -> Layout:
+    distributed: Any = OmegaConf.to_container(config.distributed, resolve=True)
+    layout = LAYOUTS[distributed["strategy"]]
+    return layout(**{field.name: distributed[field.name] for field in fields(layout)})
+
+
+def plan_batches(config: DictConfig, processes: int) -> BatchPlan:
+    """It raises a Mistake if the batch cannot be divided among so many processes, and needs no data for that."""
+    return BatchPlan(config.batch.size, config.batch.micro, processes, whole_micros=config.determinism == "exact")
 
 
 def build_source(config: DictConfig) -> Any:
@@ -92,7 +97,7 @@ def build_source(config: DictConfig) -> Any:
 
 
 def build_batches(source: Any, config: DictConfig, device: torch.device) -> Data:
-    """Cut the data object's splits into batches. This also gives `config` its lengths in steps, in place."""
+    """Cut the data object's splits into batches. This also resolves `config`, in place."""
     if getattr(source, "train", None) is None or not hasattr(source, "val"):
         absent = "train" if getattr(source, "train", None) is None else "val"
         raise Mistake(f"data has no `{absent}`; it needs `train` and `val`, which may be None, and may have `test`.")
@@ -108,16 +113,15 @@ def build_batches(source: Any, config: DictConfig, device: torch.device) -> Data
         collate_fn=getattr(source, "collate_fn", None),
         **_loader_options(source, config, device),
     )
-    exact_lengths = resolve_lengths(config, train.order.epoch_length if train.order else None)
-    convert_values(config)  # Those that depend on a length could not be converted before.
+    periods = _resolve(config, train)
     train.steps = config.steps
     if config.diagnose.overfit:
         one_batch = _first_batch(train)
         train = replace(train, dataset=one_batch, sampler=range(len(one_batch)))
-        return Data(train, build_split(one_batch, "val", source, config, device), None, exact_lengths)
+        return Data(train, build_split(one_batch, "val", source, config, device), None, periods)
     val = build_split(source.val, "val", source, config, device)
     test = build_split(getattr(source, "test", None), "test", source, config, device)
-    return Data(train, val, test, exact_lengths)
+    return Data(train, val, test, periods)
 
 
 def build_split(dataset: Any, name: str, source: Any, config: DictConfig, device: torch.device) -> Split:
@@ -136,6 +140,15 @@ def build_split(dataset: Any, name: str, source: Any, config: DictConfig, device
         name=f"data.{name}",
         **_loader_options(source, config, device),
     )
+
+
+def _resolve(config: DictConfig, train: TrainBatches) -> dict[str, Period]:
+    """Give `config` its lengths in steps. Returns the periods that were written in epochs, which are not rounded."""
+    keys = ["checkpoint.keep_every", *(f"every.{name!s}" for name in config.every)]
+    texts = {key: str(OmegaConf.select(config, key, throw_on_resolution_failure=False)) for key in keys}
+    exact = resolve_lengths(config, train.plan.epochs_to_steps(train.source.epoch_length))
+    convert_values(config)  # Those that depend on a length could not be converted before.
+    return {key: Period(exact[text]) for key, text in texts.items() if text in exact}
 
 
 def _loader_options(source: Any, config: DictConfig, device: torch.device) -> dict[str, Any]:
@@ -186,8 +199,8 @@ def _check_attributes(source: Any) -> None:
 
 def _first_batch(train: TrainBatches) -> Any:
     """The samples of the first step, as a dataset."""
-    if train.order:
-        indices, _ = train.order.samples_at(np.arange(min(train.size, train.order.epoch_length)))
+    if isinstance(train.source, IndexedSource):
+        indices, _ = train.source.order.samples_at(np.arange(min(train.size, train.source.epoch_length)))
         return Subset(train.dataset, indices.tolist())
     uncollated = replace(train, collate_fn=list, device="cpu", steps=1)
     _, batch = next(uncollated.after())
@@ -203,14 +216,9 @@ def build(config: DictConfig, device: torch.device, fresh: bool, source: Any = N
     if data.val is None:
         _monitor_without_validation(config)
     recipe = _recipe(config, device, data.train.steps)
-    if recipe.parallel.meta_init:
-        model = _build_sharded_model(config, source, recipe)
-    else:
-        model = build_model(config, source)
-        recipe.parallel.check(model, device)
+    model = recipe.parallel.build(lambda: build_model(config, source), device, PRECISIONS[recipe.precision])
     if fresh and config.init_from is not None:
-        mesh = recipe.parallel.mesh(device) if recipe.parallel.meta_init else None
-        load_initial_weights(model, _weights_path(config.init_from), list(config.init_skip), mesh)
+        load_initial_weights(model, _weights_path(config.init_from), list(config.init_skip))
     _check_parameter_patterns(model, config)
     recipe = replace(recipe, frozen_names=_freeze(model, list(config.freeze)))
     reseed(config.seed, "task", device=device)
@@ -235,10 +243,11 @@ def check_before_training(task: Task, data: Data, metric: str | None) -> None:
     sets = sets_of(data.val)
     produced = []
     for prefix, batches in sets.items():
-        first = first_on_device(batches)
+        evaluator = Evaluator(task, batches)
+        first = evaluator.first()
         with task.evaluating():
-            names = list(as_means(eval_forward(task, batches, first), 1))
-            _check_pictures(task, batches)
+            names = list(as_means(evaluator.forward(first), 1))
+            _check_pictures(evaluator)
         produced += [f"val/{prefix}{name}" for name in names] + [f"train/{name}" for name in names]
     if metric is None or metric in produced or not sets:
         return
@@ -256,15 +265,6 @@ def module_sizes(task: Task) -> dict[str, tuple[int, int]]:
         trainable = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
         sizes[name] = total, trainable
     return sizes
-
-
-def _build_sharded_model(config: DictConfig, source: Any, recipe: Recipe) -> nn.Module:
-    with SlicedTensors() as sliced:
-        model = build_model(config, source)
-    recipe.parallel.check(model, recipe.device)
-    recipe.parallel.place(model, recipe.device, PRECISIONS[recipe.precision], before_sharding=sliced.gather_module)
-    sliced.gather_rest()
-    return model
 
 
 def _freeze(model: nn.Module, patterns: list[str]) -> set[str]:
@@ -300,11 +300,11 @@ def _check_embeddings_repeat(task: Task) -> None:
         log.warning("%s, so the bits will not repeat. Use device=cpu, or accept that with determinism=fast.", cause)
 
 
-def _check_pictures(task: Task, batches: EvalBatches) -> None:
+def _check_pictures(evaluator: Evaluator) -> None:
     try:
-        pictures = illustrate(task, batches)
+        pictures = evaluator.illustrate()
     except AttributeError as error:
-        if error.obj is not task and error.obj is not None:
+        if error.obj is not evaluator.task and error.obj is not None:
             raise
         log.warning("`illustrate` fails before the first step, which is fine if a step sets what it lacks: %s", error)
         return
@@ -334,7 +334,6 @@ def _check_parameter_patterns(model: nn.Module, config: DictConfig) -> None:
 
 
 def _recipe(config: DictConfig, device: torch.device, steps: int) -> Recipe:
-    distributed: Any = OmegaConf.to_container(config.distributed, resolve=True)
     return Recipe(
         optimizer=bind_target(config.optimizer),
         schedule=bind_target(config.schedule),
@@ -347,7 +346,7 @@ def _recipe(config: DictConfig, device: torch.device, steps: int) -> Recipe:
         lr_factors=dict(config.lr_factors),
         ema=config.ema,
         exact=config.determinism == "exact",
-        parallel=Parallel(**{field.name: distributed[field.name] for field in fields(Parallel)}),
+        parallel=layout_of(config),
         monitor_mode=config.monitor.mode,
         skip_steps=frozenset(config.skip_steps),
         skip_nonfinite=config.on_nonfinite == "skip",

@@ -8,6 +8,7 @@ import torch
 from omegaconf import DictConfig
 
 from scaffold.errors import Mistake
+from scaffold.runs.build import layout_of
 from scaffold.seeding import set_determinism
 
 
@@ -19,7 +20,7 @@ def set_up_torch(config: DictConfig, threads: int, local_rank: int = 0, processe
     torch.autograd.set_detect_anomaly(config.diagnose.anomaly)
     if config.tf32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
         torch.backends.cuda.matmul.allow_tf32 = True
-    device = choose_device(config.device, local_rank, processes, sharded=config.distributed.strategy == "fsdp")
+    device = choose_device(config.device, local_rank, processes, layout_of(config).needs_process_group)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
@@ -47,9 +48,9 @@ def torch_settings_kept() -> Iterator[None]:
             matmul.fp32_precision = precision
 
 
-def choose_device(name: str, local_rank: int, processes: int, sharded: bool = False) -> torch.device:
+def choose_device(name: str, local_rank: int, processes: int, needs_group: bool = False) -> torch.device:
     """The device that the `device` key means for this process."""
-    can_use_mps = processes == 1 and not sharded  # It has no collectives.
+    can_use_mps = processes == 1 and not needs_group  # It has no collectives.
     if name == "auto":
         name = _best_device_type(can_use_mps)
     if name == "mps" and not can_use_mps:

@@ -4,7 +4,6 @@ import errno
 import logging
 import math
 import re
-import secrets
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -12,26 +11,27 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from logging.handlers import MemoryHandler
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.checkpoint.checkpointer import check_disk_is_shared
 from scaffold.config.changes import as_stored, describe, differences
 from scaffold.config.check import OwnKeys, checked
-from scaffold.config.resolve import apply_pins, as_written
-from scaffold.config.schema import alters_scores
-from scaffold.distributed import barrier, is_main
+from scaffold.config.resolve import as_written
+from scaffold.distributed import is_main
 from scaffold.distributed.collectives import all_gather_object, broadcast_object
 from scaffold.distributed.rendezvous import RankInfo, process_group
 from scaffold.env import collect_env
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.files import write_text
 from scaffold.folder.folder import RunFolder, lock_folder
+from scaffold.folder.status import Status
 from scaffold.formats import flatten
+from scaffold.runs.build import layout_of, plan_batches
 from scaffold.runs.devices import set_up_torch
 from scaffold.runs.loop import Interrupted, StopSignals, describe_early_end
-from scaffold.runs.recorder import RunRecorder
-from scaffold.runs.resume import Continuation, Parent, has_own_launch, inspect_folder
+from scaffold.runs.recorder import Recorder
+from scaffold.runs.resume import ResumePlan
 from scaffold.runs.run import Run
 from scaffold.secrecy import masked, remember_secrets
 from scaffold.signals import Signals
@@ -52,7 +52,7 @@ class Job:
     own_keys: OwnKeys
     folder: Path
     threads: int  # for each process, unless the config says
-    origin: dict[str, Any] = field(default_factory=dict)  # for status.json: import paths, and the groups' options
+    origin: Status  # what the config counts on, such as import paths
     launched_at: float = field(default_factory=time.time)  # `max_minutes` counts from here
 
     @property
@@ -78,7 +78,7 @@ def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
         with ExitStack() as stack:
             return Outcome(score=_execute(job, rank_info, signals, stack))
     except Interrupted as stop:
-        message = f"Stopped after step {stop.summary['step']}."
+        message = f"Stopped after step {stop.summary.step}."
         return Outcome(stop.code, message=message, interrupted=True, out_of_time=stop.out_of_time)
     except Mistake as error:
         return Outcome(REFUSED, message=str(error))
@@ -96,13 +96,13 @@ def record_failure(job: Job, message: str) -> None:
     remember_secrets(flatten(as_written(job.config)))
     # The disk may be full, or the folder be another run's. The console has the cause all the same.
     with suppress(Exception), lock_folder(job.folder):
-        found = inspect_folder(folder, job.config, job.own_keys, job.origin)
-        status = {"step": 0, "metrics": {}, "best": {}} | found.status
-        if status.get("status") != "finished":
+        plan = ResumePlan.find(folder, job.config, job.own_keys, job.origin)
+        status = Status(step=0, metrics={}, best={}) | plan.status
+        if status.status != "finished":
             lines = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", message, re.MULTILINE) or message.splitlines()
-            folder.write_status(status | {"status": "failed", "error": masked(lines[-1])})
-        if not has_own_launch(status):
-            write_text(job.folder / "config.yaml", OmegaConf.to_yaml(as_stored(job.config)))
+            folder.write_status(status.replace(status="failed", error=masked(lines[-1])))
+        if not status.own_launches:
+            write_text(job.folder / "config.yaml", OmegaConf.to_yaml(as_stored(plan.applied_to(job.config))))
         append_to_log(job.folder, 0, message)
 
 
@@ -114,50 +114,39 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
     open_log_file = stack.enter_context(logging_to(job.folder, rank))
     secret_keys = remember_secrets(flatten(as_written(job.config)))
     config = checked(job.config, job.own_keys, processes)
+    plan_batches(config, processes)  # for its Mistake, before any data is built
     _warn_of_likely_mistakes(config, secret_keys)
     preload_compiler()
+    layout = layout_of(config)
     device = set_up_torch(config, job.threads, local_rank, processes)
-    if rank_info or config.distributed.strategy == "fsdp":
+    if rank_info or layout.needs_process_group:
         stack.enter_context(process_group(rank_info, device, config.distributed.timeout))
     _check_ranks_agree(config)
 
+    folder = RunFolder(job.folder)
+    found = None
     if is_main():
         stack.enter_context(lock_folder(job.folder))
-    folder = RunFolder(job.folder)
-    found: Continuation = broadcast_object(
-        inspect_folder(folder, config, job.own_keys, job.origin) if is_main() else None
-    )
-    if found.finished:
-        log.info("%s is already finished, at step %d.", job.folder, found.status["step"])
-        if found.status.get("loop_left_at") == found.status["step"]:
-            log.info("%s", describe_early_end(job.folder, found.status["step"], found.status["steps"]))
-        return found.status["best"].get(config.monitor.metric)
-    apply_pins(config, found.status.get("pins", {}))
-    config.seed = found.seed
-    if found.parent and is_main():
-        stack.enter_context(_copy_of_parent(found.parent, folder, found))
-    if config.distributed.strategy == "fsdp":
-        _check_shared_disk(job.folder)
+        found = ResumePlan.find(folder, config, job.own_keys, job.origin)
+    plan: ResumePlan = broadcast_object(found)
+    status = plan.status
+    if plan.is_finished:
+        log.info("%s is already finished, at step %d.", job.folder, status.step)
+        if status.loop_left_at == status.step:
+            log.info("%s", describe_early_end(job.folder, status.step, status.steps))
+        return status.best.get(config.monitor.metric)
+    config = plan.applied_to(config)
+    if is_main():
+        stack.enter_context(plan.parent_copied_into(folder))
+    check_disk_is_shared(job.folder, layout)
 
     env_by_node = filter(None, all_gather_object(collect_env() if local_rank == 0 else None))
-    recorder = RunRecorder(folder, found.status, found.changes, "\n\n".join(env_by_node) + "\n")
+    recorder = Recorder(folder, status, plan.history, "\n\n".join(env_by_node) + "\n")
     stack.callback(recorder.close)
-    stop = StopSignals(signals, config.checkpoint.minutes, job.deadline)
-    run = stack.enter_context(Run(config, device, stop, recorder, open_log_file))
+    stop_signals = StopSignals(signals, config.checkpoint.minutes, job.deadline)
+    run = stack.enter_context(Run(config, device, stop_signals, recorder, open_log_file))
     job.train(run)
-    return run.finish()["best"].get(config.monitor.metric)
-
-
-@contextmanager
-def _copy_of_parent(parent: Parent, folder: RunFolder, found: Continuation) -> Iterator[None]:
-    """A refusal promises an untouched folder, so the copy goes again if the launch finds a mistake."""
-    log.info("Branching from step %d of %s.", parent.step, parent.folder.path)
-    try:
-        parent.copy_into(folder, found.status, with_best=not any(map(alters_scores, found.changes)))
-        yield
-    except Mistake:
-        parent.remove_from(folder)
-        raise
+    return Status(**run.finish()).best.get(config.monitor.metric)
 
 
 def _warn_of_likely_mistakes(config: DictConfig, secret_keys: list[str]) -> None:
@@ -176,21 +165,6 @@ def _check_ranks_agree(config: DictConfig) -> None:
     for rank, rank_config in enumerate(configs):
         if differing := differences(configs[0], rank_config):
             raise Mistake(f"Ranks 0 and {rank} have different configs: {describe(differing)}.")
-
-
-def _check_shared_disk(folder: Path) -> None:
-    probe = folder / broadcast_object(f".visible-{secrets.token_hex(8)}")
-    if is_main():
-        probe.touch()
-    barrier()
-    # The folder is listed, because a network file system may answer `exists` from its cache.
-    seen = all_gather_object(folder.is_dir() and probe.name in {path.name for path in folder.iterdir()})
-    if is_main():
-        probe.unlink()
-    if not all(seen):
-        raise Mistake(
-            f"Rank {seen.index(False)} does not share a disk with rank 0 at {folder}, which distributed=fsdp needs."
-        )
 
 
 class _ConsoleHandler(logging.Handler):

@@ -1,79 +1,268 @@
-"""What a run knows of the user's loop, which it sees only through the calls that the loop makes."""
+"""The user's loop, as the run sees it through the calls that it makes: the step, the phase, signals and clocks.
+
+| Phase | The loop | Goes on to | A stop signal there |
+|---|---|---|---|
+| BETWEEN_STEPS | has not begun, or asks for a step | IN_STEP, LEFT, ENDED | saves the last step done |
+| IN_STEP | has a batch, whose step is not done | AFTER_STEP, BETWEEN_STEPS, LEFT | waits for BETWEEN_STEPS |
+| AFTER_STEP | has done the step; it logs, evaluates, saves | BETWEEN_STEPS, LEFT | waits too, or cuts a validation |
+| LEFT | was left with `break` or `return` | ENDED, BETWEEN_STEPS | is as in ENDED |
+| ENDED | is over, and its last step is saved | BETWEEN_STEPS | cuts an evaluation, or else is ignored |
+| STOPPING | has begun its last save, from any phase | nothing | changes nothing |
+
+A signal's handler only notes it. The ranks agree on it between steps, and within an evaluation that is given
+`stop=run.stopping`. A validation is cut only if a resume will redo it, which `should_stop_evaluating` decides.
+
+Once STOPPING, nothing that the loop does is recorded. After a stop between steps it gets one more step while the save
+is written, for the fingerprint that the resume compares with. Then `Interrupted` leaves the loop, and the process
+exits with 128 + the signal. `stop_at` and `max_minutes` stop in the same way, with `PAUSED`.
+"""
 
 import logging
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from enum import IntEnum
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol
 
 import torch
+from omegaconf import DictConfig
 
-from scaffold.distributed import world_size
-from scaffold.distributed.collectives import all_reduce_max
+from scaffold.distributed.collectives import all_reduce_max, is_main, world_size
 from scaffold.files import write_text
+from scaffold.folder.status import Status
+from scaffold.loading.batches import Batch
+from scaffold.loading.plan import Step
+from scaffold.runs.metric_log import MetricLog
+from scaffold.runs.recorder import Recorder
+from scaffold.runs.state import RunState
 from scaffold.signals import Signals
-from scaffold.training import Batch, Step
+from scaffold.writers.base import Writers
 
 log = logging.getLogger(__name__)
-PAUSED = 75  # The exit status after `stop_at` or `max_minutes`. It is EX_TEMPFAIL, "try again later".
 
+PAUSED = 75  # an exit status. It is EX_TEMPFAIL, "try again later".
+SYNCHRONIZE_EVERY = 500  # steps. It bounds how many tracked values are held, and how long a NaN can go unseen.
 # A poll is a collective, so several ranks poll only after about so many seconds, or at most so many steps.
 POLL_SECONDS = 0.25
 POLL_STEPS = 32
-T = TypeVar("T")
-WARMUP = 5  # steps
-PROFILED = 10
+PROFILED_STEPS = 10
+STEPS_BEFORE_PROFILE = 5
 
-
-@dataclass
-class Iteration:
-    """One pass through the body of the loop."""
-
-    step: Step
-    batch: Batch
-    reported_splits: list[str] = field(default_factory=list)
-
-
-class LoopWatcher:
-    """Follows the iterations, to tell whether the loop was left early and whether an evaluation may be cut short."""
-
-    def __init__(self, eval_every: int | None) -> None:
-        self.eval_every = eval_every
-        self.current: Iteration | None = None
-        self.was_left = False  # by `break` or `return`
-        self._only_validates: bool | None = None  # None until the loop has reported anything
-
-    def end_iteration(self) -> None:
-        """The body has run to its end."""
-        if self.current and self.current.reported_splits and self._only_validates is not False:
-            self._only_validates = self.current.reported_splits == ["val"] and self.current.step.due(self.eval_every)
-        self.current = None
-
-    def can_redo_evaluation(self) -> bool:
-        """Whether a resume would make up for the rest of this iteration, if the evaluation in progress were cut.
-
-        A resume redoes only the validation. So the loop must be seen to report that, once, and nothing else.
-        """
-        if self.current is None or self.current.reported_splits:
-            return False
-        return bool(self._only_validates) and self.current.step.due(self.eval_every)
-
-
-def describe_early_end(folder: Path, step: int, last_step: int) -> str:
-    """What to tell the user of a run whose loop was left with `break` or `return`."""
-    return f"The loop was left early: it ended at step {step} of {last_step}. To go on, launch with resume={folder}"
+Phase = IntEnum("Phase", ["BETWEEN_STEPS", "IN_STEP", "AFTER_STEP", "LEFT", "ENDED", "STOPPING"])
+BETWEEN_STEPS, IN_STEP, AFTER_STEP, LEFT, ENDED, STOPPING = Phase
+TRANSITIONS = {
+    BETWEEN_STEPS: {IN_STEP, LEFT, ENDED, STOPPING},
+    IN_STEP: {AFTER_STEP, BETWEEN_STEPS, LEFT, STOPPING},
+    AFTER_STEP: {BETWEEN_STEPS, LEFT, STOPPING},
+    LEFT: {ENDED, BETWEEN_STEPS, STOPPING},
+    ENDED: {BETWEEN_STEPS, STOPPING},
+    STOPPING: set(),
+}
 
 
 class Interrupted(BaseException):
     """The run has saved, and leaves the loop. It is no Exception, so that the loop's own handlers let it pass."""
 
-    def __init__(self, code: int, summary: dict[str, Any], out_of_time: bool) -> None:
+    def __init__(self, code: int, summary: Status, out_of_time: bool) -> None:
         self.code = code  # the exit status
-        self.summary = summary  # for status.json
+        self.summary = summary
         self.out_of_time = out_of_time
+
+
+class Observer(Protocol):
+    """Is shown each step, on every rank: before the loop gets it, and when it has returned its values."""
+
+    def before_step(self, batch: Batch) -> None: ...
+
+    def after_step(self, step: int, values: Mapping[str, Any], phase: Phase) -> None: ...
+
+
+class Loop:
+    """Hands out the steps, and decides when to stop. Every rank makes the same calls."""
+
+    def __init__(self, config: DictConfig, signals: "StopSignals", metrics: MetricLog, recorder: Recorder) -> None:
+        self.step = 0  # the one in progress or, between steps, the last one done
+        self.phase = BETWEEN_STEPS
+        self.stop: Interrupted | None = None  # from STOPPING on
+        self._config = config
+        self._signals = signals
+        self._metrics = metrics
+        self._recorder = recorder
+        self._reported: list[str] = []  # the splits of this step's evaluations
+        self._only_validates: bool | None = None  # None until the loop has reported anything
+
+    def begin(self, state: RunState, observer: Observer, restored_step: int, eval_every: int | None) -> None:
+        self.step = restored_step
+        self._restored_step = restored_step
+        self._state = state
+        self._observer = observer
+        self._eval_every = eval_every
+        # Repeating the command of a run whose loop was left does not train on; `resume=` does.
+        self.was_left_here = 0 < restored_step == self._recorder.status.loop_left_at and self._config.resume is None
+
+    @property
+    def owes_evaluation(self) -> bool:
+        progress = self._metrics.progress
+        return progress.cut_short or progress.evaluated < self.step == self._state.train.steps
+
+    @property
+    def wants_save(self) -> bool:
+        is_best = self._metrics.progress.best_step == self.step
+        return is_best or self._state.is_milestone(self.step) or self._signals.save_due
+
+    def steps(self) -> Iterator[tuple[Step, Batch]]:
+        self.raise_if_stopping()
+        self._enter(BETWEEN_STEPS)
+        if self.was_left_here:
+            self.was_left_here = False
+            self._enter(LEFT)
+            return
+        if self._metrics.progress.cut_short:
+            log.warning("A signal cut step %d's evaluation short; check `run.owes_evaluation` to redo it.", self.step)
+        batches = self._batches()
+        last_step = self._state.train.steps
+        stop_at = self._config.stop_at
+        while self.step < last_step and not self._metrics.is_out_of_patience:
+            self._signals.poll_if_due()
+            is_first = self.step == self._restored_step  # However short `max_minutes` is, each launch gets one step.
+            if self._signals.agreed_signal or self.step == stop_at or (self._signals.out_of_time and not is_first):
+                stop = self._begin_stop()
+                if is_first:  # There is no new checkpoint to give a fingerprint.
+                    raise stop
+            elif self.step % SYNCHRONIZE_EVERY == 0:
+                self._state.synchronize()
+            yield from self._hand_out(*self._metrics.next_batch(batches))
+            if is_first:
+                self._state.prepare_to_save()
+        if self._metrics.is_out_of_patience:
+            log.info("Stopping early, with no improvement since step %s.", self._metrics.progress.best_step)
+        else:
+            next(batches, None)  # A profile that reaches to the last step is written now.
+        self.end()
+
+    def count_step(self) -> None:
+        """The step in progress is done, even if the loop is left now."""
+        if self.phase is IN_STEP:
+            self._enter(AFTER_STEP)
+
+    def save(self) -> None:
+        if self.phase is not STOPPING and not self._state.is_saved(self.step):
+            self.count_step()
+            self._state.save(self.step)
+            self._signals.restart_save_clock()
+
+    def report(self, split: str, results: Mapping[str, Any] | None) -> None:
+        self.raise_if_stopping()
+        self._state.synchronize()
+        if results is None:
+            raise self._stop_in_evaluation(split)
+        self._metrics.write_evaluation(split, results, self.step)
+        self._reported.append(split)
+        if split == "val" and self._state.is_saved(self.step):
+            self._state.point_to_best()
+
+    def should_stop_evaluating(self) -> bool:
+        """Within a step, a resume redoes only the validation. So the loop must be seen to report that and no more."""
+        if self.phase is STOPPING:
+            return True
+        if not self._signals.received:
+            return False
+        if self.phase not in (IN_STEP, AFTER_STEP):
+            return True
+        is_validation = self._only_validates and not self._reported and self._current.due(self._eval_every)
+        return bool(is_validation) and not self._state.is_saved(self.step)
+
+    def end(self) -> None:
+        """Training is over. A loop that was left early is recorded first, so that a repeat does not train on."""
+        self.raise_if_stopping()
+        self._leave()
+        self._record_early_end()
+        self._enter(ENDED)
+        self.save()
+
+    def raise_if_stopping(self) -> None:
+        if self.stop:
+            raise self.stop
+
+    def _enter(self, phase: Phase) -> None:
+        if self.phase is not STOPPING and self.phase is not phase:
+            assert phase in TRANSITIONS[self.phase], f"{self.phase.name} cannot lead to {phase.name}."
+            self.phase = phase
+
+    def _batches(self) -> Iterator[tuple[Step, Batch]]:
+        train = self._state.train
+        for _ in train.source.replay(self.step):
+            self._signals.poll_if_due()
+            if self._signals.agreed_signal:
+                raise self._begin_stop()
+        batches = train.after(self.step)
+        if self._config.diagnose.profile and is_main():
+            folder = self._recorder.folder.path / "profile"
+            return _profiled(batches, train.steps - self.step, folder, self._state.task.recipe.device)
+        return batches
+
+    def _hand_out(self, step: Step, batch: Batch) -> Iterator[tuple[Step, Batch]]:
+        self._observer.before_step(batch)
+        batch.after_step = self._after_step
+        self.step = batch.step
+        self._current = step
+        self._batch = batch
+        self._reported = []
+        self._enter(IN_STEP)
+        try:
+            yield step, batch
+        except GeneratorExit:
+            self._leave()
+            raise
+        if batch.after_step is not None:  # The loop has not called `Task.step`.
+            self._after_step({})
+        self.raise_if_stopping()
+        if self._reported and self._only_validates is not False:
+            self._only_validates = self._reported == ["val"] and step.due(self._eval_every)
+        self._enter(BETWEEN_STEPS)
+
+    def _after_step(self, values: Mapping[str, Any]) -> None:
+        self._batch.after_step = None
+        self.count_step()
+        self._observer.after_step(self.step, values, self.phase)
+        self.raise_if_stopping()
+
+    def _leave(self) -> None:
+        if self.phase is IN_STEP and not self._batch.updates:
+            self.step -= 1
+        if self.phase in (IN_STEP, AFTER_STEP):
+            self._enter(LEFT)
+
+    def _record_early_end(self) -> None:
+        last_step = self._state.train.steps
+        if self.phase is LEFT and self.step < last_step:
+            self._recorder.update(Status(loop_left_at=self.step))
+            log.info("%s", describe_early_end(self._recorder.folder.path, self.step, last_step))
+
+    def _stop_in_evaluation(self, split: str) -> Interrupted:
+        """A resume redoes a step's validation. For any other evaluation, it must go back to the last checkpoint."""
+        self._signals.poll()
+        is_in_loop = self.phase in (IN_STEP, AFTER_STEP)
+        if is_in_loop and self._state.is_saved(self.step):
+            log.warning("Step %d was saved before its %s evaluation, so a resume will not redo that.", self.step, split)
+        can_redo = split == "val" and not (is_in_loop and self._reported)
+        self._metrics.progress.cut_short |= can_redo
+        self._record_early_end()
+        return self._begin_stop(save=can_redo)
+
+    def _begin_stop(self, save: bool = True) -> Interrupted:
+        if save:
+            self.save()
+        summary = Status(step=self._state.checkpointer.saved_step)
+        if summary.step == self.step:
+            summary = self._metrics.progress.summary(self.step)
+        signal = self._signals.agreed_signal
+        self.stop = Interrupted(128 + signal if signal else PAUSED, summary, self._signals.out_of_time)
+        self._metrics.writers = Writers()
+        self._enter(STOPPING)
+        return self.stop
 
 
 class StopSignals:
@@ -132,11 +321,16 @@ class StopSignals:
         return bool(self.signals.received) or is_save_due or time.time() > self.deadline
 
 
-def profiled(steps: Iterator[T], remaining: int, folder: Path, device: torch.device) -> Iterator[T]:
-    """Yield the `remaining` steps, and profile a few of them into `folder`."""
-    yield from islice(steps, min(WARMUP, max(remaining - PROFILED, 0)))
+def describe_early_end(folder: Path, step: int, last_step: int) -> str:
+    """What to tell the user of a run whose loop was left with `break` or `return`."""
+    return f"The loop was left early: it ended at step {step} of {last_step}. To go on, launch with resume={folder}"
+
+
+def _profiled(steps: Iterator[Any], remaining: int, folder: Path, device: torch.device) -> Iterator[Any]:
+    """For `diagnose.profile`: yield the `remaining` steps, and profile a few of them into `folder`."""
+    yield from islice(steps, min(STEPS_BEFORE_PROFILE, max(remaining - PROFILED_STEPS, 0)))
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
-        yield from islice(steps, PROFILED)
+        yield from islice(steps, PROFILED_STEPS)
     order = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
     table = profile.key_averages().table(sort_by=order, row_limit=15)
     folder.mkdir(exist_ok=True)

@@ -5,9 +5,9 @@ import runpy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, nullcontext, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
-from unittest import mock
 
 import torch
 from hydra.core.utils import setup_globals
@@ -17,17 +17,19 @@ from torch import nn
 from scaffold.checkpoint.encoding import decode
 from scaffold.checkpoint.format import read_state, read_weights
 from scaffold.config.changes import as_stored
-from scaffold.config.check import OwnKeys, as_one_process, checked
-from scaffold.config.resolve import RUN_FOLDER, WORKING_FOLDER, apply_pins, as_written, resolve_lengths
+from scaffold.config.check import OwnKeys, checked, for_one_process
+from scaffold.config.resolve import RUN_FOLDER, WORKING_FOLDER, as_written, resolve_lengths, with_pins
 from scaffold.errors import Mistake, one_line
 from scaffold.folder.checkpoints import Damaged, check_files
 from scaffold.folder.folder import RunFolder
+from scaffold.folder.status import Status
 from scaffold.formats import read_record
-from scaffold.runs.build import build, build_model, build_source, build_split
+from scaffold.imports import replaced
+from scaffold.runs.build import build, build_model, build_source, build_split, plan_batches
 from scaffold.runs.devices import set_up_torch
-from scaffold.runs.state import TaskState
 from scaffold.seeding import generators_kept
 from scaffold.training.evaluation import Evaluation, evaluate_set, sets_of
+from scaffold.training.state import TaskState
 
 T = TypeVar("T")
 
@@ -40,9 +42,9 @@ def load_model(folder: str | Path, checkpoint: str | int | None = None, ema: boo
     run = RunFolder.existing(folder)
     config = OmegaConf.create(run.whole_config())
     weights = read_checkpoint(run, checkpoint, lambda path: decode(read_weights(path, ema)))
-    with surroundings_of(run, config), generators_kept():
-        if "samples_per_epoch" in run.status():  # The model's arguments may count steps.
-            resolve_lengths(config, run.status()["samples_per_epoch"])
+    with surroundings_of(run, config) as config, generators_kept():
+        if epoch_length := run.status().samples_per_epoch:  # The model's arguments may count steps.
+            resolve_lengths(config, plan_batches(config, 1).epochs_to_steps(epoch_length))
         needs_data = any(OmegaConf.is_missing(config.model, name) for name in config.model)
         model = offline_if_possible(lambda: build_model(config, build_source(config) if needs_data else None))
     try:
@@ -58,16 +60,14 @@ def score(
     """The step of a checkpoint, and its evaluation on each set of these splits, by a prefix such as `val/`."""
     state = read_checkpoint(run, checkpoint, read_checked)
     follow_config = config.init_from is None and as_stored(config) != run.config()
-    with surroundings_of(run, config):
-        as_one_process(config)
-        config = checked(config, own_keys, processes=1)
+    with surroundings_of(run, config) as config:
+        config = checked(for_one_process(config), own_keys, processes=1)
         device = set_up_torch(config, torch.get_num_threads())
         source = offline_if_possible(lambda: build_source(config))
         task, data = offline_if_possible(lambda: build(config, device, fresh=False, source=source))
-        state.pop("ranks", None)  # Rank 0's state is scored.
+        state["ranks"] = [[]]  # Rank 0's state is scored.
         if config.ema is None:  # `ema=null` asks for the raw weights.
             state["task"].pop("ema", None)
-            state.get("on_device", {}).pop("ema", None)
         TaskState(task).load_state_dict(state, follow_config)
         evaluations = {}
         for name in splits:
@@ -104,22 +104,21 @@ class _ReachedLaunch(BaseException):
 
 
 @contextmanager
-def surroundings_of(run: RunFolder, config: DictConfig) -> Iterator[None]:
-    """Within the block, `config` means what it meant in the run. This writes the two folders into it."""
+def surroundings_of(run: RunFolder, config: DictConfig) -> Iterator[DictConfig]:
+    """Gives a copy of `config` that means, within the block, what it meant in the run."""
     status = run.status()
-    add_import_paths([str(Path.cwd()), *status.get("import_paths", [])])
+    add_import_paths([str(Path.cwd()), *status.import_paths])
     setup_globals()
     if not all(map(OmegaConf.has_resolver, re.findall(r"\$\{\s*([\w.-]+)\s*:", str(as_written(config))))):
         _run_script_up_to_launch(run)
     folders = {WORKING_FOLDER: str(recorded_working_folder(status)), RUN_FOLDER: str(run.path)}
-    apply_pins(config, folders)
-    with chdir(run.path) if status.get("chdir") else nullcontext():
-        yield
+    with chdir(run.path) if status.chdir else nullcontext():
+        yield with_pins(config, folders)
 
 
-def recorded_working_folder(status: dict[str, Any]) -> Path:
+def recorded_working_folder(status: Status) -> Path:
     """Where the run's command was typed or, if that folder is gone, the current one."""
-    recorded = Path(status.get("cwd", ".")).absolute()
+    recorded = Path(status.cwd).absolute()
     return recorded if recorded.is_dir() else Path.cwd()
 
 
@@ -130,7 +129,7 @@ def add_import_paths(paths: list[str]) -> None:
 
 def offline_if_possible(build: Callable[[], T]) -> T:
     """Call `build` with the Hugging Face cache alone, and again with the network only if that lacks a file."""
-    with suppress(ImportError, OSError), mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+    with suppress(ImportError, OSError), replaced(import_module("huggingface_hub.constants"), "HF_HUB_OFFLINE", True):
         return build()
     return build()
 
@@ -141,13 +140,12 @@ def _run_script_up_to_launch(run: RunFolder) -> None:
     def stop(*_arguments: Any) -> NoReturn:
         raise _ReachedLaunch
 
-    launches = run.status().get("launches") or [{"code": "code"}]
-    script = Path(read_record(run.path / launches[-1]["code"] / "source.json").get("script") or "")
+    script = Path(read_record(run.path / run.status().latest_code / "source.json").get("script") or "")
     if script.is_file():
         add_import_paths([str(script.parent)])
         with (
             suppress(_ReachedLaunch),
-            mock.patch("scaffold.launch.launch", stop),
-            mock.patch("sys.argv", [str(script)]),
+            replaced(import_module("scaffold.launch"), "launch", stop),
+            replaced(sys, "argv", [str(script)]),
         ):
             runpy.run_path(str(script), run_name="__main__")

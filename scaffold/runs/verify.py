@@ -1,4 +1,8 @@
-"""Checking each resume: the step after a checkpoint leaves its fingerprint there, and a resume redoes that step."""
+"""Observers of the loop, which take a step's fingerprint: digests of its batch, and of what it computed.
+
+`Verifier` checks each resume: the step after a checkpoint leaves its fingerprint there, and a resume redoes that step.
+`Trace` takes its place under `scaffold check`, and writes down every step.
+"""
 
 import logging
 import os
@@ -13,23 +17,23 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from scaffold.checkpoint.checkpointer import CheckpointManager
 from scaffold.config.schema import alters_steps
 from scaffold.distributed import is_main, main_only, world_size
 from scaffold.distributed.collectives import all_gather_object
 from scaffold.errors import Mistake, listed
-from scaffold.files import strict_json, write_text
+from scaffold.files import strict_json
+from scaffold.folder.checkpoints import NEXT_STEP
 from scaffold.formats import read_record
 from scaffold.loading.generators import GENERATOR_TYPES, Generators
 from scaffold.nested.digest import digest
 from scaffold.nested.reachable import reachable
 from scaffold.patterns import matches_any
-from scaffold.runs.recorder import RunRecorder
+from scaffold.runs.loop import STOPPING, Phase
+from scaffold.runs.state import RunState
 from scaffold.training import Batch, Learner, Recipe, Task
-from scaffold.training.task import Ema
+from scaffold.training.ema import Ema
 
 log = logging.getLogger(__name__)
-NEXT_STEP = "next_step.json"  # It is written after its checkpoint has been committed, so the manifest leaves it out.
 
 # These keys are FREE to change, but a step may then round differently.
 LAYOUT_KEYS = tuple(f"distributed.{name}" for name in ("strategy", "blocks", "activation_checkpointing", "shard_size"))
@@ -46,43 +50,40 @@ TRACE_VARIABLE = "SCAFFOLD_TRACE"  # A launch that has it in its environment app
 NOT_TRACED = (Learner, Recipe, Ema, Generators, torch.optim.Optimizer, LRScheduler, *GENERATOR_TYPES)
 
 
-@main_only
-class ResumeVerifier:
-    """Stores and compares the fingerprints. On ranks other than 0, its methods do nothing."""
+class Verifier:
+    """Stores and compares the fingerprints of the steps that follow checkpoints."""
 
-    def __init__(
-        self, checkpoints: CheckpointManager, recorder: RunRecorder, determinism: str, device: torch.device
-    ) -> None:
-        self.checkpoints = checkpoints
-        self.recorder = recorder
-        self.determinism = determinism
-        self.device = device
-        self.restored_step = 0
-        self.ranks_differ = False
-
-    def expect(self, restored_step: int, ranks_differ: bool) -> None:
-        """Note that a checkpoint was restored, and whether its state differed between the ranks."""
+    def __init__(self, state: RunState, restored_step: int, determinism: str) -> None:
+        self.state = state
+        self.recorder = state.recorder
+        self.history = state.recorder.history
         self.restored_step = restored_step
-        self.ranks_differ = ranks_differ
+        self.determinism = determinism
+        self._micro_digests: dict[str, str] | None = None  # of a step that follows a checkpoint
 
-    def take(self, step: int, fingerprint: dict[str, Any]) -> None:
-        """Given the fingerprint of a step that follows a checkpoint, compare it with the known one or store it."""
+    def before_step(self, batch: Batch) -> None:
+        if batch.step > 1 and self.state.is_saved(batch.step - 1):
+            self._micro_digests = _batch_digests(batch)
+
+    def after_step(self, step: int, values: Mapping[str, Any], phase: Phase) -> None:
+        if self._micro_digests is not None:
+            self._compare_or_store(step, _fingerprint(self.state.task, self._micro_digests, values))
+            self._micro_digests = None
+
+    @main_only
+    def _compare_or_store(self, step: int, fingerprint: dict[str, Any]) -> None:
         known = self._known_fingerprint() if step - 1 == self.restored_step else None
         if known is not None:
-            self.recorder.update_launch(verified=self._compare(step, known, fingerprint))
+            self.recorder.record_verdict(self._compare(step, known, fingerprint))
             return
-        text = strict_json(fingerprint | {"launch": self.recorder.launch_number}, indent=1) + "\n"
-        self.checkpoints.writer.run_after_save(lambda: self._store(step - 1, text))
-
-    def _store(self, saved_step: int, text: str) -> None:
-        with suppress(OSError):  # The save has failed, and says so itself. A run never ends for a fingerprint.
-            write_text(self.checkpoints.directory.path(saved_step) / NEXT_STEP, text)
+        text = strict_json(fingerprint | {"launch": self.history.number}, indent=1) + "\n"
+        self.state.checkpointer.add_file(step - 1, NEXT_STEP, text)
 
     def _known_fingerprint(self) -> dict[str, Any] | None:
         with suppress(Mistake, OSError):
-            known = read_record(self.checkpoints.directory.path(self.restored_step) / NEXT_STEP)
+            known = read_record(self.recorder.folder.checkpoints.path(self.restored_step) / NEXT_STEP)
             is_whole = isinstance(known.get("batch"), dict) and known.keys() >= set(RESULTS)
-            if is_whole and known.get("launch") in range(1, self.recorder.launch_number):
+            if is_whole and known.get("launch") in range(1, self.history.number):
                 return known
         return None
 
@@ -110,9 +111,9 @@ class ResumeVerifier:
         else:
             finding = f"its batch is the same, but its computation differs, in the {listed(broken)}"
             suspect = "state that is not saved"
-            if self.device.type == "mps":
+            if self.state.task.recipe.device.type == "mps":
                 suspect = f"a kernel that does not repeat, of which torch does not always warn on MPS, or {suspect}"
-        drift = "; ".join(self.recorder.drift_since(known["launch"]))
+        drift = "; ".join(self.recorder.status.drift_since(known["launch"]))
         cause = f"Changed since then: {drift}." if drift else f"Nothing recorded has changed, so suspect {suspect}."
         advice = "`scaffold check` tests an experiment for such faults."
         log.warning(
@@ -122,13 +123,13 @@ class ResumeVerifier:
 
     def _promised_parts(self, known: dict[str, Any], redone: dict[str, Any]) -> tuple[set[str], list[str]]:
         """The parts of the fingerprint that must be as before, and the reasons why the others need not be."""
-        changed_keys = self.recorder.changed_keys_since(known["launch"])
+        changed_keys = self.history.changed_keys_since(known["launch"])
         altering = [key for key in changed_keys if alters_steps(key) or key in LAYOUT_KEYS]
         reasons = [f"the change of {key}" for key in altering]
         if self.determinism == "fast":
             reasons.append("determinism=fast")
-        processes_changed = self.recorder.processes_changed_since(known["launch"])
-        if processes_changed and (self.determinism != "exact" or self.ranks_differ):
+        processes_changed = self.history.processes_changed_since(known["launch"])
+        if processes_changed and (self.determinism != "exact" or self.state.ranks_differed):
             reasons.append("the other number of processes")
         if known["batch"].keys() != redone["batch"].keys():  # Random draws follow the micro-batches.
             return set(), reasons or ["the other micro-batches"]
@@ -140,12 +141,56 @@ class ResumeVerifier:
         return ({"batch", "weights"} if processes_changed else {"batch", *RESULTS}), reasons
 
 
-def batch_digests(batch: Batch) -> dict[str, str]:
+class Trace:
+    """Writes a line for every step, with its fingerprint and the values that the task and the data hold."""
+
+    def __init__(self, path: Path, task: Task, dataset: Any) -> None:
+        self.path = path
+        self.task = task
+        self.dataset = dataset
+
+    @classmethod
+    def if_requested(cls, task: Task, dataset: Any) -> "Trace | None":
+        """A trace, if this launch is one of `scaffold check`'s."""
+        return cls(Path(os.environ[TRACE_VARIABLE]), task, dataset) if TRACE_VARIABLE in os.environ else None
+
+    def before_step(self, batch: Batch) -> None:
+        self._micro_digests = _batch_digests(batch)
+        self._values_before = self._values()
+
+    def after_step(self, step: int, values: Mapping[str, Any], phase: Phase) -> None:
+        if phase is STOPPING:
+            return
+        line = {
+            "step": step,
+            "fingerprint": _fingerprint(self.task, self._micro_digests, values),
+            "before": self._values_before,
+            "after": self._values(),
+            "follows_evaluations": any(learner.rates.follows_scores for learner in self.task.parts(Learner).values()),
+        }
+        if is_main():
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(strict_json(line) + "\n")
+
+    def _values(self) -> dict[str, str]:
+        """Each number, tensor and container within reach, in short, by a name such as `model.calls`."""
+        found = {}
+        for root, root_name in ((self.dataset, "data.train"), (self.task, "task")):
+            for name, value in reachable(root, root_name, NOT_TRACED):
+                if text := _in_short(value):
+                    found[name.replace("task.model.", "model.", 1)] = text
+        if world_size() == 1:
+            return found
+        by_rank = all_gather_object(found)
+        return {f"{name} on rank {rank}": text for rank, values in enumerate(by_rank) for name, text in values.items()}
+
+
+def _batch_digests(batch: Batch) -> dict[str, str]:
     """A digest of each of this rank's micro-batches, by its place. Take them before a step can change the batch."""
     return {f"{micro.start}+{micro.size}": digest(micro.data) for micro in batch.micros}
 
 
-def fingerprint(task: Task, micro_digests: dict[str, str], values: Mapping[str, Any]) -> dict[str, Any]:
+def _fingerprint(task: Task, micro_digests: dict[str, str], values: Mapping[str, Any]) -> dict[str, Any]:
     """Call it on every rank, right after a step that returned these `values`.
 
     It leaves out what may differ between two faithful runs: other metrics and plain attributes can hold timings,
@@ -173,50 +218,6 @@ def fingerprint(task: Task, micro_digests: dict[str, str], values: Mapping[str, 
     # As sets, so that what all ranks hold alike gives one fingerprint on any number of them.
     results = {part: digest({digests[part] for digests in by_rank}) for part in RESULTS}
     return {"batch": {place: text for digests in by_rank for place, text in digests["batch"].items()}, **results}
-
-
-class Trace:
-    """Writes the lines. Every rank makes the same calls."""
-
-    def __init__(self, path: Path, task: Task, dataset: Any) -> None:
-        self.path = path
-        self.task = task
-        self.dataset = dataset
-        self.values_before: dict[str, str] = {}
-
-    @classmethod
-    def if_requested(cls, task: Task, dataset: Any) -> "Trace | None":
-        """A trace, if this launch is one of `scaffold check`'s."""
-        return cls(Path(os.environ[TRACE_VARIABLE]), task, dataset) if TRACE_VARIABLE in os.environ else None
-
-    def before_step(self) -> None:
-        """Note the values that the coming step starts from."""
-        self.values_before = self._values()
-
-    def after_step(self, step: int, fingerprint: dict[str, Any]) -> None:
-        """Write the step's line."""
-        line = {
-            "step": step,
-            "fingerprint": fingerprint,
-            "before": self.values_before,
-            "after": self._values(),
-            "follows_evaluations": any(learner.rates.follows_scores for learner in self.task.parts(Learner).values()),
-        }
-        if is_main():
-            with self.path.open("a", encoding="utf-8") as file:
-                file.write(strict_json(line) + "\n")
-
-    def _values(self) -> dict[str, str]:
-        """Each number, tensor and container within reach, in short, by a name such as `model.calls`."""
-        found = {}
-        for root, root_name in ((self.dataset, "data.train"), (self.task, "task")):
-            for name, value in reachable(root, root_name, NOT_TRACED):
-                if text := _in_short(value):
-                    found[name.replace("task.model.", "model.", 1)] = text
-        if world_size() == 1:
-            return found
-        by_rank = all_gather_object(found)
-        return {f"{name} on rank {rank}": text for rank, values in enumerate(by_rank) for name, text in values.items()}
 
 
 def _in_short(value: Any) -> str | None:

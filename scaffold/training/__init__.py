@@ -1,11 +1,12 @@
 """What a training step and an evaluation are, in plain Python: nothing here knows of configs or run folders.
 
 Start with `task.py`, and then `learner.py`, which makes one update from the settings in `recipe.py`.
-`evaluation.py` scores a split, `outputs.py` joins what that gathers, and `metrics.py` takes the means.
+`evaluation.py` scores a split, `metrics.py` takes the means, and `state.py` finds what a checkpoint holds of a task.
 """
 
-from scaffold.loading.batches import Batch, EvalBatches, Step, TrainBatches
+from scaffold.loading.batches import Batch, EvalBatches, TrainBatches
 from scaffold.loading.orders import Mixture
+from scaffold.loading.plan import Step
 from scaffold.training.evaluation import evaluate
 from scaffold.training.learner import Learner
 from scaffold.training.metrics import Mean

@@ -33,6 +33,20 @@ class Evaluation(NamedTuple):
     outputs: Any
 
 
+class _MicroOutputs(NamedTuple):
+    """The "outputs" of one forward pass, kept on the CPU until the split has ended."""
+
+    start: int  # its place in the split
+    samples: int
+    value: Any
+    on_device: list[str]
+
+    @classmethod
+    def of(cls, micro: MicroBatch, outputs: Any) -> Self:
+        """It takes a copy, since the next pass may reuse a tensor, and one from a loader worker holds a file open."""
+        return cls(micro.start, micro.size, copied(to_device(outputs, "cpu")), paths_on_device(outputs))
+
+
 def evaluate(task: Task, batches: Split, stop: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
     """The task's numbers, images and text, or None if `stop` cut it short. Every rank must call it.
 
@@ -61,47 +75,54 @@ def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = la
     if batches.first is None:
         return Evaluation({}, None)
     device = task.recipe.device
+    evaluator = Evaluator(task, batches)
     means = RunningMeans()
-    outputs: list[MicroOutputs] = []
+    outputs: list[_MicroOutputs] = []
     with task.evaluating():
-        for micro, values in _forward_in_step(task, batches, stop):
+        for micro, values in _forward_in_step(evaluator, stop):
             if micro is None:
                 return None
             means.add(as_means(values, micro.size) | ({SKIPPED: micro.skipped} if micro.skipped else {}), micro.start)
             if OUTPUTS in values:
-                outputs.append(MicroOutputs.of(micro, values[OUTPUTS]))
+                outputs.append(_MicroOutputs.of(micro, values[OUTPUTS]))
         batches.check_pass()
-        all_outputs = gather_outputs(outputs, device)
-        pictures = illustrate(task, batches)
+        all_outputs = _gather_outputs(outputs, device)
+        pictures = evaluator.illustrate()
         with torch.autocast(device.type, enabled=False):
             summary = task.summarize(all_outputs)
     return Evaluation({**means.flush(), **summary, **pictures}, all_outputs)
 
 
-def eval_forward(task: Task, batches: EvalBatches, micro: MicroBatch) -> Mapping[str, Any]:
-    """Call `task.forward`, with random draws that are the same in every evaluation."""
-    generators_of(task).reseed(batches.seed, "eval", micro.start, device=task.recipe.device)
-    values = task.forward(micro.data)
-    _serve_other_ranks(task)
-    return values
+class Evaluator:
+    """Calls a task's code on one set, with random draws that are the same in every evaluation."""
 
+    def __init__(self, task: Task, batches: EvalBatches) -> None:
+        self.task = task
+        self.batches = batches
+        self.learners = task.parts(Learner).values()
 
-def illustrate(task: Task, batches: EvalBatches) -> Mapping[str, Any]:
-    """Call `task.illustrate` on the set's first micro-batch, with the same random draws each time."""
-    generators_of(task).reseed(batches.seed, "illustrate", device=task.recipe.device)
-    pictures = task.illustrate(first_on_device(batches).data)
-    _serve_other_ranks(task)
-    if not isinstance(pictures, Mapping):
-        raise Mistake(f"The task's `illustrate` must return a dict by name, not a {type(pictures).__name__}.")
-    return pictures
+    def forward(self, micro: MicroBatch | None = None) -> Mapping[str, Any]:
+        """By default, on the set's first micro-batch."""
+        micro = micro or self.first()
+        return self._call(self.task.forward, micro, "eval", micro.start)
 
+    def illustrate(self) -> Mapping[str, Any]:
+        pictures = self._call(self.task.illustrate, self.first(), "illustrate")
+        if not isinstance(pictures, Mapping):
+            raise Mistake(f"The task's `illustrate` must return a dict by name, not a {type(pictures).__name__}.")
+        return pictures
 
-def first_on_device(batches: EvalBatches) -> MicroBatch:
-    """A copy of a set's first micro-batch, or a Mistake if it has none."""
-    first = batches.first
-    if first is None:
-        raise Mistake(f"{batches.name} is empty.")
-    return batches.move(first)
+    def first(self) -> MicroBatch:
+        if (first := self.batches.first) is None:
+            raise Mistake(f"{self.batches.name} is empty.")
+        return self.batches.move(first)
+
+    def _call(self, method: Callable[[Any], Any], micro: MicroBatch, *key: int | str) -> Any:
+        generators_of(self.task).reseed(self.batches.seed, *key, device=self.task.recipe.device)
+        result = method(micro.data)
+        for learner in self.learners:
+            learner.strategy.end_evaluation_pass()
+        return result
 
 
 def numbers_in(results: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
@@ -144,14 +165,14 @@ def is_media(result: Any) -> bool:
 
 
 def _forward_in_step(
-    task: Task, batches: EvalBatches, stop: Callable[[], bool]
+    evaluator: Evaluator, stop: Callable[[], bool]
 ) -> Iterator[tuple[MicroBatch | None, Mapping[str, Any]]]:
     """Each of this rank's micro-batches with its values, and at last (None, {}) if any rank was told to stop.
 
     The ranks go round by round. If `forward` makes a collective, as it does under FSDP, a rank that has no
     samples in a round must join in all the same. It then runs the first micro-batch again, and drops the result.
     """
-    micros = iter(batches)
+    micros = iter(evaluator.batches)
     has_collectives = None  # It is not known before a forward pass.
     while True:
         micro = next(micros, None)
@@ -165,21 +186,14 @@ def _forward_in_step(
         collectives_before = collectives_so_far()
         values: Mapping[str, Any] = {}
         if micro is not None and micro.size:
-            values = eval_forward(task, batches, micro)
+            values = evaluator.forward(micro)
         elif anyone_has_samples and has_collectives is not False:
-            with _torchmetrics_kept(task):
-                eval_forward(task, batches, first_on_device(batches))
+            with _torchmetrics_kept(evaluator.task):
+                evaluator.forward()
         if anyone_has_samples and not has_collectives:
             has_collectives = collectives_so_far() > collectives_before
         if micro is not None:
             yield micro, values
-
-
-def _serve_other_ranks(task: Task) -> None:
-    """Under FSDP, a rank that is still calling the model needs this one's shards."""
-    for learner in task.parts(Learner).values() if task.recipe.parallel.sharded else ():
-        if learner.gatherer:
-            learner.gatherer.serve_other_ranks()
 
 
 def _torchmetrics_of(task: Task) -> list[Any]:
@@ -201,21 +215,7 @@ def _torchmetrics_kept(task: Task) -> Iterator[None]:
             setattr(metric, name, value)
 
 
-class MicroOutputs(NamedTuple):
-    """The "outputs" of one forward pass, kept on the CPU until the split has ended."""
-
-    start: int  # its place in the split
-    samples: int
-    value: Any
-    on_device: list[str]
-
-    @classmethod
-    def of(cls, micro: MicroBatch, outputs: Any) -> Self:
-        """It takes a copy, since the next pass may reuse a tensor, and one from a loader worker holds a file open."""
-        return cls(micro.start, micro.size, copied(to_device(outputs, "cpu")), paths_on_device(outputs))
-
-
-def gather_outputs(own: list[MicroOutputs], device: torch.device) -> Any:
+def _gather_outputs(own: list[_MicroOutputs], device: torch.device) -> Any:
     """Every rank's outputs, joined in the order of the split; None if there are none. Every rank must call it.
 
     Tensors that `forward` returned on the CPU stay there, and the others go to `device`.

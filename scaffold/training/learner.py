@@ -1,37 +1,35 @@
-"""How one module is updated: gradients, clipping, optimizer and schedule."""
+"""How one module is updated: gradients, clipping, optimizer and schedule. Read `Learner.update` first.
+
+The learner's strategy, from `distributed/`, puts the passes in order and sums the gradients over the ranks.
+`optimizers.py` steps each kind of optimizer, and sets the learning rates.
+"""
 
 import logging
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from scaffold.distributed import is_main, reduce_scalars
-from scaffold.distributed.collectives import all_reduce_max
-from scaffold.distributed.layout import full_tensor
-from scaffold.distributed.sharded import OnDemandGatherer
+from scaffold.distributed.collectives import all_reduce_max, full_tensor
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.loading.batches import Batch
-from scaffold.torch_adapter import refresh_fsdp_dtypes
-from scaffold.training.backward import Backward, Forward, autocast
-from scaffold.training.metrics import SKIPPED_UPDATES, Mean
-from scaffold.training.optimizers import Updater, make_updaters
-from scaffold.training.rates import Rates
-from scaffold.training.recipe import Recipe
+from scaffold.loading.reading import MicroBatch
+from scaffold.training.metrics import SKIPPED_UPDATES, Mean, TokenMean, as_means
+from scaffold.training.optimizers import Rates, Updater
+from scaffold.training.recipe import PRECISIONS, Recipe, updaters_for
 
 log = logging.getLogger(__name__)
 MOST_SKIPS_IN_A_ROW = 20
+Forward = Callable[[Any], Mapping[str, Any]]
 
 
 class Learner:
-    """A module and its optimizers. With a `name`, its metrics are `<name>_loss`, `<name>_lr` and so on.
-
-    `backward.py` computes the gradients, `optimizers.py` steps, and `rates.py` sets the learning rates.
-    """
+    """A module and its optimizers. With a `name`, its metrics are `<name>_loss`, `<name>_lr` and so on."""
 
     def __init__(self, module: nn.Module, recipe: Recipe, name: str = "") -> None:
         recipe.prepare(module)
@@ -46,12 +44,11 @@ class Learner:
         self.updaters = self._make_updaters(self._stages[0]) if self._stages[0] else []
         if not self.updaters:
             raise Mistake(f"{type(module).__name__} has no parameter to train; check `freeze`.")
-        if isinstance(self.optimizer, torch.optim.LBFGS) and recipe.clip_norm is not None:
+        if self.updaters[0].has_line_search and recipe.clip_norm is not None:
             log.warning("clip_norm has no effect on LBFGS, whose line search needs the true gradients.")
-        self.rates = Rates(self.updaters, recipe)
+        self.rates = self._make_rates()
         self.scaler = torch.amp.GradScaler(recipe.device.type) if recipe.precision == "fp16" else None
-        self.backward = Backward(module, recipe, self.scaler)
-        self.gatherer = OnDemandGatherer(module) if recipe.parallel.sharded else None
+        self.strategy = recipe.parallel.strategy_for(module, recipe.device, recipe.exact)
         self.skips_in_a_row = 0
 
     @property
@@ -71,7 +68,7 @@ class Learner:
     @property
     def parameters(self) -> list[nn.Parameter]:
         """The parameters that are being trained."""
-        return self.backward.parameters
+        return self.strategy.parameters
 
     @property
     def lr(self) -> float:
@@ -81,18 +78,31 @@ class Learner:
     def update(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
         """One optimizer step on the mean of `forward(micro_batch)["loss"]` over every process's samples."""
         batch.updates += 1
-        if batch.step in self.recipe.skip_steps:
-            self.skip(batch)
+        if skip_if_listed(batch, self.recipe, [self]):
             return {}
         self._follow_freezing()
         buffers = [buffer.clone() for buffer in self.module.buffers()] if self.recipe.skip_nonfinite else []
-        means = self.backward.compute(forward, batch)
+        means = self._compute_gradients(forward, batch)
         if self.recipe.skip_nonfinite and not self._is_finite(means):
-            means = self._skip_nonfinite(batch, buffers)
-        else:
-            self.skips_in_a_row = 0
-            self._step(forward, batch, means)
-        return {self.prefix + name: mean for name, mean in means.items()} if self.prefix else means
+            return self._prefixed(self._skip_nonfinite(batch, buffers))
+        self.skips_in_a_row = 0
+        if not batch.micros and all(parameter.grad is None for parameter in self.parameters):  # Each sample was None.
+            self.skip(batch)
+            return self._prefixed(means)
+
+        if self.scaler:
+            for updater in self.updaters:
+                self.scaler.unscale_(updater.optimizer)
+        norm = self._clip()
+        if norm is not None and is_main():  # It counts once a step, not once a rank, and not at all if fp16 overflowed.
+            means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())
+        self.rates.begin_step(batch.step)
+        for updater in self.updaters:
+            updater.step(lambda: self._recompute(forward, batch), self.scaler)
+        self.rates.end_step()
+        if self.scaler:
+            self.scaler.update()
+        return self._prefixed(means)
 
     def skip(self, batch: Batch) -> None:
         """Leave out a step's update. The schedule moves on all the same."""
@@ -101,7 +111,8 @@ class Learner:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context in which a forward pass has the recipe's precision."""
-        return autocast(self.recipe)
+        dtype = PRECISIONS[self.recipe.precision]
+        return nullcontext() if dtype is None else torch.autocast(self.recipe.device.type, dtype)
 
     @contextmanager
     def evaluation_weights(self) -> Iterator[None]:
@@ -121,10 +132,11 @@ class Learner:
             for group, configured in zip(updater.optimizer.param_groups, updater.configured, strict=True):
                 group.pop("initial_lr", None)  # A scheduler would start from this.
                 group.update(configured)
-        self.rates = Rates(self.updaters, self.recipe)
-        with warnings.catch_warnings(action="ignore"):  # Schedulers warn of steps that no update has come before.
-            for step in range(1, done + 1) if self.scheduler else ():
-                self.rates.skip_step(step)
+        self.rates = self._make_rates()
+        if self.scheduler:
+            with warnings.catch_warnings(action="ignore"):  # Schedulers warn of steps that no update has come before.
+                for step in range(1, done + 1):
+                    self.rates.skip_step(step)
 
     def state_dict(self) -> dict[str, Any]:
         """Everything but the module's weights, which its owner saves."""
@@ -162,22 +174,14 @@ class Learner:
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
 
-    def _step(self, forward: Forward, batch: Batch, means: dict[str, Mean]) -> None:
-        has_gradients = bool(batch.micros) or any(parameter.grad is not None for parameter in self.parameters)
-        if not has_gradients:  # Every sample was None.
-            self.skip(batch)
-            return
-        for updater in self.updaters if self.scaler else ():
-            self.scaler.unscale_(updater.optimizer)  # type: ignore[union-attr]
-        norm = self._clip()
-        if norm is not None and is_main():  # It counts once a step, not once a rank, and not at all if fp16 overflowed.
-            means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())
-        self.rates.begin_step(batch.step)
-        for updater in self.updaters:
-            updater.step(lambda: self._recompute(forward, batch), self.scaler)
-        self.rates.end_step()
-        if self.scaler:
-            self.scaler.update()
+    def _compute_gradients(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
+        """Returns this rank's metrics."""
+        passes = _Passes(self, forward, batch)
+        self.strategy.compute_gradients(passes)
+        return passes.means
+
+    def _prefixed(self, means: dict[str, Mean]) -> dict[str, Mean]:
+        return {self.prefix + name: mean for name, mean in means.items()} if self.prefix else means
 
     def _clip(self) -> Tensor | None:
         """Returns the norm before clipping, if there is a limit."""
@@ -188,8 +192,8 @@ class Learner:
     def _recompute(self, forward: Forward, batch: Batch) -> Tensor:
         """The closure of an optimizer: the gradients at the weights of this moment, and the loss over all ranks."""
         with torch.enable_grad():
-            loss = self.backward.compute(forward, batch).get("loss", Mean(0, 0))
-        if not isinstance(self.optimizer, torch.optim.LBFGS):
+            loss = self._compute_gradients(forward, batch).get("loss", Mean(0, 0))
+        if not self.updaters[0].has_line_search:
             self._clip()
         sums = reduce_scalars({"total": loss.total, "count": loss.count}, "sum")
         return torch.tensor(sums["total"] / sums["count"], dtype=torch.float64)
@@ -227,13 +231,66 @@ class Learner:
             log.info("Now training %s.", listed(unfrozen))
             self._add_stage(unfrozen)
         self.module.zero_grad()  # A parameter that is frozen now must not be stepped with its last gradient.
-        refresh_fsdp_dtypes(self.module)
-        self.backward.close()
-        self.backward = Backward(self.module, self.recipe, self.scaler)
+        self.strategy.follow_freezing()
 
     def _add_stage(self, keys: list[str]) -> None:
         self._stages.append(keys)
         self.updaters += self._make_updaters(keys)
 
     def _make_updaters(self, keys: list[str]) -> list[Updater]:
-        return make_updaters(self.module, {key: self._named[key] for key in keys}, self.recipe)
+        return updaters_for(self.module, {key: self._named[key] for key in keys}, self.recipe)
+
+    def _make_rates(self) -> Rates:
+        return Rates(self.updaters, self.recipe.make_scheduler(self.optimizer), self.recipe.schedule, self.recipe.steps)
+
+
+def skip_if_listed(batch: Batch, recipe: Recipe, learners: Iterable[Learner]) -> bool:
+    """Whether `skip_steps` has this step. If so, the learners leave it out."""
+    if batch.step not in recipe.skip_steps:
+        return False
+    for learner in learners:
+        learner.skip(batch)
+    return True
+
+
+class _Passes:
+    """One update's forward and backward passes, and their metrics. A pass that `counts` for nothing is a filler."""
+
+    def __init__(self, learner: Learner, forward: Forward, batch: Batch) -> None:
+        self.learner = learner
+        self.task_forward = forward
+        self.batch = batch
+        self.micros = batch.micros
+        self.starts = batch.starts
+        self.size = batch.size
+        self.means: dict[str, Mean] = {}
+
+    @property
+    def count(self) -> Any:
+        return self.means["loss"].count if self.means else 0
+
+    def forward(self, micro: MicroBatch, counts: bool = True) -> Tensor:
+        """Returns the micro-batch's summed loss."""
+        batch, recipe = self.batch, self.learner.recipe
+        batch.generators.reseed(batch.seed, "train", batch.step, batch.updates, micro.start, device=recipe.device)
+        with self.learner.autocast():
+            returned = self.task_forward(micro.data)
+            values = as_means(returned, micro.size)
+        if "loss" not in values:
+            raise Mistake(f"The task must return a 'loss', but returned {list(values)}.")
+        loss = values["loss"].total
+        if isinstance(returned["loss"], Mean):
+            values["loss"] = TokenMean(loss, values["loss"].count)
+        if not counts:
+            return loss
+        for name, mean in values.items():
+            if recipe.exact and isinstance(mean.total, Tensor) and not mean.total.is_mps:
+                # A few float32 values add up without rounding in float64, so in any order and on any ranks.
+                mean = type(mean)(mean.total.detach().double(), mean.count)
+            self.means[name] = self.means[name] + mean if name in self.means else mean
+        return loss
+
+    def backward(self, loss: Tensor, counts: bool = True) -> None:
+        if self.learner.scaler:
+            loss = self.learner.scaler.scale(loss)
+        loss.backward(torch.full_like(loss, 1 / self.size if counts else 0))

@@ -1,21 +1,19 @@
-"""Making optimizers, and stepping any kind: plain, wrapping another, needing a closure, or schedule-free."""
+"""Making optimizers and schedulers, telling their kinds apart, and stepping each kind."""
 
 import functools
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from scaffold.distributed.layout import local_part, shard_like
+from scaffold.distributed.collectives import local_part, shard_like
 from scaffold.errors import Mistake, listed
 from scaffold.patterns import matches
-
-if TYPE_CHECKING:
-    from scaffold.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
 MODULE_ARGUMENTS = ("model", "model_or_params")  # A factory with one of these is given the module. timm has the second.
@@ -49,7 +47,10 @@ def muon(
 
 
 class Updater:
-    """One optimizer, and what must be known to step it. `factors` has each parameter group's learning rate factor."""
+    """One optimizer: plain, wrapping another, needing a closure, or schedule-free.
+
+    `factors` has each parameter group's learning rate factor.
+    """
 
     def __init__(self, optimizer: Any, factors: list[float]) -> None:
         self.optimizer = optimizer
@@ -61,7 +62,8 @@ class Updater:
         self.configured = [_settings_of(group) for group in optimizer.param_groups]
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         requires_closure = closure is not None and closure.default is closure.empty
-        self.needs_closure = requires_closure or isinstance(optimizer, torch.optim.LBFGS)
+        self.has_line_search = isinstance(optimizer, torch.optim.LBFGS)
+        self.needs_closure = requires_closure or self.has_line_search
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -148,22 +150,106 @@ class Updater:
         if type(optimizer) is not torch.optim.SGD or not (always or optimizer.state):
             return
         for group in optimizer.param_groups:
-            for parameter in group["params"] if group["fused"] and group["momentum"] else ():
+            if not (group["fused"] and group["momentum"]):
+                continue
+            for parameter in group["params"]:
                 if parameter.grad is not None and parameter not in optimizer.state:
                     optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
-def make_updaters(module: nn.Module, parameters: dict[str, nn.Parameter], recipe: "Recipe") -> list[Updater]:
+class Rates:
+    """The schedule of a learner's optimizers. A scheduler drives the first one, and the others follow in proportion.
+
+    A scheduler never sees `lr_factors`: some, such as OneCycleLR, would overwrite them.
+    """
+
+    def __init__(self, updaters: list[Updater], scheduler: Any, schedule: Callable[..., float], steps: int) -> None:
+        self.updaters = updaters
+        self.scheduler = scheduler
+        self.schedule = schedule  # a function of the step, if there is no scheduler
+        self.steps = steps
+        self.follows_scores = _follows_scores(type(scheduler))
+        self._is_timm = hasattr(self.scheduler, "step_update")
+        self._step = 0
+        self._scheduled: list[Any] = []  # the rates that the scheduler has set, which have no factors
+        self.latest = self._rates(step=None)  # of each parameter group, in the latest update
+
+    def begin_step(self, step: int) -> None:
+        """Give each parameter group its rate for this step."""
+        self._step = step
+        self.latest = self._rates(step)
+        if self.scheduler is not None:
+            self._scheduled = [group["lr"] for group in self.updaters[0].optimizer.param_groups]
+        rates = iter(self.latest)
+        for updater in self.updaters:
+            for group in updater.optimizer.param_groups:
+                group["lr"] = next(rates)
+
+    def end_step(self) -> None:
+        """Give a scheduler its own rates back, and move it on."""
+        if self.scheduler is None:
+            return
+        for group, rate in zip(self.updaters[0].optimizer.param_groups, self._scheduled, strict=True):
+            group["lr"] = rate
+        if self.follows_scores:
+            return
+        if self._is_timm:  # It heeds one of these two, by its `t_in_epochs`. Either way, its unit here is a step.
+            self.scheduler.step(self._step)
+            self.scheduler.step_update(self._step)
+        else:
+            self.scheduler.step()
+
+    def skip_step(self, step: int) -> None:
+        """Move on past a step that makes no update."""
+        self.begin_step(step)
+        self.end_step()
+
+    def observe(self, score: float) -> None:
+        """Give the monitored metric to a schedule that depends on it."""
+        if not self.follows_scores:
+            return
+        if self._is_timm:
+            self.scheduler.step(self._step, score)
+        else:
+            self.scheduler.step(score)
+
+    def _rates(self, step: int | None) -> list[Any]:
+        leader = self.updaters[0]
+        if self.scheduler is None:
+            rates = []
+            share = 1 if step is None else self.schedule(step=step, steps=self.steps)
+            others = self.updaters
+        else:
+            groups = leader.optimizer.param_groups
+            rates = [group["lr"] * factor for group, factor in zip(groups, leader.factors, strict=True)]
+            share = groups[0]["lr"] / leader.configured[0]["lr"] if leader.configured[0]["lr"] else 0
+            others = self.updaters[1:]
+        for updater in others:
+            pairs = zip(updater.configured, updater.factors, strict=True)
+            rates += [configured["lr"] * factor * share for configured, factor in pairs]
+        return rates
+
+
+def make_updaters(
+    module: nn.Module,
+    parameters: dict[str, nn.Parameter],
+    factory: Callable[..., Any],
+    lr_factors: Mapping[str, float],
+    decay_all: bool,
+) -> list[Updater]:
     """Optimizers for these parameters of a module, with a group for each pairing of rate factor and weight decay."""
-    kinds = {parameter: _kind_of(module, name, parameter, recipe) for name, parameter in module.named_parameters()}
-    arguments = inspect.signature(recipe.optimizer).parameters
+    kinds = {}
+    for name, parameter in module.named_parameters():
+        factor = next((factor for pattern, factor in lr_factors.items() if matches(name, pattern)), 1)
+        kinds[parameter] = factor, decay_all or _is_matrix(module, name, parameter)
+    arguments = inspect.signature(factory).parameters
     module_argument = next((name for name in MODULE_ARGUMENTS if name in arguments), None)
     try:
         if module_argument is None:
             groups = _split_by_kind({"params": list(parameters.values())}, kinds)
-            made = recipe.optimizer(groups, **({"fused": True} if _should_fuse(module, recipe) else {}))
+            made = factory(groups, **({"fused": True} if _should_fuse(module, factory) else {}))
         else:
-            made = recipe.optimizer(**{module_argument: module})
+            made = factory(**{module_argument: module})
     except ValueError as error:
         raise Mistake(f"optimizer: {error}") from error
     if isinstance(made, Mapping):
@@ -188,15 +274,32 @@ def make_updaters(module: nn.Module, parameters: dict[str, nn.Parameter], recipe
     return updaters
 
 
-def _kind_of(module: nn.Module, name: str, parameter: Tensor, recipe: "Recipe") -> tuple[float, bool]:
-    """A parameter's learning rate factor, and whether it has weight decay."""
-    factor = next((factor for pattern, factor in recipe.lr_factors.items() if matches(name, pattern)), 1)
-    if nn.parameter.is_lazy(parameter):  # It has no shape yet.
-        owner_name, _, own_name = name.rpartition(".")
-        is_matrix = own_name != "bias" and "Norm" not in type(module.get_submodule(owner_name)).__name__
-    else:
-        is_matrix = parameter.ndim > 1
-    return factor, recipe.decay_biases_and_norms or is_matrix
+def is_scheduler(schedule: Callable[..., Any]) -> bool:
+    """Whether `schedule` builds a torch LR scheduler, rather than giving a factor for a step."""
+    return "optimizer" in inspect.signature(schedule).parameters
+
+
+def make_scheduler(factory: Callable[..., Any], optimizer: torch.optim.Optimizer, monitor_mode: str) -> Any:
+    keywords = getattr(factory, "keywords", {})
+    options: dict[str, Any] = {"optimizer": optimizer}
+    if keywords.get("schedulers"):  # Those of a SequentialLR or a ChainedScheduler need the optimizer too.
+        options["schedulers"] = [make(optimizer=optimizer) for make in keywords["schedulers"]]
+    takes_mode = "mode" not in keywords and "mode" in inspect.signature(factory).parameters
+    if takes_mode and _follows_scores(getattr(factory, "func", factory)):
+        options["mode"] = monitor_mode
+    made = factory(**options)
+    return made[0] if isinstance(made, tuple) else made  # timm's factory returns a number of epochs too.
+
+
+def _follows_scores(kind: Any) -> bool:
+    return "Plateau" in getattr(kind, "__name__", "")
+
+
+def _is_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
+    if not nn.parameter.is_lazy(parameter):
+        return parameter.ndim > 1
+    owner_name, _, own_name = name.rpartition(".")  # It has no shape yet.
+    return own_name != "bias" and "Norm" not in type(module.get_submodule(owner_name)).__name__
 
 
 def _keeping_only(wanted: set[nn.Parameter], group: dict[str, Any]) -> dict[str, Any]:
@@ -211,18 +314,18 @@ def _split_by_kind(group: dict[str, Any], kinds: dict[Any, tuple[float, bool]]) 
     return [settings | {"params": parameters} for parameters in by_kind.values()]
 
 
-def _should_fuse(module: nn.Module, recipe: "Recipe") -> bool:
+def _should_fuse(module: nn.Module, factory: Callable[..., Any]) -> bool:
     """Whether torch has a fused kernel for this optimizer and module, and the config has not chosen a kernel."""
-    keywords = getattr(recipe.optimizer, "keywords", {})
+    keywords = getattr(factory, "keywords", {})
     if keywords.keys() & {"fused", "foreach", "differentiable"}:
         return False
     if any(getattr(submodule, "sparse", False) for submodule in module.modules()):
         return False
     if not all(parameter.is_floating_point() for parameter in module.parameters()):
         return False
-    kind = recipe.optimizer.func if isinstance(recipe.optimizer, functools.partial) else recipe.optimizer
+    kind = factory.func if isinstance(factory, functools.partial) else factory
     if kind is torch.optim.SGD:  # With dampening, its first step is not that from a momentum of zero.
-        return not recipe.parallel.sharded and not keywords.get("dampening")
+        return not keywords.get("dampening") and not any(isinstance(weight, DTensor) for weight in module.parameters())
     return kind in (torch.optim.Adam, torch.optim.AdamW)
 
 

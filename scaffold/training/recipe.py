@@ -1,6 +1,5 @@
 """The settings that a Learner is made from."""
 
-import inspect
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -11,18 +10,13 @@ import torch
 from torch import nn
 
 from scaffold.distributed.collectives import has_group
-from scaffold.distributed.layout import Parallel
+from scaffold.distributed.layout import Layout
 from scaffold.errors import Mistake
 from scaffold.training import schedules
-from scaffold.training.optimizers import make_updaters
+from scaffold.training.optimizers import Updater, is_scheduler, make_scheduler, make_updaters
 
 log = logging.getLogger(__name__)
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def is_scheduler(schedule: Callable[..., Any]) -> bool:
-    """Whether `schedule` builds a torch LR scheduler, rather than giving a factor for a step."""
-    return "optimizer" in inspect.signature(schedule).parameters
 
 
 @dataclass(frozen=True)
@@ -40,7 +34,7 @@ class Recipe:
     lr_factors: Mapping[str, float] = field(default_factory=dict)
     ema: float | None = None
     exact: bool = False
-    parallel: Parallel = field(default_factory=Parallel)
+    parallel: Layout = field(default_factory=Layout)
     monitor_mode: str = "min"
     skip_steps: Collection[int] = ()
     skip_nonfinite: bool = False
@@ -55,30 +49,23 @@ class Recipe:
         module.train()
         self.parallel.place(module, self.device, PRECISIONS[self.precision])
         if self.compile:
-            compile_module(module, dynamic=self.compile == "dynamic")
+            _compile(module, dynamic=self.compile == "dynamic")
 
     def make_optimizer(self, module: nn.Module) -> torch.optim.Optimizer:
         """The optimizer of a module's trainable parameters, for use without a Learner. Its rates have their factors."""
         trainable = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
-        [updater] = make_updaters(module, trainable, self)
+        [updater] = updaters_for(module, trainable, self)
         for group, factor in zip(updater.optimizer.param_groups, updater.factors, strict=True):
             group["lr"] *= factor
         return updater.optimizer
 
     def make_scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
         """The torch or timm scheduler, or None if the schedule is a function of the step."""
-        if not is_scheduler(self.schedule):
-            return None
-        keywords = getattr(self.schedule, "keywords", {})
-        options: dict[str, Any] = {"optimizer": optimizer}
-        # SequentialLR and ChainedScheduler take schedulers, which need the optimizer too.
-        if keywords.get("schedulers"):
-            options["schedulers"] = [make(optimizer=optimizer) for make in keywords["schedulers"]]
-        is_plateau = "Plateau" in getattr(getattr(self.schedule, "func", self.schedule), "__name__", "")
-        if is_plateau and "mode" not in keywords and "mode" in inspect.signature(self.schedule).parameters:
-            options["mode"] = self.monitor_mode
-        made = self.schedule(**options)
-        return made[0] if isinstance(made, tuple) else made  # timm's factory returns a number of epochs too.
+        return make_scheduler(self.schedule, optimizer, self.monitor_mode) if is_scheduler(self.schedule) else None
+
+
+def updaters_for(module: nn.Module, parameters: dict[str, nn.Parameter], recipe: Recipe) -> list[Updater]:
+    return make_updaters(module, parameters, recipe.optimizer, recipe.lr_factors, recipe.decay_biases_and_norms)
 
 
 def _warn_of_half_precision(module: nn.Module) -> None:
@@ -91,8 +78,11 @@ def _warn_of_half_precision(module: nn.Module) -> None:
         )
 
 
-def compile_module(module: nn.Module, dynamic: bool) -> None:
-    """Compile a module in place. `dynamic` is never left to torch, which would go by the shapes a launch has seen."""
+def _compile(module: nn.Module, dynamic: bool) -> None:
+    """`torch.compile` in place, without its two silent ways of running eagerly.
+
+    `dynamic` is never left to torch, which would go by the shapes that a launch has seen.
+    """
     if type(module).forward.__module__.startswith("torch."):  # torch starts no trace in its own code, as in Sequential.
         module.forward = MethodType(_forward_of_class, module)
     module.compile(dynamic=dynamic)

@@ -1,4 +1,7 @@
-"""Saving the tensors, arrays, numbers and containers that a task holds without a `state_dict`.
+"""All that a checkpoint holds of a task. Only this file walks a task to find it.
+
+It is of three kinds. *Parts* have a `state_dict`. *Attributes* are the tensors, arrays, numbers and containers beside
+them. *Differences* are the entries of either in which another rank's state is not rank 0's, as with a queue.
 
 A resume builds the task anew, from a config that may have changed. So a number that is still as the constructor
 left it is not saved, and the new constructor's value stands. Tensors and arrays are always saved, since they may
@@ -8,6 +11,7 @@ come from weights or draws that the constructor will not see again.
 import copy
 import logging
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,20 +20,22 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from scaffold.checkpoint.encoding import Unstorable, encode, fields_of, is_record_class, make_record
+from scaffold.checkpoint.encoding import Unstorable, decode, encode, fields_of, is_record_class, make_record
 from scaffold.distributed import rank, world_size
-from scaffold.distributed.collectives import broadcast_object, gather_object
-from scaffold.distributed.layout import local_part, shard_like
-from scaffold.errors import listed
+from scaffold.distributed.collectives import broadcast_object, gather_object, local_part, shard_like
+from scaffold.errors import Mistake, listed, one_line
 from scaffold.loading.generators import Generators
 from scaffold.nested import detach, map_leaves, to_device
 from scaffold.nested.digest import digest
-from scaffold.nested.tree import MAX_DEPTH, KeyPath, leaves
-from scaffold.training import Recipe, Task
+from scaffold.nested.tree import MAX_DEPTH, KeyPath, back_to_device, leaves, paths_on_device
+from scaffold.training.ema import Ema
+from scaffold.training.learner import Learner
+from scaffold.training.optimizers import load_optimizer
+from scaffold.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
 ABSENT: Any = object()
-LIBRARY_CACHES = ("_modules_to_sync", "_frozen_until_then")
+LIBRARY_CACHES = ("_learners_found", "_frozen_until_then")
 
 # A value is saved in one of these forms:
 #   None                              the constructor's value is to stand
@@ -39,6 +45,109 @@ LIBRARY_CACHES = ("_modules_to_sync", "_frozen_until_then")
 #   {"items": {key: …}, "empty": …}   a container, with an empty one to fill; None for the constructor's own
 Saved = Any
 Differences = list[tuple[KeyPath, Any]]  # one rank's own values, each with the keys that lead to it
+Parts = dict[str, Any]  # by a name such as `model` or `extras.counters.0`
+
+
+class TaskState:
+    """Make it right after the task, before anything has changed that. Every rank must make the same calls."""
+
+    def __init__(self, task: Any) -> None:
+        self.task = task
+        self._attributes = _Attributes(task, task.parts())
+
+    def check_storable(self) -> None:
+        """Raise a Mistake that names any state which is already of a kind that cannot be stored."""
+        try:
+            self._own_state(self.task.parts())
+        except Unstorable as error:
+            raise Mistake(str(error)) from None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The keys `task`, `attributes`, `on_device` and `ranks` of a checkpoint, encoded."""
+        parts = self.task.parts()
+        state = self._own_state(parts)
+        trained = {learner.module for learner in of_kind(parts, Learner).values()}
+        kept_alike = {name for name, module in of_kind(parts, nn.Module).items() if module in trained}
+        return state | {"ranks": _gather_differences(state, kept_alike | of_kind(parts, Learner | Ema).keys())}
+
+    def load_state_dict(self, state: dict[str, Any], follow_config: bool = False) -> None:
+        """Give the task this rank's state. With `follow_config`, a tensor that no step has changed is left as it is."""
+        _apply_differences(state)
+        if state["attributes"] is not None:
+            self._attributes.load_state_dict(decode(state["attributes"]), follow_config)
+        saved = state["task"]
+        for name in saved.keys() & state["on_device"].keys():
+            saved[name] = back_to_device(saved[name], state["on_device"][name], self.task.recipe.device)
+        self.task.load_state_dict(decode(saved))
+
+    def weights(self) -> dict[str, dict[str, Any]]:
+        """By part and key, the tensors that a checkpoint can be read straight into."""
+        parts = self.task.parts()
+        weights = {name: module.state_dict() for name, module in of_kind(parts, nn.Module).items()}
+        return weights | {name: ema.named_averages() for name, ema in of_kind(parts, Ema).items()}
+
+    def make_room(self) -> None:
+        """Free the gradients and the optimizers' moments, so that a checkpoint's do not stand beside them."""
+        for learner in self.task.parts(Learner).values():
+            learner.module.zero_grad()
+            for updater in learner.updaters:
+                updater.free_state()
+
+    def _own_state(self, parts: Parts) -> dict[str, Any]:
+        saved = encode(self.task.state_dict(), "task")
+        attributes = encode(self._attributes.state_dict(parts), "task")
+        on_device = {} if self.task.recipe.device.type == "cpu" else _paths_on_device(saved, parts)
+        return {"task": saved, "attributes": attributes, "on_device": on_device}
+
+
+def parts_of(task: Any) -> Parts:
+    parts = dict(_with_state_dict(vars(task)))
+    held = {inner for module in of_kind(parts, nn.Module).values() for inner in module.modules()}
+    learners = of_kind(parts, Learner).items()
+    return parts | {f"{name}.module": learner.module for name, learner in learners if learner.module not in held}
+
+
+def of_kind(parts: Parts, kind: Any) -> Parts:
+    return {name: part for name, part in parts.items() if isinstance(part, kind)}
+
+
+def save_parts(parts: Parts) -> dict[str, Any]:
+    state = {name: part.state_dict() for name, part in parts.items()}
+    for learner in of_kind(parts, Learner).values():
+        if any(updater.is_schedule_free for updater in learner.updaters):
+            with learner.evaluation_weights():
+                for name in (name for name, part in parts.items() if part is learner.module):
+                    state[name] = copy.deepcopy(learner.module.state_dict())
+    return state
+
+
+def load_parts(parts: Parts, state: dict[str, Any]) -> None:
+    if unknown := sorted(state.keys() - parts.keys()):
+        raise Mistake(f"The checkpoint has state for {listed(unknown)}, but the task has no such attribute.")
+    if missing := sorted(parts.keys() - state.keys()):
+        raise Mistake(f"The task has {listed(missing)}, but the checkpoint has no state for it.")
+    modules_first = sorted(parts.items(), key=lambda item: not isinstance(item[1], nn.Module))
+    for name, part in modules_first:
+        if isinstance(part, nn.Module):
+            for key, current in part.state_dict().items():
+                if key in state[name]:
+                    state[name][key] = shard_like(state[name][key], current)
+        try:
+            if isinstance(part, torch.optim.Optimizer):
+                load_optimizer(part, state[name])
+            else:
+                part.load_state_dict(state[name])
+        except RuntimeError as error:
+            raise Mistake(f"The checkpoint does not fit {name}: {one_line(error)[:400]}") from error
+
+
+def _paths_on_device(saved: dict[str, Any], parts: Parts) -> dict[str, list[str]]:
+    """By part, the tensors to hand back on the GPU, as `torch.load` would. Weights are copied into place anyway."""
+    to_place = dict(saved)
+    for name in saved.keys() & of_kind(parts, nn.Module | Ema).keys():
+        to_place[name] = {key: value for key, value in saved[name].items() if key.endswith("_extra_state")}
+    paths = {name: paths_on_device(state) for name, state in to_place.items()}
+    return {name: found for name, found in paths.items() if found}
 
 
 @dataclass
@@ -53,23 +162,20 @@ class _Initial:
         return (self.items or {}).get(key, _Initial())
 
 
-class TaskAttributes:
-    """The state of a task's plain attributes. Make it right after the task, before anything has changed them."""
-
-    def __init__(self, task: Task) -> None:
+class _Attributes:
+    def __init__(self, task: Any, parts: Parts) -> None:
         self.task = task
         self._warned: set[str] = set()
-        self._module_memory = self._find_module_memory()
+        self._module_memory = _memory_of_modules(parts)
         self._initial = _Initial(items={name: self._note(value, 0) for name, value in self._attributes().items()})
 
-    def state_dict(self) -> dict[str, Saved]:
+    def state_dict(self, parts: Parts) -> dict[str, Saved]:
         """What to save, by attribute. One that has come to hold something unstorable is warned of, once."""
-        self._module_memory = self._find_module_memory()
+        self._module_memory = _memory_of_modules(parts)
         attributes = self._attributes()
         return {name: self._save(value, self._initial.item(name), f"task.{name}") for name, value in attributes.items()}
 
-    def load_state_dict(self, state: dict[str, Saved], follow_config: bool = False) -> None:
-        """Restore the attributes. With `follow_config`, a tensor that no step has changed is not restored either."""
+    def load_state_dict(self, state: dict[str, Saved], follow_config: bool) -> None:
         for name in self._attributes().keys() - state.keys() - (self._initial.items or {}).keys():
             delattr(self.task, name)  # It was made after this state was saved.
         for name, saved in (dict.fromkeys(self._initial.items or ()) | state).items():
@@ -171,9 +277,10 @@ class TaskAttributes:
             return value.flags.writeable and not isinstance(value, np.memmap) and not value.dtype.hasobject
         return isinstance(value, Tensor) and not value.is_meta and _memory_of(value) not in self._module_memory
 
-    def _find_module_memory(self) -> set[int]:
-        modules = self.task.parts(nn.Module).values()
-        return {_memory_of(tensor) for module in modules for tensor in (*module.parameters(), *module.buffers())}
+
+def _memory_of_modules(parts: Parts) -> set[int]:
+    modules = of_kind(parts, nn.Module).values()
+    return {_memory_of(tensor) for module in modules for tensor in (*module.parameters(), *module.buffers())}
 
 
 def _memory_of(tensor: Tensor) -> int:
@@ -184,6 +291,14 @@ def _memory_of(tensor: Tensor) -> int:
 
 def _is_saved_elsewhere(value: Any) -> bool:
     return hasattr(value, "state_dict") or isinstance(value, Tensor | Recipe | Generators)
+
+
+def _with_state_dict(container: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+        if hasattr(value, "state_dict"):
+            yield f"{prefix}{key}", value
+        elif isinstance(value, dict | list | tuple):
+            yield from _with_state_dict(value, f"{prefix}{key}.")
 
 
 def _items_of(value: Any) -> dict[Any, Any] | None:
@@ -224,7 +339,7 @@ def _refilled(container: Any, items: dict[Any, Any]) -> Any:
     return container
 
 
-def gather_differences(state: dict[str, Any], kept_alike: set[str]) -> list[Differences]:
+def _gather_differences(state: dict[str, Any], kept_alike: set[str]) -> list[Differences]:
     """On rank 0, each rank's differences from it; elsewhere []. Every rank must call it.
 
     `kept_alike` names the parts of the task whose tensors the library keeps the same on all ranks.
@@ -256,9 +371,9 @@ def gather_differences(state: dict[str, Any], kept_alike: set[str]) -> list[Diff
     return gather_object(to_device(detach(differences), "cpu"))
 
 
-def apply_differences(state: dict[str, Any]) -> None:
+def _apply_differences(state: dict[str, Any]) -> None:
     """Turn a checkpoint's state into this rank's, in place."""
-    by_rank: list[Differences] = state.get("ranks") or [[]]
+    by_rank: list[Differences] = state["ranks"]
     if any(by_rank) and len(by_rank) != world_size():
         names = sorted({".".join(map(str, path[1:])) for differences in by_rank for path, _ in differences})
         if world_size() < len(by_rank):

@@ -4,15 +4,17 @@ import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from scaffold.checkpoint.checkpointer import AsyncWriter, CheckpointManager, SaveRequest
+from scaffold.checkpoint.checkpointer import Checkpointer, SaveRequest
 from scaffold.checkpoint.format import read_state
-from scaffold.folder.checkpoints import CheckpointDirectory
+from scaffold.distributed.layout import Layout
+from scaffold.folder.checkpoints import CheckpointStore
 from scaffold.training import Recipe, Task
 from tests.harness import LAB, ROOT, SCRIPTS, Process, assert_same_run, contents, on_ranks, status, weights
 
@@ -109,7 +111,7 @@ def test_a_pointer_file_stands_in_where_links_are_refused(tmp_path, monkeypatch)
         raise PermissionError
 
     monkeypatch.setattr(Path, "symlink_to", refuse)
-    directory = CheckpointDirectory(tmp_path)
+    directory = CheckpointStore(tmp_path)
     directory.path(3).mkdir()
     directory.update_links(3, 3)
     assert (tmp_path / "latest").read_text() == "step_00000003\n"
@@ -117,41 +119,47 @@ def test_a_pointer_file_stands_in_where_links_are_refused(tmp_path, monkeypatch)
 
 
 @pytest.fixture
-def manager(tmp_path):
-    task = Task(torch.nn.Linear(2, 1), Recipe(partial(torch.optim.SGD, lr=1)))
-    manager = CheckpointManager(CheckpointDirectory(tmp_path), task, keep=3, keep_every=None, timeout=10)
-    yield manager
-    manager.close()
+def task():
+    return Task(torch.nn.Linear(2, 1), Recipe(partial(torch.optim.SGD, lr=1)))
 
 
-def test_the_loop_goes_on_while_its_copy_is_written(manager, tmp_path):
-    task, writer = manager.task, manager.writer
+@pytest.fixture
+def checkpointer(tmp_path):
+    with closing(Checkpointer(CheckpointStore(tmp_path), Layout(), torch.device("cpu"), keep=3)) as checkpointer:
+        yield checkpointer
+
+
+def save(checkpointer, task, step):
+    checkpointer.save({"task": task.state_dict(), "progress": {}}, SaveRequest(step, {"model": task.model}))
+
+
+def test_the_loop_goes_on_while_its_copy_is_written(checkpointer, task, tmp_path):
     release, expected = threading.Event(), task.model.weight.tolist()
-    writer.thread.submit(release.wait)
-    manager.save({"task": task.state_dict()}, SaveRequest(1))
+    checkpointer._thread.submit(release.wait)
+    save(checkpointer, task, 1)
     task.model.weight.data += 1
-    first = [each.data_ptr() for each in writer.buffers.values()]
+    first = [each.data_ptr() for each in checkpointer._buffers.tensors.values()]
     assert list(tmp_path.iterdir()) == []
     release.set()
-    manager.save({"task": task.state_dict()}, SaveRequest(2))
+    save(checkpointer, task, 2)
     assert torch.load(tmp_path / "step_00000001/model.pt")["weight"].tolist() == expected
-    assert [each.data_ptr() for each in writer.buffers.values()] == first
+    assert [each.data_ptr() for each in checkpointer._buffers.tensors.values()] == first
 
 
-def test_the_first_save_copies_into_buffers_that_were_made_ahead(manager, tmp_path):
-    manager.prepare()
-    manager.writer.wait()
-    prepared = list(manager.writer.buffers.values())
-    manager.save({"task": manager.task.state_dict()}, SaveRequest(1))
-    manager.writer.wait()
-    assert list(map(id, manager.writer.buffers.values())) == list(map(id, prepared)) != []
-    assert torch.load(tmp_path / "step_00000001/model.pt")["weight"].equal(manager.task.model.weight)
+def test_the_first_save_copies_into_buffers_that_were_made_ahead(checkpointer, task, tmp_path):
+    checkpointer.prepare(lambda: {"task": task.state_dict()})
+    checkpointer.wait()
+    prepared = list(checkpointer._buffers.tensors.values())
+    save(checkpointer, task, 1)
+    checkpointer.wait()
+    assert list(map(id, checkpointer._buffers.tensors.values())) == list(map(id, prepared)) != []
+    assert torch.load(tmp_path / "step_00000001/model.pt")["weight"].equal(task.model.weight)
 
 
-def test_a_sparse_buffer_is_saved(manager, tmp_path):
-    manager.task.model.register_buffer("graph", torch.eye(2).to_sparse())
-    manager.save({"task": manager.task.state_dict()}, SaveRequest(1))
-    manager.writer.wait()
+def test_a_sparse_buffer_is_saved(checkpointer, task, tmp_path):
+    task.model.register_buffer("graph", torch.eye(2).to_sparse())
+    save(checkpointer, task, 1)
+    checkpointer.wait()
     assert read_state(tmp_path / "step_00000001")["task"]["model"]["graph"].to_dense().tolist() == [[1, 0], [0, 1]]
 
 
@@ -162,20 +170,22 @@ def test_a_short_crash_test(lab):
     )
 
 
-def threads_around_a_save():
+def threads_around_a_save(folder):
     torch.set_num_threads(2)
-    state = {"weights": torch.ones(10**6).add_(1)}  # This starts the main thread's OpenMP threads.
-    writer = AsyncWriter()
+    model = torch.nn.Linear(1000, 1000)
+    model.weight.data.add_(1)  # This starts the main thread's OpenMP threads.
+    task = Task(model, Recipe(partial(torch.optim.SGD, lr=1)))
+    checkpointer = Checkpointer(CheckpointStore(folder), Layout(), torch.device("cpu"), keep=3)
     before = len(list(Path("/proc/self/task").iterdir()))
-    writer.prepare(state)
-    writer.submit(lambda copied: copied["weights"].aminmax(), state)
-    writer.wait()
+    checkpointer.prepare(lambda: {"task": task.state_dict()})
+    save(checkpointer, task, 1)
+    checkpointer.wait()
     started = len(list(Path("/proc/self/task").iterdir())) - before
     return started, torch.get_num_threads(), ThreadPoolExecutor(1).submit(torch.get_num_threads).result()
 
 
-def test_saving_starts_no_openmp_threads_and_leaves_the_count_of_other_threads_alone():
-    assert on_ranks(1, threads_around_a_save) == [(0, 2, 2)]
+def test_saving_starts_no_openmp_threads_and_leaves_the_count_of_other_threads_alone(tmp_path):
+    assert on_ranks(1, threads_around_a_save, tmp_path) == [(0, 2, 2)]
 
 
 def test_a_checkpoint_and_its_curves_are_on_the_disk_before_it_counts(lab):

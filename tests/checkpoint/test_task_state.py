@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scaffold.checkpoint.encoding import decode, encode
-from scaffold.runs.state import TaskState
 from scaffold.training import Recipe, Task
+from scaffold.training.state import TaskState
 from tests.harness import assert_same_run, logged, status, verified
 
 HOARDER = "task._target_=research.Hoarder"

@@ -15,12 +15,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import TensorDataset
 
 from scaffold.distributed import rank
-from scaffold.distributed.layout import Parallel, full_tensor
+from scaffold.distributed.collectives import full_tensor
 from scaffold.distributed.replicated import subtrees_by_rank, tree_sum
+from scaffold.distributed.sharded import ShardedLayout
 from scaffold.launch.processes import gpus_to_ask_for
-from scaffold.loading.batches import deal
+from scaffold.loading.plan import deal
 from scaffold.loading.reading import DeviceMover
 from scaffold.models.gpt import GPT
+from scaffold.runs.build import LAYOUTS
 from scaffold.runs.devices import choose_device
 from scaffold.torch_adapter import make_strictly_deterministic
 from scaffold.training import EvalBatches, Recipe, Task, TrainBatches, evaluate
@@ -86,7 +88,7 @@ def test_a_step_makes_no_more_collectives_on_512_ranks_than_on_8(options):
 @pytest.mark.parametrize(("size", "shard_size", "rows"), [(8, None, 128), (512, None, 2), (512, 8, 128)])
 @pytest.mark.slow
 def test_under_fsdp_a_rank_of_a_large_job_holds_its_share(size, shard_size, rows):
-    options = {"parallel": Parallel("fsdp", ["Linear"], shard_size=shard_size)}
+    options = {"parallel": ShardedLayout(["Linear"], shard_size=shard_size)}
     assert on_ranks(1, step_among_fake_ranks, size, options)[0][1] == rows * 5
 
 
@@ -140,7 +142,7 @@ def test_one_operator_can_be_strict_while_the_others_only_warn():
 
 def dtypes_under_fsdp_in_bf16():
     model, data = problem()
-    task = Classify(model, Recipe(SGD, precision="bf16", parallel=Parallel("fsdp", ["Linear"])))
+    task = Classify(model, Recipe(SGD, precision="bf16", parallel=ShardedLayout(["Linear"])))
     gathered = []
     model[0].register_forward_pre_hook(lambda layer, _: gathered.append(layer.weight.dtype))
     task.step(next(TrainBatches(data, 8, 1).after())[1])
@@ -171,7 +173,7 @@ class Rotating(nn.Module):
 
 
 def angles_under_fsdp_in_bf16():
-    task = Classify(Rotating(), Recipe(SGD, precision="bf16", parallel=Parallel("fsdp")))
+    task = Classify(Rotating(), Recipe(SGD, precision="bf16", parallel=ShardedLayout()))
     task.step(next(TrainBatches(problem()[1], 8, 1).after())[1])
     return task.model.blocks[0].given
 
@@ -197,7 +199,7 @@ class Completes(Task):
 
 def completions(strategy):
     torch.manual_seed(0)
-    task = Completes(Generating(20, 16, 2, 2, 8, 0.0), Recipe(SGD, parallel=Parallel(strategy)))
+    task = Completes(Generating(20, 16, 2, 2, 8, 0.0), Recipe(SGD, parallel=LAYOUTS[strategy]()))
     return evaluate(task, EvalBatches(TensorDataset(torch.arange(14).view(7, 2)), 2))["completions"]
 
 
@@ -216,7 +218,7 @@ class Experts(nn.Module):
 
 def experts_trained(strategy):
     data = problem()[1]
-    recipe = Recipe(partial(SGD, weight_decay=0.1), parallel=Parallel(strategy, unused_parameters=True))
+    recipe = Recipe(partial(SGD, weight_decay=0.1), parallel=LAYOUTS[strategy](unused_parameters=True))
     task = Classify(Experts(), recipe)
     for _, batch in TrainBatches(data, 8, 3).after():
         task.step(batch)

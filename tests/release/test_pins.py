@@ -11,8 +11,8 @@ import torch
 from scaffold.checkpoint.encoding import decode, encode
 from scaffold.distributed.replicated import subtrees_by_rank
 from scaffold.launch.sweep import job_name
-from scaffold.loading.batches import deal
 from scaffold.loading.orders import shuffled
+from scaffold.loading.plan import deal
 from scaffold.nested.digest import digest
 from scaffold.seeding import derive
 from scaffold.training import Mean

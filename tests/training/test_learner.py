@@ -10,7 +10,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import TensorDataset
 
 from scaffold.distributed import replicated
-from scaffold.distributed.layout import Parallel
+from scaffold.distributed.sharded import ShardedLayout
 from scaffold.training import EvalBatches, Mean, Recipe, Task, TrainBatches, evaluate, schedules
 from scaffold.training.evaluation import numbers_in
 from tests.harness import bits, on_ranks
@@ -84,7 +84,7 @@ def masked_gradients(recipe):
 
 @pytest.mark.parametrize(
     ("ranks", "options"),
-    [(1, {}), (1, {"exact": True}), (3, {}), (2, {"exact": True}), (3, {"parallel": Parallel("fsdp", ["Linear"])})],
+    [(1, {}), (1, {"exact": True}), (3, {}), (2, {"exact": True}), (3, {"parallel": ShardedLayout(["Linear"])})],
 )
 def test_uneven_token_counts_give_the_full_batch_gradient(ranks, options):
     model, data = problem()

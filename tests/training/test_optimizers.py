@@ -10,7 +10,9 @@ from torch.nn.functional import cross_entropy
 from torch.optim import lr_scheduler
 
 from scaffold.distributed import all_gather, rank, world_size
-from scaffold.distributed.layout import Parallel, full_tensor
+from scaffold.distributed.collectives import full_tensor
+from scaffold.distributed.layout import Layout
+from scaffold.distributed.sharded import ShardedLayout
 from scaffold.errors import Failure
 from scaffold.training import EvalBatches, Recipe, Task, TrainBatches, evaluate, schedules
 from scaffold.training.optimizers import muon
@@ -196,8 +198,8 @@ def unfrozen_at_step_3(by_recipe, options):
     [
         (1, False, {}, 1e-5),
         (2, True, {}, 1e-5),
-        (2, False, {"parallel": Parallel("fsdp", ["Linear"])}, 1e-5),
-        (2, True, {"parallel": Parallel("fsdp", ["Linear"]), "precision": "bf16"}, 0.05),
+        (2, False, {"parallel": ShardedLayout(["Linear"])}, 1e-5),
+        (2, True, {"parallel": ShardedLayout(["Linear"]), "precision": "bf16"}, 0.05),
     ],
 )
 def test_a_parameter_that_is_unfrozen_trains_from_then_on(ranks, by_recipe, options, tolerance):
@@ -295,7 +297,7 @@ def test_activation_checkpointing_counts_each_batch_once_in_batchnorm():
     def make_model():
         return nn.Sequential(with_batchnorm(), nn.Dropout())
 
-    recomputed = ours(Recipe(SGD, parallel=Parallel(blocks=["Sequential"], activation_checkpointing=True)), make_model)
+    recomputed = ours(Recipe(SGD, parallel=Layout(blocks=["Sequential"], activation_checkpointing=True)), make_model)
     assert recomputed.model[0][0].num_batches_tracked == STEPS
     assert bits(recomputed.model.state_dict()) == bits(ours(Recipe(SGD), make_model).model.state_dict())
 
@@ -313,7 +315,7 @@ def test_activation_checkpointing_works_with_the_cache_of_a_transformers_model()
         torch.manual_seed(0)
         return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=10, n_embd=8, n_layer=2, n_head=2))
 
-    recomputed = ours(Recipe(SGD, parallel=Parallel(activation_checkpointing=True)), make_model, kind=Tokens)
+    recomputed = ours(Recipe(SGD, parallel=Layout(activation_checkpointing=True)), make_model, kind=Tokens)
     torch.testing.assert_close(whole(recomputed.model), whole(ours(Recipe(SGD), make_model, kind=Tokens).model))
 
 
