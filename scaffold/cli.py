@@ -20,7 +20,6 @@ COMMANDS = {
 
 
 def main() -> None:
-    """Run the subcommand that the command line names, and exit."""
     parser = argparse.ArgumentParser("scaffold", description="Train, and look at what was trained.")
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name, summary in COMMANDS.items():

@@ -13,18 +13,15 @@ class Failure(RuntimeError):
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the known word closest to `word`, or "" if none is close."""
     close = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
-    """The names with commas between them; those past `most` are only counted."""
     names = list(names)
     shown = ", ".join(names[:most])
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def one_line(error: object) -> str:
-    """A message of several lines, with each run of white space made one space."""
     return " ".join(str(error).split())

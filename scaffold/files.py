@@ -2,7 +2,6 @@
 
 import errno
 import json
-import math
 import os
 import secrets
 import struct
@@ -58,15 +57,8 @@ def sync(path: Path) -> None:
 
 def strict_json(value: Any, indent: int | None = None) -> str:
     """JSON that every parser accepts: NaN and the infinities become null."""
-
-    def finite(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: finite(child) for key, child in node.items()}
-        if isinstance(node, list | tuple):
-            return [finite(child) for child in node]
-        return None if isinstance(node, float) and not math.isfinite(node) else node
-
-    return json.dumps(finite(value), indent=indent, default=str)
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent)
 
 
 @contextmanager

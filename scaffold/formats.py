@@ -1,12 +1,15 @@
-"""Plain data as JSON and YAML hold it: the stored format's version, reading records, and dotted keys."""
+"""Plain data: reading JSON and YAML records, dotted keys, and rows as a table or as CSV."""
 
 import copy
+import csv
+import io
 import json
 import math
 from pathlib import Path
 from typing import Any
 
 import yaml
+from tabulate import tabulate
 
 from scaffold.errors import Mistake, one_line
 
@@ -60,7 +63,6 @@ def check_yaml_expansion(text: str | bytes, path: Path, loader: Any = yaml.CSafe
 
 
 def check_format(record: dict[str, Any], path: Path) -> None:
-    """Refuse a record that a later release wrote in a format which this code does not know."""
     version = record.get("format")
     if isinstance(version, int) and version > FORMAT:
         raise Mistake(f"{path} has format {version}, newer than this code's {FORMAT}; update scaffold to open it.")
@@ -78,7 +80,6 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
-    """The nested dict that has these values by dotted key."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, name = key.split(".")
@@ -90,7 +91,6 @@ def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def fill_missing(tree: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `tree` that also has each key of `defaults` that it lacked, at any depth."""
     filled = dict(tree)
     for key, default in defaults.items():
         if key not in tree:
@@ -98,3 +98,37 @@ def fill_missing(tree: dict[str, Any], defaults: dict[str, Any]) -> dict[str, An
         elif isinstance(tree[key], dict) and isinstance(default, dict):
             filled[key] = fill_missing(tree[key], default)
     return filled
+
+
+def columns(rows: list[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def cell(value: Any) -> str:
+    """A value for reading, with nothing in it that a terminal would obey."""
+    if value is None:
+        return ""
+    text = f"{value:.5g}" if isinstance(value, float) else str(value)
+    return text if text.isprintable() else ascii(text)
+
+
+def to_table(rows: list[dict[str, Any]]) -> str:
+    """Aligned columns. An `error` column, which is long, comes last."""
+    names = sorted(columns(rows), key=lambda name: name == "error")
+    body = [[cell(row.get(name)) for name in names] for row in rows]
+    return tabulate(body, [cell(name) for name in names], disable_numparse=True)
+
+
+def to_csv(rows: list[dict[str, Any]]) -> str:
+    """CSV, in which text that a spreadsheet would take for a formula has a leading apostrophe."""
+    names = columns(rows)
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_not_a_formula, names))
+    for row in rows:
+        writer.writerow(_not_a_formula(row.get(name)) for name in names)
+    return text.getvalue()
+
+
+def _not_a_formula(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

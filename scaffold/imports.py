@@ -10,7 +10,6 @@ STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def is_installed(file: str) -> bool:
-    """Whether a module's file is a part of Python or of an installed package."""
     return "-packages" in file or file.startswith(STANDARD_LIBRARY)
 
 
@@ -38,7 +37,6 @@ def in_notebook() -> bool:
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Within the block, an attribute of a module or a class has another value."""
     original = getattr(owner, name)
     setattr(owner, name, value)
     try:

@@ -40,7 +40,6 @@ class Scratch:
 
 @contextmanager
 def scratch_folder(prefix: str) -> Iterator[Scratch]:
-    """A new temporary folder, for the length of the block."""
     # The handler only notes a signal. An exception from it could come while a program is being started, which nobody
     # would then end, or halfway through the folder's removal.
     with catching() as signals, tempfile.TemporaryDirectory(prefix=prefix) as path:

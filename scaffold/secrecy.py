@@ -48,12 +48,10 @@ def remember_secrets(config: dict[str, Any]) -> list[str]:
 
 
 def environment_variables(value: Any) -> list[str]:
-    """The variables that a config value reads with `${oc.env:…}`."""
     return re.findall(r"\$\{\s*oc\.env:\s*['\"]?(\w+)", str(value))
 
 
 def masked(text: str) -> str:
-    """A message or a command, with a mask in the place of each secret."""
     for secret in sorted(_known, key=len, reverse=True):
         if len(secret) >= SHORTEST_SECRET:
             text = text.replace(secret, MASK)
@@ -68,7 +66,6 @@ def masked_by_form(text: str) -> str:
 
 
 def masked_value(key: str, value: Any) -> Any:
-    """A config value as it may be shown."""
     if isinstance(value, dict):
         return {name: masked_value(str(name), item) for name, item in value.items()}
     if isinstance(value, list):

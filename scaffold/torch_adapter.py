@@ -1,4 +1,4 @@
-"""Every private torch API that this package uses, each with the reason why no public one will do."""
+"""The private torch functions that this package calls, each with the reason why no public one will do."""
 
 import functools
 import importlib

@@ -178,7 +178,7 @@ def assert_same_run(folder, reference, unverified=()):
     may have had no fingerprint to compare with, or no step to redo.
     """
     assert status(folder)["status"] == "finished"
-    for which in ("latest", "best"):
+    for which in ("latest", "best") if status(reference)["best"] else ("latest",):
         assert saved_bits(folder, which) == saved_bits(reference, which)
     for number, launch in enumerate(status(folder)["launches"], 1):
         assert launch["verified"] is not False, "A faithful resume raised a false alarm."

@@ -44,8 +44,6 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """Which step to save, and what rank 0's thread is to call around the commit."""
-
     step: int
     modules: dict[str, nn.Module]  # of the task, by the names that the state has for them
     best_step: int | None = None
@@ -91,7 +89,6 @@ class Checkpointer:
             self._pending = self._thread.submit(self._buffers.allocate, _distinct_tensors(state))
 
     def save(self, state: dict[str, Any], request: SaveRequest) -> None:
-        """Copy `state`, and return while the copy is written."""
         if is_main() or self._layout.is_sharded:
             self.wait()  # The last save may still be reading the buffers, and has the frozen weights to link to.
             if self._frozen:
@@ -141,11 +138,9 @@ class Checkpointer:
         return state
 
     def damage_of(self, step: int) -> str | None:
-        """What is wrong with a step's checkpoint, if anything."""
         return _damage_of(self._store.path(step), self._layout)
 
     def update_links(self, best_step: int | None) -> None:
-        """Point `latest` at the saved step, and `best` at this one."""
         self.wait()
         if is_main():
             self._store.update_links(self.saved_step, best_step)
@@ -374,7 +369,6 @@ def _buffer_key(path: KeyPath, tensor: Tensor) -> Any:
 
 
 def _view_of(tensor: Tensor) -> Any:
-    """A value that two tensors share if they are the same view of the same memory."""
     if isinstance(tensor, DTensor):  # A rank's part may be empty, and then has no address of its own.
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -65,7 +65,6 @@ def encode(value: Any, name: str) -> Any:
 
 
 def decode(value: Any) -> Any:
-    """What `encode` was given."""
     if type(value) in (list, tuple):
         return type(value)(map(decode, value))
     if not isinstance(value, dict):
@@ -102,7 +101,6 @@ def is_record_class(cls: Any) -> bool:
 
 
 def fields_of(record: Any) -> dict[str, Any]:
-    """A record's fields by name."""
     if isinstance(record, tuple):
         return record._asdict()  # type: ignore[attr-defined]
     if hasattr(record, "__dict__"):

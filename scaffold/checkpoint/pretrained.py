@@ -101,7 +101,6 @@ def weight_file_in(folder: Path) -> Path | None:
 
 
 def read_weight_file(path: Path) -> dict[str, Any]:
-    """The state dict in a file, or in the files that an index lists."""
     if not path.is_file():
         raise Mistake(f"init_from={path}: there is no such file or folder.")
     if path.name.endswith(".index.json"):

@@ -36,8 +36,6 @@ ADVICE = {
 
 
 class LaunchFailed(Exception):
-    """A launch of the user's script has ended with an error."""
-
     def __init__(self, code: int, output: str) -> None:
         super().__init__(output.strip())
         self.was_refused = code == REFUSED
@@ -45,21 +43,16 @@ class LaunchFailed(Exception):
 
 @dataclass
 class Trial:
-    """A few steps of the experiment, in one launch or more."""
-
     folder: RunFolder
     steps: dict[int, dict[str, Any]]  # the lines of its trace
 
     @property
     def gpu(self) -> str | None:
-        """The GPU that it ran on."""
         return self.folder.status().launches[-1].gpu
 
 
 @dataclass
 class Verdict:
-    """What became of one promise."""
-
     word: str  # "ok", "FAIL" or "skip"
     detail: str = ""
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from scaffold.errors import Mistake
 from scaffold.folder.folder import Code, changed_files, load_code, package_changes
+from scaffold.formats import cell, to_table
 from scaffold.reports.records import Record
 from scaffold.reports.summary import run_or_best_job
-from scaffold.reports.table import cell, to_table
 from scaffold.secrecy import masked_value
 
 

@@ -9,10 +9,10 @@ import torch
 
 from scaffold.errors import Mistake
 from scaffold.files import replacing, strict_json
+from scaffold.formats import to_table
 from scaffold.launch.compose import Composer, as_job, path_override
 from scaffold.nested import map_leaves, to_device, to_tensor
 from scaffold.reports.summary import run_or_best_job
-from scaffold.reports.table import to_table
 from scaffold.runs.stored import score
 from scaffold.training.evaluation import Evaluation, numbers_in
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from scaffold.errors import Mistake, listed, nearest
 from scaffold.files import strict_json
+from scaffold.formats import columns, to_csv, to_table
 from scaffold.reports.records import Record, differing_keys, find_runs
-from scaffold.reports.table import columns, to_csv, to_table
 from scaffold.secrecy import masked_value
 
 
@@ -49,7 +49,6 @@ def _row(record: Record, keys: list[str]) -> dict[str, Any]:
 
 
 def _sorted(rows: list[dict[str, Any]], column: str, descending: bool) -> list[dict[str, Any]]:
-    """The rows in the order of a column. Those that have no value there come last."""
     if column not in columns(rows):
         advice = nearest(column, columns(rows)) or f" There are {listed(columns(rows), 30)}."
         raise Mistake(f"There is no column {column}.{advice}")

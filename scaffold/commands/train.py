@@ -7,7 +7,6 @@ from scaffold.env import project_folder
 
 
 def main(arguments: list[str]) -> int:
-    """Run the project's `train.py`, which exits by itself. The arguments are Hydra's."""
     sys.argv[1:] = arguments
     runpy.run_path(str(project_folder() / "train.py"), run_name="__main__")
     return 0

@@ -7,18 +7,9 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from scaffold.config.check import OwnKeys
+from scaffold.config.check import OwnKeys, argument_defaults
 from scaffold.config.resolve import ToSteps, as_written, resolve_lengths, with_stand_in_lengths
-from scaffold.config.schema import (
-    FREE,
-    FREE_IN_A_BRANCH,
-    KEYS,
-    LAUNCH_ONLY,
-    UNLESS_SCHEDULER,
-    OnResume,
-    on_resume,
-)
-from scaffold.config.targets import argument_defaults
+from scaffold.config.schema import FREE, FREE_IN_A_BRANCH, KEYS, LAUNCH_ONLY, UNLESS_SCHEDULER, OnResume, on_resume
 from scaffold.errors import Mistake, listed
 from scaffold.formats import Changes, fill_missing, flatten
 from scaffold.patterns import matches_any
@@ -39,12 +30,10 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> Changes:
 
 
 def describe(changes: Changes) -> str:
-    """Such as "optimizer.lr (0.02 -> 0.5), steps (10 -> 20)"."""
     return listed(f"{key} ({old} -> {new})" for key, (old, new) in masked_changes(changes).items())
 
 
 def masked_changes(changes: Changes) -> Changes:
-    """The changes as they may be shown."""
     return {key: [masked_value(key, value) for value in pair] for key, pair in changes.items()}
 
 

@@ -4,12 +4,14 @@ As written, it keeps its interpolations and lengths such as `3ep`. That form is 
 of `${now:…}` and `${hydra:…}` would differ in a later launch, so the first launch pins them.
 
 Resolved, each value is in the plain form of its type, and each length is in steps. That needs the data's length, so
-it is done as the run is built.
+it is done as the run is built, just before each `_target_` is called.
 """
 
 import copy
+import functools
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -17,6 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.schema import KEYS, Type
@@ -31,6 +35,8 @@ NO_STEPS_INSIDE = ("data", "writers", "hydra", "resume", "branch_from")  # There
 
 Pins = dict[str, Any]  # values, by the text of their interpolation
 ToSteps = Callable[[Any], Any] | None  # from a number of epochs, without rounding. A stream has none.
+# Hydra 1.4 warns of each target that is not on a list of allowed ones. Here a config may name any of the user's code.
+warnings.filterwarnings("ignore", message=r"(?s).*execution.whitelist")
 
 
 def as_written(config: DictConfig) -> dict[str, Any]:
@@ -39,7 +45,6 @@ def as_written(config: DictConfig) -> dict[str, Any]:
 
 
 def convert(config: DictConfig, key: str, kind: Type) -> None:
-    """Put a key's value into the plain form of its type, or raise a Mistake if it has none."""
     section, name = _locate(config, key)
     if section is None:
         raise Mistake(f"The config has no {key}, which must be {kind.description}.")
@@ -106,7 +111,6 @@ def find_pins(tree: dict[str, Any], earlier: Pins) -> Pins:
 
 
 def pinned(value: Any, pins: Pins) -> Any:
-    """A plain value, list or dict, with each pinned interpolation replaced by its value."""
     if isinstance(value, dict):
         return {key: pinned(item, pins) for key, item in value.items()}
     if isinstance(value, list):
@@ -119,7 +123,6 @@ def pinned(value: Any, pins: Pins) -> Any:
 
 
 def with_pins(config: DictConfig, pins: Pins) -> DictConfig:
-    """As `pinned`, for a config. It is always a copy."""
     config = copy.deepcopy(config)
     for key, value in as_written(config).items():
         if any(_interpolations(value)):
@@ -138,7 +141,6 @@ def working_folder() -> Path:
 
 
 def typed_path(text: Any) -> Path:
-    """The absolute form of a path from the command line."""
     return working_folder() / Path(str(text).replace(r"\${", "${")).expanduser()
 
 
@@ -200,3 +202,17 @@ def _lengths_in_epochs(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, 
 
 def _is_positive(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < math.inf
+
+
+def build_target(node: DictConfig, **options: Any) -> Any:
+    """Call a node's `_target_` with its arguments. An error in the target is raised as it is, unwrapped."""
+    try:  # Converted, because an OmegaConf list in an optimizer's state would make its checkpoint unloadable.
+        return instantiate(node, _convert_="all", **options)
+    except InstantiationException as error:
+        raise error.__cause__ or error from None
+
+
+def bind_target(node: DictConfig) -> "functools.partial[Any]":
+    """A node's `_target_` with its arguments bound, as a plain partial: Hydra's own is slow to call."""
+    bound = build_target(node, _partial_=True)
+    return functools.partial(bound.func, *bound.args, **bound.keywords)

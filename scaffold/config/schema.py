@@ -22,8 +22,6 @@ class Type:
 
 
 def integer(least: int | None = None, most: int | None = None) -> Type:
-    """A whole number, which may be written as 1e4."""
-
     def parse(value: Any) -> int:
         parsed = _number(value)
         is_too_large = most is not None and parsed > most
@@ -56,7 +54,6 @@ def number(least: float | None = None, above: float | None = None, below: float 
 
 
 def choice(*options: Any) -> Type:
-    """One of a few values, in any letter case."""
     by_word = {str(option).lower(): option for option in options}
 
     def parse(value: Any) -> Any:
@@ -120,8 +117,6 @@ def _number(value: Any) -> Any:
 
 
 class OnResume(Enum):
-    """What happens when a later launch of a run has another value for a key."""
-
     LAUNCH_ONLY = "It belongs to one launch, and is stored as null."
     FREE = "Any launch may change it."
     WITH_RESUME = "It changes the weights, so it takes effect only with resume=FOLDER."
@@ -134,8 +129,6 @@ LAUNCH_ONLY, FREE, WITH_RESUME, UNLESS_SCHEDULER, FIXED = OnResume
 
 @dataclass(frozen=True)
 class Key:
-    """One entry of the schema."""
-
     type: Type
     default: Any
     on_resume: OnResume
@@ -257,7 +250,6 @@ def on_resume(name: str) -> OnResume:
 
 
 def alters_steps(name: str) -> bool:
-    """Whether a step may come out differently when this dotted key changes."""
     return on_resume(name) not in (FREE, LAUNCH_ONLY) and not matches_any(name, EVALUATION_KEYS)
 
 
@@ -267,5 +259,4 @@ def alters_scores(name: str) -> bool:
 
 
 def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `config` in which each library key that it lacked has its default."""
     return fill_missing(config, DEFAULTS)

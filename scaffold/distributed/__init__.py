@@ -1,8 +1,4 @@
-"""Helpers for several processes. Each also works in one process, with no process group.
-
-`collectives.py` says which rank this is, and exchanges values. `layout.py` places a module, and picks the strategy that
-computes its gradients: one of `replicated.py`, or FSDP's in `sharded.py`. `rendezvous.py` is how ranks find each other.
-"""
+"""Helpers for several processes. Each also works in one process, with no process group."""
 
 from scaffold.distributed.collectives import (
     all_gather,

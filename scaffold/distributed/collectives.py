@@ -22,7 +22,6 @@ FIRST_MESSAGE = 256  # numbers. Its size is fixed, because ranks that sent diffe
 
 
 def has_group() -> bool:
-    """Whether a process group exists."""
     return dist.is_available() and dist.is_initialized()
 
 
@@ -125,7 +124,6 @@ def all_gather(x: Any, dim: int = 0, *, pad_value: float | None = None, grad: bo
 
 
 def all_gather_object(value: T) -> list[T]:
-    """Each rank's picklable `value`, in rank order."""
     values = [value] * world_size()
     if world_size() > 1:
         dist.all_gather_object(values, value)
@@ -133,7 +131,6 @@ def all_gather_object(value: T) -> list[T]:
 
 
 def gather_object(value: T) -> list[T]:
-    """On rank 0, each rank's picklable `value`, in rank order; on the other ranks, []."""
     values = [value] * world_size() if is_main() else []
     if world_size() > 1:
         dist.gather_object(value, values or None)
@@ -258,7 +255,6 @@ def shard_like(value: Any, reference: Any) -> Any:
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 

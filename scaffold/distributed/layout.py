@@ -36,11 +36,9 @@ class Layout:
     is_sharded: ClassVar[bool] = False  # for checkpoints: whether each rank writes and reads its own part
 
     def mesh(self, device: torch.device) -> DeviceMesh | None:
-        """The ranks over which tensors are sharded, if they are."""
         return None
 
     def build(self, make_model: Callable[[], nn.Module], device: torch.device, dtype: torch.dtype | None) -> nn.Module:
-        """The model that `make_model` returns, or a Mistake if these settings do not fit it."""
         model = make_model()
         self._check(model, device)
         return model
@@ -53,7 +51,6 @@ class Layout:
             broadcast_tensors([*module.parameters(), *module.buffers()])
 
     def strategy_for(self, module: nn.Module, device: torch.device, exact: bool) -> Alone:
-        """How the gradients of a module that has been placed are computed."""
         strategy = Alone if world_size() == 1 else Replicated
         return strategy(module, device, exact, self.unused_parameters)
 

@@ -34,7 +34,6 @@ class RankInfo:
     timeout: float
 
     def store(self) -> "dist.Store":
-        """The keys of this job alone."""
         return dist.PrefixStore(self.prefix, self._connect())
 
     def lasting_store(self) -> "dist.Store":
@@ -50,7 +49,6 @@ class RankInfo:
 
 
 def external_world_size() -> int:
-    """How many processes torchrun or srun started; 0 under neither."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["WORLD_SIZE"])
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))

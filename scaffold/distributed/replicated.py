@@ -62,7 +62,6 @@ class Alone:
         self.follow_freezing()
 
     def follow_freezing(self) -> None:
-        """Take up the parameters that are trainable now."""
         for hook in self.hooks:
             hook.remove()
         self.trainable = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
@@ -111,7 +110,6 @@ class Alone:
         return [tree_sum(subtree, gradients_of, _add_gradients) for subtree in subtrees[rank()]], subtrees
 
     def _take_gradients(self) -> Gradients:
-        """Return each parameter's gradient, and clear it."""
         gradients = [parameter.grad for parameter in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
@@ -198,7 +196,6 @@ def filler_passes(passes: Passes, device: torch.device) -> list[Any]:
 
 
 def no_gradient(name: str) -> Mistake:
-    """The error for a parameter that got no gradient, where that is not allowed."""
     return Mistake(f"{name} got no gradient; freeze it, or set distributed.unused_parameters=true.")
 
 
@@ -277,7 +274,6 @@ class GradientReducer:
         self.awaited = [set(bucket.tensors) - {self.count} for bucket in self.buckets[:-1] if overlap]
 
     def finish(self, has_samples: bool) -> None:
-        """Leave the sums in each `.grad`, and in `summed_count`."""
         if not has_samples:
             self.count.zero_()
         self._check_unused([parameter for parameter in self.names if parameter.grad is None], has_samples)

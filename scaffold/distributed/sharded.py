@@ -218,7 +218,6 @@ class _OnDemandGatherer:
                 self.root.reshard()
 
     def serve_other_ranks(self) -> None:
-        """Join in the gathers of the other ranks, until they have all come here too."""
         self._wait_for(NOTHING)
 
     def _wait_for(self, wanted: int, *_hook_arguments: Any) -> None:

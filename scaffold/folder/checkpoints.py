@@ -24,15 +24,12 @@ class CheckpointStore:
     folder: Path
 
     def path(self, step: int) -> Path:
-        """The folder of a step's checkpoint."""
         return self.folder / f"step_{step:08d}"
 
     def staging_path(self, step: int) -> Path:
-        """Where a checkpoint is written, until `commit` gives it its name."""
         return self.folder / f".writing_{step:08d}"
 
     def steps(self) -> list[int]:
-        """The steps that have a checkpoint, in order."""
         matches = (re.fullmatch(r"step_(\d+)", path.name) for path in self.folder.glob("step_*"))
         return sorted(int(match[1]) for match in matches if match)
 
@@ -60,7 +57,6 @@ class CheckpointStore:
         sync(self.folder)
 
     def update_links(self, latest: int, best: int | None) -> None:
-        """Point `latest` and `best` at these steps."""
         for name, step in (("latest", latest), ("best", best)):
             link = self.folder / name
             if link.is_dir() and not link.is_symlink():  # A copy that followed the links has left a real folder.
@@ -75,12 +71,10 @@ class CheckpointStore:
         sync(self.folder)
 
     def prune(self, step: int) -> None:
-        """Delete a step's checkpoint, unless it is marked to be kept."""
         if self.path(step).exists() and not (self.path(step) / KEEP).exists():
             self._delete(self.path(step))
 
     def clear_leftovers(self) -> None:
-        """Remove what a killed launch had half written or half deleted."""
         for path in (*self.folder.glob(".writing_*"), *self.folder.glob(".deleting_*")):
             shutil.rmtree(path, ignore_errors=True)
 
@@ -101,12 +95,10 @@ def checksum(path: Path) -> str:
 
 
 def write_manifest(folder: Path, checksums: dict[str, str]) -> None:
-    """Record the checksums of a checkpoint's files, by their paths within it."""
     write_text(folder / MANIFEST, strict_json({"format": FORMAT, "sha256": checksums}, indent=1) + "\n")
 
 
 def read_checksums(folder: Path) -> dict[str, str]:
-    """What `write_manifest` recorded. Raises `Damaged` if that cannot be read."""
     try:
         manifest = read_record(folder / MANIFEST)
     except Mistake as error:

@@ -41,13 +41,10 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The folder of a run, which need not exist yet."""
-
     path: Path
 
     @classmethod
     def existing(cls, path: str | Path) -> "RunFolder":
-        """The run at a path that the user gave, or a Mistake if there is none."""
         folder = cls(Path(path).expanduser().absolute())
         if not folder.holds_run():
             hint = "it is a sweep, so name one of its jobs" if folder.holds_sweep() else "it has no config.yaml"
@@ -55,15 +52,12 @@ class RunFolder:
         return folder
 
     def holds_run(self) -> bool:
-        """Whether it has a run's config."""
         return (self.path / "config.yaml").exists()
 
     def holds_sweep(self) -> bool:
-        """Whether its subfolders are the jobs of a sweep."""
         return (self.path / "sweep.json").exists()
 
     def in_use(self) -> bool:
-        """Whether a launch holds its lock."""
         return is_locked(self.path / ".lock")
 
     def config(self, launch: int | None = None) -> dict[str, Any]:
@@ -78,7 +72,6 @@ class RunFolder:
         return config
 
     def status(self) -> Status:
-        """What `status.json` says. If there is no such file, each field has its default."""
         return Status.from_record(read_record(self.path / "status.json"), self.path / "status.json")
 
     def status_or_recovered(self) -> Status:
@@ -94,7 +87,6 @@ class RunFolder:
         return status
 
     def write_status(self, status: Status) -> None:
-        """Replace `status.json`, atomically."""
         write_text(self.path / "status.json", strict_json(status.record(), indent=1) + "\n")
 
     def launch(self, number: int) -> Path:
@@ -103,7 +95,6 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> CheckpointStore:
-        """Its `checkpoints` folder."""
         return CheckpointStore(self.path / "checkpoints")
 
     def checkpoint(self, which: str | int | None = None) -> Path:
@@ -111,7 +102,6 @@ class RunFolder:
         return self.checkpoints.find(which, best=self.status().best.get("step"))
 
     def logged_rows(self) -> Iterator[tuple[int, dict[str, float | None]]]:
-        """The step and the values of each line of `metrics.jsonl`, read one at a time."""
         path = self.path / "metrics.jsonl"
         if not path.exists():
             return
@@ -127,7 +117,6 @@ class RunFolder:
                     raise Mistake(f"{path} is damaged in line {number}.") from None
 
     def curves(self) -> dict[str, dict[int, float | None]]:
-        """Each metric's value by step."""
         curves: dict[str, dict[int, float | None]] = {}
         for step, values in self.logged_rows():
             for name, value in values.items():
@@ -136,12 +125,10 @@ class RunFolder:
 
 
 def load_code(folder: Path) -> Code:
-    """Read a `code/` folder."""
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def package_changes(old: Code, new: Code) -> list[str]:
-    """Such as ["numpy 2.1.0 -> 2.2.0"]."""
     if ("packages.txt" in old) != ("packages.txt" in new):
         return ["unknown, since packages.txt is missing"]
     old_versions = _versions(old)
@@ -154,13 +141,11 @@ def package_changes(old: Code, new: Code) -> list[str]:
 
 
 def changed_files(old: Code, new: Code) -> list[str]:
-    """The names of the files that record the source, and that differ."""
     names = (old | new).keys() - {"packages.txt", "source.json"}
     return sorted(name for name in names if old.get(name) != new.get(name))
 
 
 def describe_drift(old: Code, new: Code) -> list[str]:
-    """A line for the code and a line for the packages, if they differ."""
     # These two folders hold only the modules that had been imported, which depends on what the launch did first.
     unpaired = {name for name in old.keys() ^ new.keys() if name.startswith(("outside/", "ignored/"))}
     files = [name for name in changed_files(old, new) if name not in unpaired]
@@ -174,7 +159,6 @@ def _versions(code: Code) -> dict[str, str]:
 
 
 def _check_stored_config(config: dict[str, Any], path: Path) -> None:
-    """Raise a Mistake unless a stored config has all that a run is built from."""
     if not config:
         raise Mistake(f"{path} is missing.")
     wrong = [section for section in BUILT if not isinstance(config.get(section), dict)]

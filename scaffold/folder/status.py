@@ -58,7 +58,6 @@ class Launch(_Fields):
     verified: bool | None = None
 
     def machine_drift(self, earlier: Self) -> list[str]:
-        """A line for each fact of the machine that an earlier launch recorded otherwise."""
         lines = []
         for name, label in MACHINE_FACTS.items():
             if name in vars(earlier) and getattr(earlier, name) != getattr(self, name):
@@ -71,8 +70,6 @@ class Launch(_Fields):
 
 
 class BranchPoint(_Fields):
-    """Where a branch left its parent."""
-
     folder: str
     step: int
     launches: int  # how many of the branch's launches are the parent's
@@ -124,7 +121,6 @@ class Status(_Fields):
         return cls.from_record(fields | {"launches": [*map(vars, earlier.launches), launch]}, path)
 
     def record(self) -> dict[str, Any]:
-        """What `status.json` holds."""
         record = {"format": FORMAT, **vars(self), "launches": list(map(vars, self.launches))}
         return record | ({"parent": vars(self.parent)} if self.parent else {})
 
@@ -135,13 +131,11 @@ class Status(_Fields):
         return record
 
     def check_complete(self) -> None:
-        """Raise a Mistake unless it says how far the run has come."""
         if absent := [name for name in ("status", "step", "metrics", "best") if name not in vars(self)]:
             raise Mistake(f"status.json is missing, or has no {absent[0]!r}.")
 
     @property
     def is_written(self) -> bool:
-        """Whether it is from a file that this library wrote."""
         return "format" in vars(self)
 
     @property
@@ -194,11 +188,9 @@ class History:
 
     @property
     def number(self) -> int:
-        """That of this launch."""
         return len(self.earlier) + 1
 
     def changed_keys_since(self, number: int) -> list[str]:
-        """The config keys whose values now are not those of an earlier launch."""
         then: dict[str, Any] = {}
         now: dict[str, Any] = {}
         for changes in [*(launch.changes for launch in self.earlier[number:]), self.changes]:
@@ -213,7 +205,6 @@ class History:
 
 
 def _wrong_contents(record: dict[str, Any]) -> list[str]:
-    """As `wrong_fields`, for what is inside the fields."""
     scores = [*record.get("metrics", {}).values(), *record.get("best", {}).values()]
     are_whole = {
         "launches": not any(map(Launch.wrong_fields, record.get("launches", []))),

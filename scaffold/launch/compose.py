@@ -49,7 +49,6 @@ class Composer:
             self.own_keys = self._read_own_keys()
 
     def compose(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
-        """The whole config, with its `hydra` section."""
         if mode == RunMode.RUN and any(override.is_sweep_override() for override in self.parse(overrides)):
             raise Mistake(
                 r"A value with commas is a sweep, which needs -m. Write a list as [a,b], and text as \'a,b\'."
@@ -58,12 +57,10 @@ class Composer:
             return self.hydra.compose_config(self.name, QUIET + overrides, mode)
 
     def compose_job(self, sweep: DictConfig, overrides: list[str]) -> DictConfig:
-        """The config of one job of a sweep."""
         with self.short_errors(overrides):
             return self.loader.load_sweep_config(sweep, overrides)
 
     def parse(self, overrides: list[str]) -> list[Override]:
-        """Overrides as Hydra reads them."""
         with self.short_errors([]):
             return OverridesParser.create(self.loader).parse_overrides(overrides)
 
@@ -153,7 +150,6 @@ class Composer:
 
 
 def without_hydra(config: DictConfig) -> DictConfig:
-    """A composed config without its `hydra` section."""
     return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
 

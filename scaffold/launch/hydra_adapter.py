@@ -1,4 +1,4 @@
-"""Every private Hydra API that this package uses, and every difference between Hydra 1.3 and 1.4.
+"""Hydra's private classes, and every difference between Hydra 1.3 and 1.4.
 
 `hydra.main` will not do here. It prints errors as tracebacks, cannot take a stored config as the primary one,
 and cannot compose a sweep's jobs before it runs them.
@@ -82,13 +82,11 @@ def register_resolver(name: str, resolver: Callable[..., Any]) -> None:
 
 
 def grid_points(overrides: list[Override]) -> list[list[str]]:
-    """The overrides of each job that Hydra's default sweeper would run."""
     [points] = BasicSweeper.split_arguments(overrides, None)
     return points
 
 
 def checked_yaml(path: Path) -> str:
-    """The text of a config file, or a Mistake if it is past a limit."""
     if path.stat().st_size > LARGEST_YAML:
         raise Mistake(f"{path} is larger than the limit of {LARGEST_YAML:,} bytes for a config file.")
     try:

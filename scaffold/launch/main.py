@@ -32,7 +32,7 @@ from scaffold.launch.hydra_adapter import parse_command_line, register_resolver
 from scaffold.launch.processes import JobLauncher, distributed_timeout, gpus_to_ask_for
 from scaffold.launch.sweep import run_sweep, short_digest, swept_keys_of
 from scaffold.reports.summary import Summary
-from scaffold.runs.devices import torch_settings_kept
+from scaffold.runs.build import torch_settings_kept
 from scaffold.runs.job import REFUSED, Outcome
 from scaffold.runs.run import Run
 from scaffold.runs.stored import add_import_paths
@@ -97,7 +97,6 @@ def _launch_and_return(train: Callable[[Run], None], overrides: Sequence[str]) -
 
 
 def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: bool) -> tuple[Outcome, Path]:
-    """Returns how it has ended, and the folder of the run or the sweep."""
     composer = Composer(args.config_path, args.config_name, args.config_dir)
     register_resolver("gpus_to_ask_for", gpus_to_ask_for)
     overrides = args.overrides
@@ -133,7 +132,6 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: 
 
 
 def _import_paths(config_dir: str | None, stored: StoredRun | None) -> list[str]:
-    """Where the modules that `_target_`s name may be."""
     paths: list[Path | str] = [Path.cwd()]
     if config_dir:
         paths += [Path(config_dir).resolve(), Path(config_dir).resolve().parent]

@@ -34,6 +34,7 @@ from scaffold.config.resolve import convert
 from scaffold.config.schema import KEYS
 from scaffold.distributed.rendezvous import RankInfo, local_ranks
 from scaffold.env import packages
+from scaffold.folder.status import Status
 from scaffold.runs.job import FAILED, REFUSED, Job, Outcome, append_to_log, execute, record_failure
 from scaffold.runs.run import Run
 from scaffold.runs.stored import add_import_paths
@@ -43,7 +44,6 @@ from scaffold.writers.console import say
 
 # Without this, a `torch.cuda.is_available()` in a user's module would touch CUDA, and children could not be forked.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-from scaffold.folder.status import Status
 
 Work = Callable[[RankInfo | None, Signals], Outcome]
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -100,7 +100,6 @@ class _Child:
         sending_end.close()
 
     def handles(self) -> list[Any]:
-        """What becomes ready when the child reports or ends."""
         return [self.process.sentinel] if self.pipe.closed else [self.process.sentinel, self.pipe]
 
     def receive_report(self) -> None:
@@ -167,7 +166,6 @@ def _watch(children: list[_Child], store: Any, stop_signal: Callable[[], int]) -
 
 
 def _exchange_endings(store: Any, rank_info: RankInfo, own: _Ending) -> list[_Ending]:
-    """Every rank's ending, from the supervisors of the other ranks."""
     if _is_failure(own.outcome):
         store.set("failed", "")
     store.set(f"end/{rank_info.rank}", json.dumps([own.order, asdict(own.outcome)]))
@@ -221,15 +219,12 @@ class JobLauncher:
 
     @property
     def is_main(self) -> bool:
-        """Whether this is the one process of the launch that prints and records outcomes."""
         return self.rank_info is None or self.rank_info.rank == 0
 
     def processes(self, config: DictConfig) -> int:
-        """How many ranks a job with this config has."""
         return self.rank_info.world_size if self.rank_info else _distributed_key(config, "nproc")
 
     def current_job(self, config: DictConfig) -> Job:
-        """The job that Hydra is running now."""
         runtime = HydraConfig.get().runtime
         origin = Status(import_paths=self.import_paths, cwd=runtime.cwd, chdir=bool(HydraConfig.get().job.chdir))
         choices = {group: option for group, option in runtime.choices.items() if not group.startswith("hydra/")}
@@ -260,7 +255,6 @@ class JobLauncher:
             raise SystemExit(FAILED) from None
 
     def say_how_to_continue(self, *arguments: str) -> None:
-        """Print the command that was typed, with these arguments in the place of its own."""
         program = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
         where = f" (under the same launcher, as {self.rank_info.world_size} processes)" if self.rank_info else ""
         if self.is_main and self.is_command:

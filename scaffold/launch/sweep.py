@@ -38,8 +38,7 @@ from scaffold.launch.hydra_adapter import FORGET_JOBS, grid_points, register_res
 from scaffold.launch.processes import JobLauncher, distributed_timeout, prepare_to_fork, supervise
 from scaffold.reports.records import find_runs
 from scaffold.reports.summary import Summary
-from scaffold.runs.build import build, check_before_training, plan_batches
-from scaffold.runs.devices import choose_device
+from scaffold.runs.build import build, check_before_training, choose_device, plan_batches
 from scaffold.runs.job import FAILED, REFUSED, Outcome
 from scaffold.runs.loop import PAUSED
 from scaffold.runs.resume import Parent
@@ -67,7 +66,6 @@ LONGEST_WORDS = 80  # characters of a job's name, before its digest
 def run_sweep(
     launcher: JobLauncher, composer: Composer, overrides: list[str], config: DictConfig, folder: Path
 ) -> Outcome:
-    """Check every job, run them, and print their ranking."""
     if RunFolder(folder).holds_run():
         raise Mistake(f"{folder} holds a single run; choose another name for the sweep.")
     preflight(launcher, composer, config, overrides)
@@ -138,7 +136,6 @@ class Sweep:
             self.names_by_config.setdefault(self._identity(run.config), []).append(run.folder.path.name)
 
     def __call__(self, config: DictConfig) -> float:
-        """Run one job, and return its monitored metric."""
         launcher = self.launcher
         in_joblib_worker = os.getppid() == self.leader_pid
         in_slurm_job = not in_joblib_worker and not self._in_leader()
@@ -183,7 +180,6 @@ class Sweep:
         self.halt_file.write_text(str(int(signal_number)))
 
     def halt_signal(self) -> int:
-        """The signal that halted the sweep, or 0."""
         return int(self.halt_file.read_text() or 0) if self.halt_file.exists() else 0
 
     def name_job(self, *, _root_: DictConfig) -> str:
@@ -247,7 +243,6 @@ def is_grid(sweep: DictConfig) -> bool:
 
 
 def swept_keys_of(composer: Composer, sweep: DictConfig, overrides: list[str]) -> list[str]:
-    """The keys that are swept, on the command line or in `hydra.sweeper.params`."""
     keys = sorted(
         {item.key_or_group for item in _job_overrides(composer, sweep, overrides) if item.is_sweep_override()}
     )
@@ -346,5 +341,4 @@ def job_name(values: dict[str, Any]) -> str:
 
 
 def short_digest(value: Any) -> str:
-    """Eight hex digits that follow from a value's `repr`."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

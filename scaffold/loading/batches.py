@@ -11,15 +11,13 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from scaffold.distributed import rank, world_size
-from scaffold.distributed.collectives import all_gather_object
+from scaffold.distributed.collectives import all_gather_object, rank, world_size
 from scaffold.errors import Mistake
 from scaffold.loading.generators import Generators
 from scaffold.loading.orders import MixtureOrder, Order, SamplerOrder, make_order
 from scaffold.loading.plan import BatchPlan, Step
 from scaffold.loading.reading import Collate, DeviceMover, Loader, LoaderOptions, MicroBatch, Reader, ReadRequest
-from scaffold.loading.streams import Piece, Stream, in_turn
-from scaffold.loading.train_stream import StreamSource
+from scaffold.loading.streams import Piece, Stream, StreamSource, in_turn
 from scaffold.nested.tree import copied
 
 log = logging.getLogger(__name__)
@@ -130,7 +128,6 @@ class IndexedSource:
             yield step, epoch, [next(reads) for _ in self.spans]
 
     def progress(self, done: int) -> dict[str, float]:
-        """How many epochs have been read after a step: in all, and of each source of a mixture."""
         return self.order.progress(self.plan.position(done))
 
     def state_dict(self, done: int) -> dict[str, Any]:
@@ -148,7 +145,6 @@ class IndexedSource:
         self.order.load_state_dict(saved_order)
 
     def start_after(self, done: int) -> None:
-        """Have the step after `done` read this dataset from its start."""
         self.order.start_at(self.plan.position(done))
 
     def close(self) -> None:

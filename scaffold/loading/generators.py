@@ -34,7 +34,6 @@ class Generators:
                 self.own.append((names_by_state.setdefault(digest(state_of(value)), name), value))
 
     def keep_only(self, condition: Callable[[Any], bool]) -> None:
-        """From now on, leave alone the object's generators that do not meet a condition."""
         self.own = [(name, generator) for name, generator in self.own if condition(generator)]
 
     def reseed(self, *key: int | str, device: torch.device | None = None) -> None:
@@ -43,20 +42,17 @@ class Generators:
         self.reseed_own(*key)
 
     def reseed_own(self, *key: int | str) -> None:
-        """Seed only the object's own generators."""
         for name, generator in self.own:
             _seed(generator, derive(*key, name)[0])
 
 
 def state_of(generator: Any) -> Any:
-    """A generator's state, for `set_state`."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def set_state(generator: Any, state: Any) -> None:
-    """Take a generator back to what `state_of` returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):

@@ -30,5 +30,4 @@ class NoData:
         self.train = _Placeholders()
 
     def collate_fn(self, placeholders: list[int]) -> Tensor:
-        """A zero for each sample."""
         return torch.zeros(len(placeholders))

@@ -37,19 +37,15 @@ class Order:
         return shuffled(positions, self.epoch_length, self.seed), positions // self.epoch_length
 
     def start_at(self, position: int) -> None:
-        """Begin the first epoch at this position."""
         self.start = position
 
     def progress(self, position: int) -> dict[str, float]:
-        """What to log of how far the data has been read, by name."""
         return {"epoch": (position - self.start) / self.epoch_length}
 
     def state_dict(self, position: int) -> dict[str, Any]:
-        """What a resume at a position needs to know."""
         return {"kind": type(self).__name__, "start": self.start}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from what `state_dict` returned."""
         self.start_at(state.get("start", 0))
 
 
@@ -77,7 +73,6 @@ class SamplerOrder(Order):
         super().__init__(len(self.drawn), seed)
 
     def samples_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The sampler's index at each of these rising positions, and its epoch."""
         epochs, places = np.divmod(positions - self.start, self.epoch_length)
         return np.concatenate([self._pass(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)]), epochs
 
@@ -196,12 +191,10 @@ class MixtureOrder(Order):
         self._plan_from(position, [0] * len(self.names))
 
     def progress(self, position: int) -> dict[str, float]:
-        """The epochs of the whole, and those of each source."""
         sources = zip(self.names, self._read_by(position), self.lengths, strict=True)
         return super().progress(position) | {f"epoch/{name}": read / length for name, read, length in sources}
 
     def state_dict(self, position: int) -> dict[str, Any]:
-        """How far each source has been read, and from where that was counted."""
         return super().state_dict(position) | {
             "lengths": dict(zip(self.names, self.lengths, strict=True)),
             "read": dict(zip(self.names, self._read_by(position), strict=True)),

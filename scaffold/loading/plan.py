@@ -19,7 +19,6 @@ class Period(int):
     exact: Fraction
 
     def __new__(cls, exact: Fraction) -> Self:
-        """A period of `exact` steps."""
         period = super().__new__(cls, math.ceil(exact))
         period.exact = Fraction(exact)
         return period

@@ -16,8 +16,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorD
 from scaffold import signals
 from scaffold.loading.generators import Generators
 from scaffold.loading.orders import Mixture
-from scaffold.nested import map_leaves
-from scaffold.nested.tree import copied
+from scaffold.nested.tree import copied, map_leaves
 from scaffold.torch_adapter import set_worker_info, stop_workers
 
 Collate = Callable[[list[Any]], Any]
@@ -38,8 +37,6 @@ class MicroBatch(NamedTuple):
 
 
 class ReadRequest(NamedTuple):
-    """Which samples make a micro-batch, and how to seed the generators before reading them."""
-
     seed_key: tuple[int | str, ...]
     start: int
     indices: np.ndarray
@@ -47,7 +44,6 @@ class ReadRequest(NamedTuple):
 
 
 def collated(samples: list[Any], start: int, collate_fn: Collate | None) -> MicroBatch:
-    """A micro-batch of the samples that are not None."""
     kept = [sample for sample in samples if sample is not None]
     data = (collate_fn or default_collate)(kept) if kept else None
     if collate_fn is not None:
@@ -145,8 +141,6 @@ def _epoch_setters(dataset: Any) -> Iterator[Callable[[int], None]]:
 
 
 class LoaderOptions(NamedTuple):
-    """How a split is to be read."""
-
     workers: int
     seed: int
     collate_fn: Collate | None
@@ -186,7 +180,6 @@ class Loader:
         return itertools.chain.from_iterable(groups)
 
     def close(self) -> None:
-        """End the workers."""
         self._stop_workers()
         self._data_loader = None
 
@@ -225,7 +218,6 @@ class DeviceMover:
         self.cuda_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
 
     def __call__(self, micro: MicroBatch) -> MicroBatch:
-        """The micro-batch on the device."""
         if self.device == CPU:
             return micro
         moved = map_leaves(self._move, micro)

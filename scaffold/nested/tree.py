@@ -24,8 +24,6 @@ class Attribute(str):
 
 
 class Node(NamedTuple):
-    """A container taken apart: its children by key, and a function that builds one like it from other children."""
-
     children: dict[Any, Any]
     rebuild: Callable[[dict[Any, Any]], Any]
 
@@ -42,14 +40,11 @@ def spell(root: str, path: KeyPath) -> str:
 
 
 def check_depth(root: str, path: KeyPath) -> None:
-    """Raise a ValueError if a path is so long that the structure probably holds a cycle."""
     if len(path) >= MAX_DEPTH:
         raise ValueError(f"{spell(root, path[:4])}… holds a cycle, or nests more than {MAX_DEPTH} deep.")
 
 
 def attributes(value: Any, names: Iterable[str]) -> Node:
-    """An object as a container of the attributes that `names` lists."""
-
     def rebuild(children: dict[Any, Any]) -> Any:
         clone = copy.copy(value)  # The constructor would recompute fields, or refuse init=False ones.
         for name, child in children.items():
@@ -106,7 +101,6 @@ split.register(torch.Size, lambda _: None)
 
 @functools.singledispatch
 def gather_rule(value: Any) -> Callable[[list[Any]], Any] | None:
-    """The function that `register` was given for merging instances of this value's class, if any."""
     return None
 
 
@@ -124,7 +118,6 @@ def register(
 
 
 def map_with_path(fn: Callable[[KeyPath, Any], Any], x: Any, path: KeyPath = ()) -> Any:
-    """A structure like `x`, with `fn(path, leaf)` in the place of each leaf."""
     node = split(x)
     if node is None:
         return fn(path, x)
@@ -133,7 +126,6 @@ def map_with_path(fn: Callable[[KeyPath, Any], Any], x: Any, path: KeyPath = ())
 
 
 def leaves(x: Any) -> dict[KeyPath, Any]:
-    """Every leaf, by its path."""
     found: dict[KeyPath, Any] = {}
     map_with_path(found.setdefault, x)
     return found
@@ -168,7 +160,6 @@ def to_device(x: Any, device: Device, requires_grad: bool = False) -> Any:
 
 
 def paths_on_device(x: Any) -> list[str]:
-    """Which tensors of a structure are not on the CPU, for `back_to_device`."""
     return [spell("", path) for path, leaf in leaves(x).items() if isinstance(leaf, torch.Tensor) and not leaf.is_cpu]
 
 

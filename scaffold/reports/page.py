@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 
 from scaffold.errors import Mistake
 from scaffold.folder.folder import RunFolder
+from scaffold.formats import cell, columns
 from scaffold.reports.records import Record
 from scaffold.reports.summary import Point, Summary, monitored
-from scaffold.reports.table import cell, columns
 
 SHOWN = 8  # How many configs, best first, get curves and images.
 STYLE = """
@@ -30,7 +30,6 @@ BUCKETS = 500  # A longer curve keeps the lowest and the highest point of each, 
 
 
 def page(folder: Path, records: list[Record]) -> str:
-    """The HTML of the report on these runs, which were found in `folder`."""
     summary = Summary(folder)
     keys = summary.keys(records)
     metric, _ = monitored(records)
@@ -58,7 +57,6 @@ def _table(points: list[Point], metric: str) -> str:
 
 
 def _curves(points: list[Point]) -> str:
-    """A plot for each metric, with a line for each point."""
     plots: dict[str, Axes] = {}
     for rank, point in enumerate(points):
         for name, curve in mean_curves([run.folder for run in point.runs]).items():
@@ -76,7 +74,6 @@ def _curves(points: list[Point]) -> str:
 
 
 def _scatter(key: str, records: list[Record], metric: str) -> str:
-    """Each finished run's score against its value of one key."""
     scored = [record for record in records if record.status == "finished" and record.score is not None]
     if not scored:
         return ""
@@ -93,7 +90,6 @@ def _scatter(key: str, records: list[Record], metric: str) -> str:
 
 
 def _images(point: Point) -> str:
-    """The latest image of each tag, from the point's first seed."""
     folder = point.runs[0].folder.path
     latest = {}
     for path in sorted((folder / "images").rglob("*.png")):
@@ -135,7 +131,6 @@ class Curve(NamedTuple):
 
 
 def mean_curves(folders: list[RunFolder]) -> dict[str, Curve]:
-    """The curve of each training and validation metric."""
     by_metric: dict[str, list[np.ndarray]] = {}
     for folder in folders:
         try:

@@ -17,8 +17,6 @@ from scaffold.secrecy import masked_by_form, masked_value
 
 @dataclass
 class Record:
-    """What a run folder says of itself."""
-
     folder: RunFolder
     status: str = "damaged"  # as stored, but a run that was killed is "interrupted"
     error: str = ""
@@ -46,7 +44,6 @@ class Record:
 
     @property
     def score(self) -> float | None:
-        """The best value of the monitored metric."""
         return self.stored.best.get(str(self.config.get("monitor.metric")))
 
     @property
@@ -59,7 +56,6 @@ class Record:
         return self.stored.choices.get(key, self.config.get(key))
 
     def shown(self, key: str) -> Any:
-        """As `value`, with any secret masked."""
         return masked_value(key, self.value(key))
 
     def results(self) -> dict[str, Any]:
@@ -68,12 +64,10 @@ class Record:
 
 
 def find_runs(roots: Iterable[Path]) -> list[Record]:
-    """A record of each run at or below these folders."""
     return [Record.read(folder) for root in roots for folder in _run_folders(root)]
 
 
 def differing_keys(records: list[Record]) -> list[str]:
-    """The config keys, other than `name`, that do not have one value in all records."""
     configs = [record.config for record in records if record.config]
     keys = dict.fromkeys(key for config in configs for key in config if key != "name")
     return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
@@ -100,7 +94,6 @@ class CodeVersions:
         self._numbers: dict[Path, int] = {}  # by `code/` folder
 
     def add(self, records: list[Record]) -> None:
-        """Read the code of the launches that are new."""
         times = {folder: time for record in records for folder, time in record.code_folders.items()}
         for folder in sorted(times.keys() - self._numbers.keys(), key=lambda folder: (times[folder], folder)):
             if code := load_code(folder):
@@ -112,7 +105,6 @@ class CodeVersions:
         return {"code": ", ".join(map(str, sorted(numbers)))} if len(self.versions) > 1 else {}
 
     def warning(self) -> str:
-        """What differs between the versions, or "" if there is only one."""
         changes = [
             f"Version {number} differs from the one before in {'; '.join(describe_drift(old, new))}."
             for number, (old, new) in enumerate(pairwise(self.versions), 2)

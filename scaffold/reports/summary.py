@@ -12,10 +12,9 @@ from scaffold.config.schema import FREE, on_resume
 from scaffold.errors import Mistake, listed
 from scaffold.files import locked, strict_json, write_text
 from scaffold.folder.folder import RunFolder
-from scaffold.formats import FORMAT, read_record
+from scaffold.formats import FORMAT, cell, read_record, to_csv, to_table
 from scaffold.patterns import matches_any
 from scaffold.reports.records import CodeVersions, Record, differing_keys
-from scaffold.reports.table import cell, to_csv, to_table
 
 
 @dataclass
@@ -32,16 +31,13 @@ class Point:
 
     @property
     def mean(self) -> float:
-        """The mean of the scores, or NaN if there are none."""
         return statistics.fmean(self.scores.values()) if self.scores else math.nan
 
     @property
     def std(self) -> float:
-        """The sample standard deviation of the scores, or NaN if there are fewer than two."""
         return statistics.stdev(self.scores.values()) if len(self.scores) > 1 else math.nan
 
     def row(self, metric: str) -> dict[str, Any]:
-        """Its line in the ranking."""
         statuses = Counter(run.status for run in self.runs)
         return {
             **self.values,
@@ -96,7 +92,6 @@ class Summary:
         return list(dict.fromkeys(swept + others))
 
     def records(self) -> list[Record]:
-        """A record of each job."""
         records = []
         for path in sorted(self.folder.glob("*/status.json")):
             version = path, path.stat().st_mtime_ns
@@ -107,7 +102,6 @@ class Summary:
         return records
 
     def write(self) -> None:
-        """Rewrite `summary.csv`. Parallel jobs take turns."""
         with locked(self.folder / ".summary.lock", wait=True):
             records = self.records()
             keys = self.keys(records)
@@ -121,7 +115,6 @@ class Summary:
             write_text(self.folder / "summary.csv", to_csv(rows))
 
     def has_failures(self) -> bool:
-        """Whether any job has failed."""
         return any(record.status == "failed" for record in self.records())
 
     def points(self, records: list[Record]) -> list[Point]:
@@ -143,7 +136,6 @@ class Summary:
         return min(scores, key=lambda folder: sign * scores[folder], default=None)
 
     def ranking(self) -> str:
-        """The table that a sweep prints at its end."""
         metric, _ = monitored(self.records())
         lines = [to_table([point.row(metric) for point in self.points(self.records())]), ""]
         if warning := self.code.warning():
@@ -164,7 +156,6 @@ class Summary:
 
 
 def _grouped(records: list[Record], keys: list[str], averaged: list[str]) -> list[list[Record]]:
-    """The runs, grouped by their values of those keys that are not averaged over."""
     groups: dict[str, list[Record]] = {}
     for record in records:
         values = [record.value(key) for key in keys if key not in averaged]

@@ -1,7 +1,9 @@
-"""From a config to a task and its data, and the checks that can be made before the first step."""
+"""From a config to a device, a task and its data, and the checks that can be made before the first step."""
 
 import logging
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,11 +17,9 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from scaffold.checkpoint.pretrained import FOLDER_FILES, load_initial_weights, weight_file_in
 from scaffold.config.check import convert_values
-from scaffold.config.resolve import resolve_lengths, typed_path
+from scaffold.config.resolve import bind_target, build_target, resolve_lengths, typed_path
 from scaffold.config.schema import KEYS
-from scaffold.config.targets import bind_target, build_target
-from scaffold.distributed import world_size
-from scaffold.distributed.collectives import all_gather_object
+from scaffold.distributed.collectives import all_gather_object, world_size
 from scaffold.distributed.layout import Layout, move_module
 from scaffold.distributed.sharded import ShardedLayout
 from scaffold.errors import Mistake, listed, nearest
@@ -28,7 +28,7 @@ from scaffold.folder.folder import RunFolder
 from scaffold.loading.batches import IndexedSource
 from scaffold.loading.plan import BatchPlan, Period
 from scaffold.patterns import matches, matches_any
-from scaffold.seeding import reseed
+from scaffold.seeding import reseed, set_determinism
 from scaffold.training import EvalBatches, Learner, Recipe, Task, TrainBatches, evaluate
 from scaffold.training.evaluation import Evaluator, Split, images_in, numbers_in, sets_of
 from scaffold.training.metrics import as_means
@@ -69,7 +69,6 @@ class Data:
     periods: dict[str, Period] = field(default_factory=dict)  # by dotted key, those that are written in epochs
 
     def close(self) -> None:
-        """End all loader workers."""
         self.train.close()
         for batches in (*sets_of(self.val).values(), *sets_of(self.test).values()):
             batches.close()
@@ -125,7 +124,6 @@ def build_batches(source: Any, config: DictConfig, device: torch.device) -> Data
 
 
 def build_split(dataset: Any, name: str, source: Any, config: DictConfig, device: torch.device) -> Split:
-    """The batches in which a dataset, or each of a dict of them, is evaluated."""
     if dataset is None:
         return None
     if isinstance(dataset, Mapping) and dataset and all(isinstance(key, str) for key in dataset):
@@ -198,7 +196,6 @@ def _check_attributes(source: Any) -> None:
 
 
 def _first_batch(train: TrainBatches) -> Any:
-    """The samples of the first step, as a dataset."""
     if isinstance(train.source, IndexedSource):
         indices, _ = train.source.order.samples_at(np.arange(min(train.size, train.source.epoch_length)))
         return Subset(train.dataset, indices.tolist())
@@ -258,7 +255,6 @@ def check_before_training(task: Task, data: Data, metric: str | None) -> None:
 
 
 def module_sizes(task: Task) -> dict[str, tuple[int, int]]:
-    """How many parameters each module of the task has: all, and trainable."""
     sizes = {}
     for name, module in task.parts(nn.Module).items():
         total = sum(parameter.numel() for parameter in module.parameters())
@@ -268,7 +264,6 @@ def module_sizes(task: Task) -> dict[str, tuple[int, int]]:
 
 
 def _freeze(model: nn.Module, patterns: list[str]) -> set[str]:
-    """Returns the names of the parameters that it has frozen."""
     frozen = set()
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and matches_any(name, patterns):
@@ -377,3 +372,78 @@ def _place_untrained_modules(task: Task, device: torch.device) -> None:
     for name, parameters in others.items():
         if any(parameter.requires_grad and parameter not in trained for parameter in parameters):
             log.warning("Nothing trains the task's %s: move it into the model, give it a Learner, or freeze it.", name)
+
+
+def set_up_torch(config: DictConfig, threads: int, local_rank: int = 0, processes: int = 1) -> torch.device:
+    """Set torch's determinism, threads and current device as the config says. Returns the device."""
+    set_determinism(config.determinism)
+    # Kernels round by their thread count, which launchers vary with the number of processes.
+    torch.set_num_threads(config.threads or (1 if config.determinism == "exact" else threads))
+    torch.autograd.set_detect_anomaly(config.diagnose.anomaly)
+    if config.tf32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
+        torch.backends.cuda.matmul.allow_tf32 = True
+    device = choose_device(config.device, local_rank, processes, layout_of(config).needs_process_group)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+@contextmanager
+def torch_settings_kept() -> Iterator[None]:
+    """Undo `set_up_torch` afterwards, for a process that lives on, as a notebook's does."""
+    cudnn = torch.backends.cudnn
+    threads = torch.get_num_threads()
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    switches = cudnn.deterministic, cudnn.benchmark
+    matmul = torch.backends.cuda.matmul
+    precision = matmul.fp32_precision  # Reading `allow_tf32` raises once the user has set this.
+    try:
+        with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.use_deterministic_algorithms(is_deterministic, warn_only=warn_only)
+        cudnn.deterministic, cudnn.benchmark = switches
+        if matmul.fp32_precision != precision:
+            matmul.allow_tf32 = precision == "tf32"
+            matmul.fp32_precision = precision
+
+
+def choose_device(name: str, local_rank: int, processes: int, needs_group: bool = False) -> torch.device:
+    can_use_mps = processes == 1 and not needs_group  # It has no collectives.
+    if name == "auto":
+        name = _best_device_type(can_use_mps)
+    if name == "mps" and not can_use_mps:
+        raise Mistake("device=mps works with neither several processes nor distributed=fsdp; use device=cpu.")
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    if not torch.get_device_module(device).is_available():
+        raise Mistake(f"device={name}, but this torch finds no such GPU; use device=auto or device=cpu.")
+    index = (0 if _has_own_gpus(processes) else local_rank) + (device.index or 0)
+    count = torch.get_device_module(device).device_count()
+    if index >= count:
+        raise Mistake(f"device={name} means GPU {index} for local rank {local_rank}, but there are only {count}.")
+    return torch.device(device.type, index)
+
+
+def gpu_name(device: torch.device) -> str | None:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return None if device.type == "cpu" else device.type
+
+
+def _has_own_gpus(processes: int) -> bool:
+    """Whether each rank is a Slurm task that is shown only its own GPUs, by --gpus-per-task or --gpu-bind."""
+    env = os.environ
+    binding = env.get("SLURM_TRES_BIND", "") + env.get("SLURM_TRES_PER_TASK", "")
+    is_bound = "SLURM_GPUS_PER_TASK" in env or "SLURM_GPU_BIND" in env or "gpu" in binding
+    is_unbound = "none" in env.get("SLURM_GPU_BIND", "") + binding
+    return is_bound and not is_unbound and env.get("SLURM_STEP_NUM_TASKS") == str(processes)
+
+
+def _best_device_type(can_use_mps: bool) -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if can_use_mps and torch.backends.mps.is_available() else "cpu"

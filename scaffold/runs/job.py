@@ -18,8 +18,7 @@ from scaffold.checkpoint.checkpointer import check_disk_is_shared
 from scaffold.config.changes import as_stored, describe, differences
 from scaffold.config.check import OwnKeys, checked
 from scaffold.config.resolve import as_written
-from scaffold.distributed import is_main
-from scaffold.distributed.collectives import all_gather_object, broadcast_object
+from scaffold.distributed.collectives import all_gather_object, broadcast_object, is_main
 from scaffold.distributed.rendezvous import RankInfo, process_group
 from scaffold.env import collect_env
 from scaffold.errors import Failure, Mistake, listed
@@ -27,8 +26,7 @@ from scaffold.files import write_text
 from scaffold.folder.folder import RunFolder, lock_folder
 from scaffold.folder.status import Status
 from scaffold.formats import flatten
-from scaffold.runs.build import layout_of, plan_batches
-from scaffold.runs.devices import set_up_torch
+from scaffold.runs.build import layout_of, plan_batches, set_up_torch
 from scaffold.runs.loop import Interrupted, StopSignals, describe_early_end
 from scaffold.runs.recorder import Recorder
 from scaffold.runs.resume import ResumePlan
@@ -45,8 +43,6 @@ REFUSED = 2
 
 @dataclass
 class Job:
-    """A training function, the config to call it with, and the folder of the run."""
-
     train: Callable[[Run], None]
     config: DictConfig
     own_keys: OwnKeys
@@ -57,14 +53,11 @@ class Job:
 
     @property
     def deadline(self) -> float:
-        """When `max_minutes` are over, by `time.time`."""
         return self.launched_at + 60 * float(self.config.max_minutes or math.inf)
 
 
 @dataclass
 class Outcome:
-    """How a job ended."""
-
     code: int = 0  # the exit status
     score: float | None = None  # the best value of the monitored metric
     message: str = ""
@@ -179,13 +172,11 @@ class _MaskingFormatter(logging.Formatter):
 
 
 def append_to_log(folder: Path, rank: int, message: str) -> None:
-    """Add a last message to a rank's log file, once its logging has ended."""
     with log_path(folder, rank).open("a", encoding="utf-8", errors="replace") as file:
         file.write(masked(message) + "\n")
 
 
 def log_path(folder: Path, rank: int = 0) -> Path:
-    """A rank's log file."""
     return folder / (f"train.rank{rank}.log" if rank else "train.log")
 
 

@@ -32,12 +32,11 @@ from omegaconf import DictConfig
 from scaffold.distributed.collectives import all_reduce_max, is_main, world_size
 from scaffold.files import write_text
 from scaffold.folder.status import Status
-from scaffold.loading.batches import Batch
-from scaffold.loading.plan import Step
 from scaffold.runs.metric_log import MetricLog
 from scaffold.runs.recorder import Recorder
-from scaffold.runs.state import RunState
+from scaffold.runs.resume import RunState
 from scaffold.signals import Signals
+from scaffold.training import Batch, Step
 from scaffold.writers.base import Writers
 
 log = logging.getLogger(__name__)
@@ -312,7 +311,6 @@ class StopSignals:
         self._steps_until_poll = self._steps_between_polls
 
     def restart_save_clock(self) -> None:
-        """Count `checkpoint.minutes` from now."""
         self._saved_at = time.monotonic()
         self.save_due = False
 
@@ -322,7 +320,6 @@ class StopSignals:
 
 
 def describe_early_end(folder: Path, step: int, last_step: int) -> str:
-    """What to tell the user of a run whose loop was left with `break` or `return`."""
     return f"The loop was left early: it ended at step {step} of {last_step}. To go on, launch with resume={folder}"
 
 

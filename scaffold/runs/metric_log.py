@@ -14,13 +14,11 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
-from scaffold.config.targets import bind_target
+from scaffold.config.resolve import bind_target
 from scaffold.errors import Failure, listed
 from scaffold.folder.status import Status
-from scaffold.loading.batches import Batch
-from scaffold.loading.plan import Step
+from scaffold.training import Batch, Learner, Step
 from scaffold.training.evaluation import images_in, numbers_in
-from scaffold.training.learner import Learner
 from scaffold.training.metrics import SKIPPED, TOKENS, RunningMeans
 from scaffold.writers.base import Writer, Writers
 
@@ -42,7 +40,6 @@ class Progress:
 
     @property
     def best_step(self) -> int | None:
-        """The step with the best monitored metric, if any has been evaluated."""
         return self.best.get("step")
 
     def summary(self, step: int) -> Status:
@@ -82,14 +79,12 @@ class MetricLog:
         self.writers = Writers(writers)
 
     def next_batch(self, batches: Iterator[tuple[Step, Batch]]) -> tuple[Step, Batch]:
-        """`next(batches)`, with the wait timed and the samples that were None counted."""
         step, batch = self.speed.next_batch(batches)
         if batch.skipped:
             self.means.add({SKIPPED: batch.skipped}, step)
         return step, batch
 
     def track(self, values: Mapping[str, Any], step: int) -> None:
-        """Add a step's values to the running means. Its first values also end its timing."""
         self.means.add(values, step)
         self.speed.end_step()
 
@@ -103,7 +98,6 @@ class MetricLog:
         return Failure(f"train/{name} is not finite at step {step}.")
 
     def write_means(self, step: int, epochs: dict[str, float]) -> None:
-        """Write the means since the last call, the learning rates, the epochs and the speed."""
         tokens, steps_counted = self.means.sums.pop(TOKENS, (0, 0))
         values = self.means.flush()
         speed = self.speed.flush(tokens_per_step=tokens / steps_counted if steps_counted else None)
@@ -119,7 +113,6 @@ class MetricLog:
         self.writers.write_scalar_dict(values | speed, step)
 
     def write_evaluation(self, split: str, results: Mapping[str, Any], step: int) -> None:
-        """Write an evaluation's numbers, text and images. One of "val" is also ranked."""
         numbers = numbers_in(results, f"{split}/")
         log.debug("Step %d: %s", step, numbers)
         self.progress.metrics |= numbers
@@ -133,7 +126,6 @@ class MetricLog:
             self._rank(numbers, step)
 
     def state_dict(self) -> dict[str, Any]:
-        """The progress, with the sums since the last log and how much each writer has."""
         self.progress.window = self.means.sums
         self.progress.marks |= {name: writer.mark() for name, writer in self.writers.writers.items()}
         return asdict(self.progress)
@@ -173,7 +165,6 @@ class SpeedMeter:
         self._reset()
 
     def next_batch(self, batches: Iterator[tuple[Step, Batch]]) -> tuple[Step, Batch]:
-        """`next(batches)`, timed. The step's own time counts from here."""
         asked = time.perf_counter()
         step, batch = next(batches)
         self.step_size = batch.size
@@ -182,7 +173,6 @@ class SpeedMeter:
         return step, batch
 
     def end_step(self) -> None:
-        """Stop the clock of the step in progress, if it is still running."""
         if self.step_began is not None:
             self.steps += 1
             self.samples += self.step_size
@@ -197,7 +187,6 @@ class SpeedMeter:
         self.seconds_computing += time.perf_counter() - began
 
     def flush(self, tokens_per_step: float | None) -> dict[str, float]:
-        """The metrics since the last call."""
         seconds = max(self.seconds_waiting + self.seconds_computing, 1e-9)
         metrics = {
             "perf/samples_per_second": self.samples / seconds,

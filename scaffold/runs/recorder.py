@@ -25,7 +25,7 @@ from scaffold.folder.folder import LAUNCH_RECORD, LEFT_OUT, Code, RunFolder, des
 from scaffold.folder.status import History, Launch, Status
 from scaffold.formats import flatten
 from scaffold.imports import is_installed
-from scaffold.runs.devices import gpu_name
+from scaffold.runs.build import gpu_name
 from scaffold.secrecy import environment_variables, holds_secret
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,6 @@ class Recorder:
         self.update(Status(launches=[*self.history.earlier, self.status.launches[-1].replace(verified=verified)]))
 
     def close(self) -> None:
-        """Wait for the last write."""
         self._thread.shutdown()
 
     def _with_code_recorded(self, launch: Launch) -> Launch:
@@ -129,7 +128,6 @@ class Recorder:
 
 
 def _snapshot(import_paths: list[str]) -> Code:
-    """The files of a `code/` folder for this process, by name."""
     texts = {"packages.txt": "".join(f"{name}=={version}\n" for name, version in packages().items())}
     source: dict[str, Any] = {"python": sys.version.split()[0], "cwd": working_folder(), "project": project_folder()}
     imported = _imported_files()
@@ -169,7 +167,6 @@ def _environment_digests(config: dict[str, Any], salt: str) -> dict[str, str]:
 
 
 def _store(code: Code, folder: Path) -> None:
-    """Write a snapshot as a `code/` folder."""
     shutil.rmtree(folder, ignore_errors=True)  # A launch that was killed here may have written a part of one.
     for name, content in code.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -177,13 +174,11 @@ def _store(code: Code, folder: Path) -> None:
 
 
 def repository_root(folder: Path) -> Path | None:
-    """The top of the git repository that a folder is in, if any."""
     top = git(folder, "rev-parse", "--show-toplevel")
     return Path(top.rstrip("\n")) if top else None
 
 
 def _diff(root: Path, left_out: dict[str, str]) -> str:
-    """The changes to tracked files, but for those that it adds to `left_out`."""
     diff = ""
     for name in filter(None, (git(root, "diff", "--name-only", "--no-renames", "-z", "HEAD") or "").split("\0")):
         size = (root / name).lstat().st_size if os.path.lexists(root / name) else 0
@@ -199,7 +194,6 @@ def _diff(root: Path, left_out: dict[str, str]) -> str:
 
 
 def _read_source(path: Path, name: str, left_out: dict[str, str]) -> bytes | None:
-    """A file's content, or None if it is added to `left_out`."""
     if path.stat().st_size > LARGEST_FILE:
         left_out[name] = f"is too large, at {path.stat().st_size:,} bytes"
     elif holds_secret(path.name, (content := path.read_bytes()).decode(errors="replace")):

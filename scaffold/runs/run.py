@@ -15,17 +15,14 @@ from scaffold.distributed.collectives import barrier, main_only
 from scaffold.errors import Failure, Mistake
 from scaffold.folder.status import Status
 from scaffold.formats import flatten
-from scaffold.loading.batches import Batch
-from scaffold.loading.plan import Step
 from scaffold.runs.build import Data, build, check_before_training, layout_of, module_sizes
 from scaffold.runs.loop import ENDED, STOPPING, Interrupted, Loop, StopSignals
 from scaffold.runs.metric_log import MetricLog
 from scaffold.runs.recorder import Recorder
-from scaffold.runs.state import RunState
+from scaffold.runs.resume import RunState
 from scaffold.runs.verify import Trace, Verifier
 from scaffold.secrecy import masked_value
-from scaffold.training.learner import Learner
-from scaffold.training.task import Task
+from scaffold.training import Batch, Learner, Step, Task
 from scaffold.writers.base import RunInfo, Writers
 
 log = logging.getLogger(__name__)

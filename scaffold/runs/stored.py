@@ -25,8 +25,7 @@ from scaffold.folder.folder import RunFolder
 from scaffold.folder.status import Status
 from scaffold.formats import read_record
 from scaffold.imports import replaced
-from scaffold.runs.build import build, build_model, build_source, build_split, plan_batches
-from scaffold.runs.devices import set_up_torch
+from scaffold.runs.build import build, build_model, build_source, build_split, plan_batches, set_up_torch
 from scaffold.seeding import generators_kept
 from scaffold.training.evaluation import Evaluation, evaluate_set, sets_of
 from scaffold.training.state import TaskState
@@ -94,7 +93,6 @@ def read_checkpoint(run: RunFolder, which: str | int | None, read: Callable[[Pat
 
 
 def read_checked(checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint's state, once its files have been found sound."""
     check_files(checkpoint)
     return read_state(checkpoint)
 
@@ -105,7 +103,6 @@ class _ReachedLaunch(BaseException):
 
 @contextmanager
 def surroundings_of(run: RunFolder, config: DictConfig) -> Iterator[DictConfig]:
-    """Gives a copy of `config` that means, within the block, what it meant in the run."""
     status = run.status()
     add_import_paths([str(Path.cwd()), *status.import_paths])
     setup_globals()
@@ -117,7 +114,6 @@ def surroundings_of(run: RunFolder, config: DictConfig) -> Iterator[DictConfig]:
 
 
 def recorded_working_folder(status: Status) -> Path:
-    """Where the run's command was typed or, if that folder is gone, the current one."""
     recorded = Path(status.cwd).absolute()
     return recorded if recorded.is_dir() else Path.cwd()
 

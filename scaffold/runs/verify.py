@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from scaffold.config.schema import alters_steps
-from scaffold.distributed import is_main, main_only, world_size
-from scaffold.distributed.collectives import all_gather_object
+from scaffold.distributed.collectives import all_gather_object, is_main, main_only, world_size
 from scaffold.errors import Mistake, listed
 from scaffold.files import strict_json
 from scaffold.folder.checkpoints import NEXT_STEP
@@ -29,9 +28,9 @@ from scaffold.nested.digest import digest
 from scaffold.nested.reachable import reachable
 from scaffold.patterns import matches_any
 from scaffold.runs.loop import STOPPING, Phase
-from scaffold.runs.state import RunState
+from scaffold.runs.resume import RunState
 from scaffold.training import Batch, Learner, Recipe, Task
-from scaffold.training.ema import Ema
+from scaffold.training.learner import Ema
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +50,6 @@ NOT_TRACED = (Learner, Recipe, Ema, Generators, torch.optim.Optimizer, LRSchedul
 
 
 class Verifier:
-    """Stores and compares the fingerprints of the steps that follow checkpoints."""
-
     def __init__(self, state: RunState, restored_step: int, determinism: str) -> None:
         self.state = state
         self.recorder = state.recorder
@@ -151,7 +148,6 @@ class Trace:
 
     @classmethod
     def if_requested(cls, task: Task, dataset: Any) -> "Trace | None":
-        """A trace, if this launch is one of `scaffold check`'s."""
         return cls(Path(os.environ[TRACE_VARIABLE]), task, dataset) if TRACE_VARIABLE in os.environ else None
 
     def before_step(self, batch: Batch) -> None:

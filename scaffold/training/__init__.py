@@ -1,8 +1,4 @@
-"""What a training step and an evaluation are, in plain Python: nothing here knows of configs or run folders.
-
-Start with `task.py`, and then `learner.py`, which makes one update from the settings in `recipe.py`.
-`evaluation.py` scores a split, `metrics.py` takes the means, and `state.py` finds what a checkpoint holds of a task.
-"""
+"""What a step and an evaluation are. Nothing here knows of configs or run folders. Start with `task.py`."""
 
 from scaffold.loading.batches import Batch, EvalBatches, TrainBatches
 from scaffold.loading.orders import Mixture

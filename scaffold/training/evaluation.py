@@ -27,15 +27,11 @@ Split = EvalBatches | dict[str, EvalBatches] | None
 
 
 class Evaluation(NamedTuple):
-    """What one set gives."""
-
     results: dict[str, Any]
     outputs: Any
 
 
 class _MicroOutputs(NamedTuple):
-    """The "outputs" of one forward pass, kept on the CPU until the split has ended."""
-
     start: int  # its place in the split
     samples: int
     value: Any
@@ -102,7 +98,6 @@ class Evaluator:
         self.learners = task.parts(Learner).values()
 
     def forward(self, micro: MicroBatch | None = None) -> Mapping[str, Any]:
-        """By default, on the set's first micro-batch."""
         micro = micro or self.first()
         return self._call(self.task.forward, micro, "eval", micro.start)
 
@@ -204,7 +199,6 @@ def _torchmetrics_of(task: Task) -> list[Any]:
 
 @contextmanager
 def _torchmetrics_kept(task: Task) -> Iterator[None]:
-    """What `forward` adds to the task's torchmetrics within the block is undone after it."""
     metrics = [
         module for part in _torchmetrics_of(task) for module in part.modules() if hasattr(module, "metric_state")
     ]

@@ -1,4 +1,4 @@
-"""How one module is updated: gradients, clipping, optimizer and schedule. Read `Learner.update` first.
+"""How one module is updated: gradients, clipping, optimizer, schedule and EMA. Read `Learner.update` first.
 
 The learner's strategy, from `distributed/`, puts the passes in order and sums the gradients over the ranks.
 `optimizers.py` steps each kind of optimizer, and sets the learning rates.
@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from scaffold.distributed import is_main, reduce_scalars
-from scaffold.distributed.collectives import all_reduce_max, full_tensor
+from scaffold.distributed.collectives import all_gather_object, all_reduce_max, full_tensor, local_part, shard_like
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.loading.batches import Batch
 from scaffold.loading.reading import MicroBatch
@@ -127,7 +128,6 @@ class Learner:
         self.rates.observe(score)
 
     def restart_schedule(self, done: int) -> None:
-        """Make the schedule anew from the recipe, as it would be after `done` steps."""
         for updater in self.updaters:
             for group, configured in zip(updater.optimizer.param_groups, updater.configured, strict=True):
                 group.pop("initial_lr", None)  # A scheduler would start from this.
@@ -175,7 +175,6 @@ class Learner:
             self.scaler.load_state_dict(state["scaler"])
 
     def _compute_gradients(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
-        """Returns this rank's metrics."""
         passes = _Passes(self, forward, batch)
         self.strategy.compute_gradients(passes)
         return passes.means
@@ -245,7 +244,6 @@ class Learner:
 
 
 def skip_if_listed(batch: Batch, recipe: Recipe, learners: Iterable[Learner]) -> bool:
-    """Whether `skip_steps` has this step. If so, the learners leave it out."""
     if batch.step not in recipe.skip_steps:
         return False
     for learner in learners:
@@ -270,7 +268,6 @@ class _Passes:
         return self.means["loss"].count if self.means else 0
 
     def forward(self, micro: MicroBatch, counts: bool = True) -> Tensor:
-        """Returns the micro-batch's summed loss."""
         batch, recipe = self.batch, self.learner.recipe
         batch.generators.reseed(batch.seed, "train", batch.step, batch.updates, micro.start, device=recipe.device)
         with self.learner.autocast():
@@ -294,3 +291,65 @@ class _Passes:
         if self.learner.scaler:
             loss = self.learner.scaler.scale(loss)
         loss.backward(torch.full_like(loss, 1 / self.size if counts else 0))
+
+
+class Ema:
+    """The averages of a module's trainable parameters.
+
+    It holds tensors only. torch's `AveragedModel` copies the module, which FSDP does not allow.
+    """
+
+    def __init__(self, module: nn.Module, decay: float) -> None:
+        self.module = module
+        self.blend = get_ema_multi_avg_fn(decay)
+        self.averages: dict[nn.Parameter, torch.Tensor] = {}
+        self.frozen = list(module.parameters())  # They have never changed, so each is its own average.
+        self.follow_unfreezing()
+
+    def follow_unfreezing(self) -> None:
+        if any(parameter.requires_grad for parameter in self.frozen):
+            for parameter in filter(lambda parameter: parameter.requires_grad, self.frozen):
+                self.averages[parameter] = parameter.detach().clone()
+            self.frozen = [parameter for parameter in self.frozen if parameter not in self.averages]
+
+    @torch.no_grad()
+    def update(self) -> None:
+        averages = [local_part(average) for average in self.averages.values()]
+        parameters = [local_part(parameter) for parameter in self.averages]
+        self.blend(averages, parameters, None)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within the block, the module holds the averages."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A state dict for the module: the averages, with its own buffers and frozen parameters."""
+        state = self.module.state_dict()
+        state.update(self.named_averages())
+        return state
+
+    def named_averages(self) -> dict[str, torch.Tensor]:
+        parameters = self.module.named_parameters(remove_duplicate=False)
+        return {name: self.averages[parameter] for name, parameter in parameters if parameter in self.averages}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, parameter in self.module.named_parameters():
+            saved = shard_like(state[name], parameter)
+            if parameter in self.averages:
+                self.averages[parameter].copy_(saved)
+            elif not all(all_gather_object(local_part(saved).cpu().equal(local_part(parameter).cpu()))):
+                self.averages[parameter] = torch.empty_like(parameter).copy_(saved)  # It has been trained since.
+        self.frozen = [parameter for parameter in self.frozen if parameter not in self.averages]
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for parameter, average in self.averages.items():
+            held = local_part(parameter).clone()
+            local_part(parameter).copy_(local_part(average))
+            local_part(average).copy_(held)

@@ -63,7 +63,6 @@ class RunningMeans:
         self.first_nonfinite_loss: tuple[int, str] | None = None  # its step and its name
 
     def add(self, values: Mapping[str, Any], step: int) -> None:
-        """Add numbers, 0-d tensors or `Mean`s by name, as they are now."""
         for name, value in values.items():
             mean = value if isinstance(value, Mean) else Mean(value, 1)
             count = _snapshot(mean.count)

@@ -67,7 +67,6 @@ class Updater:
 
     @property
     def parameters(self) -> list[Tensor]:
-        """Those of all groups, in the order of the optimizer's state."""
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def step(self, closure: Callable[[], Tensor], scaler: Any) -> None:
@@ -175,7 +174,6 @@ class Rates:
         self.latest = self._rates(step=None)  # of each parameter group, in the latest update
 
     def begin_step(self, step: int) -> None:
-        """Give each parameter group its rate for this step."""
         self._step = step
         self.latest = self._rates(step)
         if self.scheduler is not None:
@@ -200,12 +198,10 @@ class Rates:
             self.scheduler.step()
 
     def skip_step(self, step: int) -> None:
-        """Move on past a step that makes no update."""
         self.begin_step(step)
         self.end_step()
 
     def observe(self, score: float) -> None:
-        """Give the monitored metric to a schedule that depends on it."""
         if not self.follows_scores:
             return
         if self._is_timm:

@@ -21,15 +21,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from scaffold.checkpoint.encoding import Unstorable, decode, encode, fields_of, is_record_class, make_record
-from scaffold.distributed import rank, world_size
-from scaffold.distributed.collectives import broadcast_object, gather_object, local_part, shard_like
+from scaffold.distributed.collectives import broadcast_object, gather_object, local_part, rank, shard_like, world_size
 from scaffold.errors import Mistake, listed, one_line
 from scaffold.loading.generators import Generators
 from scaffold.nested import detach, map_leaves, to_device
 from scaffold.nested.digest import digest
 from scaffold.nested.tree import MAX_DEPTH, KeyPath, back_to_device, leaves, paths_on_device
-from scaffold.training.ema import Ema
-from scaffold.training.learner import Learner
+from scaffold.training.learner import Ema, Learner
 from scaffold.training.optimizers import load_optimizer
 from scaffold.training.recipe import Recipe
 
@@ -56,7 +54,6 @@ class TaskState:
         self._attributes = _Attributes(task, task.parts())
 
     def check_storable(self) -> None:
-        """Raise a Mistake that names any state which is already of a kind that cannot be stored."""
         try:
             self._own_state(self.task.parts())
         except Unstorable as error:
@@ -302,7 +299,6 @@ def _with_state_dict(container: Any, prefix: str = "") -> Iterator[tuple[str, An
 
 
 def _items_of(value: Any) -> dict[Any, Any] | None:
-    """A container's items by key, or None for anything else."""
     if _is_saved_elsewhere(value) or isinstance(value, torch.Size):
         return None
     if is_record_class(type(value)):
@@ -372,7 +368,6 @@ def _gather_differences(state: dict[str, Any], kept_alike: set[str]) -> list[Dif
 
 
 def _apply_differences(state: dict[str, Any]) -> None:
-    """Turn a checkpoint's state into this rank's, in place."""
     by_rank: list[Differences] = state["ranks"]
     if any(by_rank) and len(by_rank) != world_size():
         names = sorted({".".join(map(str, path[1:])) for differences in by_rank for path, _ in differences})

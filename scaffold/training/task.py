@@ -11,8 +11,7 @@ from torch.utils.data import IterableDataset
 
 from scaffold.loading.batches import Batch
 from scaffold.loading.generators import Generators
-from scaffold.training.ema import Ema
-from scaffold.training.learner import Learner, skip_if_listed
+from scaffold.training.learner import Ema, Learner, skip_if_listed
 from scaffold.training.recipe import Recipe
 from scaffold.training.state import load_parts, of_kind, parts_of, save_parts
 

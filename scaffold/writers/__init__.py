@@ -1,7 +1,4 @@
-"""Places that scalars, images and text are written to. Each works alone in any script.
-
-`base.py` is the interface, `fanout.py` sends to several writers, and each other file is one writer.
-"""
+"""Places that scalars, images and text are written to. Each works alone in any script. `base.py` is the interface."""
 
 from scaffold.writers.base import RunInfo, Writer, Writers
 from scaffold.writers.console import ConsoleWriter

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -119,6 +119,10 @@ def folder_name(tag: str) -> str:
     return safe if safe == tag else f"{safe}-{hashlib.sha256(tag.encode()).hexdigest()[:8]}"
 
 
+def _sent_to_all(method: str) -> Callable[..., None]:
+    return lambda self, *args, **kwargs: self._call_all(method, *args, **kwargs)
+
+
 class Writers(Writer):
     """Sends everything to several writers."""
 
@@ -126,41 +130,15 @@ class Writers(Writer):
         named = writers.items() if isinstance(writers, Mapping) else enumerate(writers)
         self.writers = {str(name): writer for name, writer in named}
 
-    def write_scalar(self, *args: Any, **kwargs: Any) -> None:
-        """Call each writer's `write_scalar`."""
-        self._call_all("write_scalar", *args, **kwargs)
-
-    def write_scalar_dict(self, *args: Any, **kwargs: Any) -> None:
-        """Call each writer's `write_scalar_dict`."""
-        self._call_all("write_scalar_dict", *args, **kwargs)
-
-    def write_image(self, *args: Any, **kwargs: Any) -> None:
-        """Call each writer's `write_image`."""
-        self._call_all("write_image", *args, **kwargs)
-
-    def write_text(self, *args: Any, **kwargs: Any) -> None:
-        """Call each writer's `write_text`."""
-        self._call_all("write_text", *args, **kwargs)
-
-    def start(self, run: RunInfo) -> None:
-        """Call each writer's `start`."""
-        self._call_all("start", run)
-
-    def finish(self, results: dict[str, float]) -> None:
-        """Call each writer's `finish`."""
-        self._call_all("finish", results)
-
-    def fail(self) -> None:
-        """Call each writer's `fail`."""
-        self._call_all("fail")
-
-    def sync(self) -> None:
-        """Call each writer's `sync`."""
-        self._call_all("sync")
-
-    def close(self) -> None:
-        """Call each writer's `close`."""
-        self._call_all("close")
+    write_scalar = _sent_to_all("write_scalar")
+    write_scalar_dict = _sent_to_all("write_scalar_dict")
+    write_image = _sent_to_all("write_image")
+    write_text = _sent_to_all("write_text")
+    start = _sent_to_all("start")
+    finish = _sent_to_all("finish")
+    fail = _sent_to_all("fail")
+    sync = _sent_to_all("sync")
+    close = _sent_to_all("close")
 
     def _call_all(self, method: str, *args: Any, **kwargs: Any) -> None:
         if not is_main():

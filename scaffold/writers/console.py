@@ -24,7 +24,6 @@ class ConsoleWriter(Writer):
         self.printed_at = -math.inf
 
     def start(self, run: RunInfo) -> None:
-        """Print the config and the modules' sizes, and open the progress bar."""
         self.run = run
         self.started_at = time.monotonic()
         settings = [(key, str(value)) for key, value in run.config.items() if value not in (None, [], {})]
@@ -36,7 +35,6 @@ class ConsoleWriter(Writer):
             self.bar = tqdm(total=run.steps, initial=run.step, bar_format=layout, file=sys.stdout, dynamic_ncols=True)
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
-        """Advance the bar for a training log, and print any other scalars as a line."""
         speed = scalars.get("perf/samples_per_second")
         if self.run is None or speed is None:
             say(f"step {step}  {_pairs(scalars)}")
@@ -58,7 +56,6 @@ class ConsoleWriter(Writer):
         say(f"step {step}  {tag}:\n{printable}")
 
     def finish(self, results: dict[str, float]) -> None:
-        """Print the final metrics, and where the run is."""
         self.close()
         say("\n" + tabulate(results.items(), ["result", "value"], floatfmt=".5g"))
         if self.run is not None:
@@ -66,7 +63,6 @@ class ConsoleWriter(Writer):
             say(f"Curves:     tensorboard --logdir {shlex.quote(str(self.run.folder))}")
 
     def close(self) -> None:
-        """Close the progress bar."""
         if self.bar is not None:
             self.bar.close()
             self.bar = None

@@ -18,7 +18,6 @@ class LocalWriter(Writer):
         self.metrics = self.folder / "metrics.jsonl"
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
-        """Append one line to `metrics.jsonl`."""
         if "step" in scalars:
             raise ValueError('A scalar cannot be tagged "step"; give it a group or another name.')
         if not self.metrics.exists():
@@ -27,25 +26,20 @@ class LocalWriter(Writer):
             file.write(strict_json({"step": step, **scalars}).encode() + b"\n")
 
     def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
-        """Write a PNG file."""
         with replacing(self._file("images", tag, f"{step:08d}.png")) as path:
             imageio.imwrite(path, image[..., 0] if image.shape[2] == 1 else image, extension=".png")
 
     def add_text(self, tag: str, text: str, step: int) -> None:
-        """Write a UTF-8 text file."""
         self._file("text", tag, f"{step:08d}.txt").write_text(text, encoding="utf-8", errors="replace")
 
     def mark(self) -> int:
-        """The length of `metrics.jsonl` in bytes."""
         return self.metrics.stat().st_size if self.metrics.exists() else 0
 
     def sync(self) -> None:
-        """Wait until `metrics.jsonl` is on the disk."""
         if self.metrics.exists():
             sync(self.metrics)
 
     def rewind(self, mark: int, step: int) -> None:
-        """Cut `metrics.jsonl` back to `mark`, and delete the images and text of later steps."""
         if self.mark() > mark:
             os.truncate(self.metrics, mark)
         elif self.mark() and self.mark() < mark:  # Someone cut the file short; drop its torn last line.

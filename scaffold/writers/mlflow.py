@@ -30,7 +30,6 @@ class MlflowWriter(Writer):
         self.status = "FINISHED"
 
     def start(self, run: RunInfo) -> None:
-        """Create the MLflow run, or reopen the one that an earlier launch created."""
         experiment = self._connect()
         found = self.client.search_runs([experiment], f"tags.scaffold_id = '{run.id}'")
         self.status = "KILLED"  # until `finish` says otherwise
@@ -46,32 +45,26 @@ class MlflowWriter(Writer):
             self.logged[tag] = max(point.step for point in self.client.get_metric_history(self.id, tag))
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
-        """Send the points that MLflow does not have yet."""
         run = self._run()
         now = int(time.time() * 1000)
         points = [Metric(folder_name(tag), value, now, step) for tag, value in scalars.items()]
         self.client.log_batch(run, metrics=[point for point in points if step > self.logged.get(point.key, -1)])
 
     def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
-        """Store the image as an artifact."""
         run = self._run()
         self.client.log_image(run, image, f"images/{folder_name(tag)}/{step:08d}.png")
 
     def add_text(self, tag: str, text: str, step: int) -> None:
-        """Store the text as an artifact."""
         run = self._run()
         self.client.log_text(run, text, f"text/{folder_name(tag)}/{step:08d}.txt")
 
     def finish(self, results: dict[str, float]) -> None:
-        """Have `close` mark the run as finished."""
         self.status = "FINISHED"
 
     def fail(self) -> None:
-        """Have `close` mark the run as failed."""
         self.status = "FAILED"
 
     def close(self) -> None:
-        """End the MLflow run."""
         if self.id:
             self.client.set_terminated(self.id, self.status)
 

@@ -27,11 +27,9 @@ class TensorboardWriter(Writer):
         self.first_redone_step: int | None = None
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
-        """Write the scalars as one event."""
         self._add(Summary(value=[{"tag": tag, "simple_value": value} for tag, value in scalars.items()]), step)
 
     def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
-        """Write an image event."""
         self._add(summary.image(tag, image, dataformats="HWC"), step)
 
     def add_text(self, tag: str, text: str, step: int) -> None:
@@ -39,7 +37,6 @@ class TensorboardWriter(Writer):
         self._add(summary.text(tag, textwrap.indent("\n".join(text.splitlines()), "    ")), step)
 
     def start(self, run: RunInfo) -> None:
-        """Write a new run's config as text."""
         self.config = run.config
         self.step = run.step
         if run.step == 0:
@@ -56,12 +53,10 @@ class TensorboardWriter(Writer):
         return sum(path.stat().st_size for path in self._files())
 
     def sync(self) -> None:
-        """Wait until the newest event file is on the disk."""
         for path in self._files()[-1:]:
             sync(path)
 
     def rewind(self, mark: int, step: int) -> None:
-        """Cut the event files back to `mark` bytes in all."""
         self.first_redone_step = step + 1 if mark else 0
         for path in self._files():
             kept = min(mark, path.stat().st_size)
@@ -69,7 +64,6 @@ class TensorboardWriter(Writer):
             mark -= kept
 
     def close(self) -> None:
-        """Close the event file."""
         if self.records is not None:
             self.records.close()
             self.records = None

@@ -23,17 +23,14 @@ class WandbWriter(Writer):
         self.ending = "finished"  # or "stopped" or "failed"
 
     def start(self, run: RunInfo) -> None:
-        """Create the W&B run, or continue the one that an earlier launch created."""
         self._open(id=run.id, name=run.folder.name, resume="allow")
         self.client.config.update(run.config, allow_val_change=True)
         self.ending = "stopped"  # until `finish` or `fail` says otherwise
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
-        """Log the scalars against our own step."""
         self._log(scalars, step)
 
     def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
-        """Log the image."""
         self._log({tag: wandb.Image(image)}, step)
 
     def add_text(self, tag: str, text: str, step: int) -> None:
@@ -41,11 +38,9 @@ class WandbWriter(Writer):
         self._log({tag: wandb.Table(columns=["text"], data=[[text]])}, step)
 
     def finish(self, results: dict[str, float]) -> None:
-        """Have `close` mark the run as finished."""
         self.ending = "finished"
 
     def fail(self) -> None:
-        """Have `close` mark the run as failed."""
         self.ending = "failed"
 
     def close(self) -> None:

@@ -14,8 +14,9 @@ import yaml
 
 from scaffold import cli, load_model
 from scaffold.errors import Mistake
+from scaffold.formats import flatten
 from scaffold.launch import launch
-from scaffold.runs.devices import torch_settings_kept
+from scaffold.runs.build import torch_settings_kept
 from tests.harness import ROOT, bits, contents, weights
 from train import train
 
@@ -74,6 +75,14 @@ def has_become_another(path, original):
         return False
 
 
+def edited_keys(path, original):
+    """Such as "every.log=": how a message begins that refuses the value of a key."""
+    if path.suffix != ".yaml":
+        return []
+    now, before = (flatten(yaml.safe_load(file.read_text(errors="replace")) or {}) for file in (path, original))
+    return [f"{key}=" for key in now if now[key] != before.get(key)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("damage", [delete, truncate, garble])
 def test_every_command_gives_its_usual_result_or_names_the_damaged_file(lab, damage, capsys, monkeypatch):
@@ -114,9 +123,10 @@ def test_every_command_gives_its_usual_result_or_names_the_damaged_file(lab, dam
         shutil.copytree(whole, run, symlinks=True)
         damage(run / name, rng)
         is_edit = has_become_another(run / name, whole / name)
+        causes = [name.name, *(edited_keys(run / name, whole / name) if is_edit else [])]
         for command, result, said in outcomes():
             is_refused = result in (None, 2) or (isinstance(result, tuple) and result[0] != 0)
-            if result != usual[command] and name.name not in said and (is_refused or not is_edit):
+            if result != usual[command] and not any(map(said.count, causes)) and (is_refused or not is_edit):
                 unnamed.append((str(name), command, said[-300:]))
     assert not unnamed, "\n".join(map(str, unnamed))
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import yaml
 
-from tests.harness import LAB, TRAIN, Process, assert_same_run, status
+from tests.harness import LAB, SCRIPTS, Process, assert_same_run, status
 
 MISTAKES = {
     "optimizer.rl=1": "Unknown key optimizer.rl. Did you mean optimizer.lr?",
@@ -129,11 +129,7 @@ def test_a_number_from_the_environment_is_read_and_never_stored(lab):
 
 
 def test_a_missing_extra_names_its_install_command(lab):
-    (lab.path / "hide.py").write_text(
-        "import runpy, sys\nsys.modules['wandb'] = None\n"
-        "del sys.argv[0]\nrunpy.run_path(sys.argv[0], run_name='__main__')"
-    )
-    process = Process("hide.py", TRAIN, *LAB, "writers=[wandb]", cwd=lab.path).wait(2)
+    process = Process(SCRIPTS / "without_wandb.py", *LAB, "writers=[wandb]", cwd=lab.path).wait(2)
     assert_refused(lab, process, 'pip install ".[wandb]"')
 
 
@@ -159,39 +155,18 @@ def test_a_file_in_config_dir_wins_over_one_of_the_same_name(lab):
     assert_refused(lab, lab.train("--config-dir=conf", preset=(), expect=2), "from a copy of conf/config.yaml")
 
 
-MINE = """
-import parts, torch
-
-class Headed(parts.Tripwire):
-    def __init__(self, model, recipe):
-        super().__init__(model, recipe)
-        self.head, self.frozen = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1).requires_grad_(False)
-
-class EvalOnly(parts.Tripwire):
-    def forward(self, batch):
-        return super().forward(batch) | ({} if self.model.training else {"extra": 1})
-
-def lazy(**_):
-    return torch.nn.LazyLinear(3)
-
-def loaders(**_):
-    return dict.fromkeys(["train", "val"], torch.utils.data.DataLoader([1]))
-"""
-
-
 @pytest.mark.parametrize(
     ("args", "code", "message"),
     [
-        ("task._target_=mine.Headed", 0, "Nothing trains the task's head"),
+        ("task._target_=quirks.Headed", 0, "Nothing trains the task's head"),
         ("monitor.metric=val/accuracy name=nan", 0, "you may want monitor.mode=max"),
-        ("task._target_=mine.EvalOnly monitor.metric=train/extra", 1, "train/extra is not among"),
-        ("model._target_=mine.lazy monitor.metric=null", 0, "Run folder"),
-        ("model._target_=mine.lazy ema=0.9", 2, "lazy module"),
-        ("data._target_=mine.loaders", 2, "data.train is a DataLoader"),
+        ("task._target_=quirks.EvalOnly monitor.metric=train/extra", 1, "train/extra is not among"),
+        ("model._target_=quirks.lazy monitor.metric=null", 0, "Run folder"),
+        ("model._target_=quirks.lazy ema=0.9", 2, "lazy module"),
+        ("data._target_=quirks.loaders", 2, "data.train is a DataLoader"),
     ],
 )
 def test_a_set_up_that_would_not_do_what_was_meant_says_so(lab, args, code, message):
-    (lab.path / "mine.py").write_text(MINE)
     output = lab.train("steps=5", *args.split(), expect=code).output
     assert output.count(message) == 1
     assert "Traceback" not in output

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.harness import LAB, TRAIN, Process, assert_same_run, processes_in, status, until
+from tests.harness import LAB, SCRIPTS, Process, assert_same_run, processes_in, status, until
 
 RANKS = "distributed.nproc=2"
 
@@ -68,35 +68,12 @@ def test_no_rank_or_worker_outlives_a_killed_launcher(lab):
     until(lambda: not processes_in(lab.path), timeout=10)
 
 
-KILLED_AS_IT_FORKS = """
-import os, runpy, signal, time
-
-os.register_at_fork(after_in_parent=lambda: os.kill(os.getpid(), signal.SIGKILL))
-os.register_at_fork(after_in_child=lambda: time.sleep(0.2))
-runpy.run_path({train!r}, run_name="__main__")
-"""
-
-
 @pytest.mark.parametrize("children", ["batch.workers=1", RANKS])
 def test_a_child_whose_parent_is_killed_before_it_has_started_ends_too(lab, children):
-    (lab.path / "killed.py").write_text(KILLED_AS_IT_FORKS.format(train=TRAIN))
-    Process("killed.py", *LAB, children, cwd=lab.path).wait(-signal.SIGKILL)
+    Process(SCRIPTS / "killed_as_it_forks.py", *LAB, children, cwd=lab.path).wait(-signal.SIGKILL)
     until(lambda: not processes_in(lab.path), timeout=10)
 
 
-SLOW_DISK_ON_RANK_1 = """
-import os, runpy, sys, time
-
-def dawdle(event, arguments):
-    if event == "open" and ".writing_" in str(arguments[0]) and os.environ.get("RANK") == "1":
-        time.sleep(0.2)
-
-sys.addaudithook(dawdle)
-runpy.run_path({train!r}, run_name="__main__")
-"""
-
-
 def test_a_sharded_checkpoint_is_not_committed_while_a_slow_rank_still_works_in_it(lab):
-    (lab.path / "slow.py").write_text(SLOW_DISK_ON_RANK_1.format(train=TRAIN))
-    Process("slow.py", *LAB, "name=a", "steps=2", RANKS, "distributed=fsdp", cwd=lab.path).wait()
+    Process(SCRIPTS / "slow_disk.py", *LAB, "name=a", "steps=2", RANKS, "distributed=fsdp", cwd=lab.path).wait()
     assert status(lab["a"])["status"] == "finished"

@@ -22,11 +22,22 @@ from scaffold.launch.processes import gpus_to_ask_for
 from scaffold.loading.plan import deal
 from scaffold.loading.reading import DeviceMover
 from scaffold.models.gpt import GPT
-from scaffold.runs.build import LAYOUTS
-from scaffold.runs.devices import choose_device
+from scaffold.runs.build import LAYOUTS, choose_device
 from scaffold.torch_adapter import make_strictly_deterministic
 from scaffold.training import EvalBatches, Recipe, Task, TrainBatches, evaluate
-from tests.harness import LAB, ROOT, Process, assert_same_run, bits, logged, on_ranks, status, verified, weights
+from tests.harness import (
+    LAB,
+    ROOT,
+    SCRIPTS,
+    Process,
+    assert_same_run,
+    bits,
+    logged,
+    on_ranks,
+    status,
+    verified,
+    weights,
+)
 from tests.training.test_learner import SGD, Classify, problem
 
 FSDP = "distributed=fsdp", "distributed.nproc=2"
@@ -241,61 +252,15 @@ def test_meta_init_and_sharding_groups_give_the_weights_of_plain_fsdp(lab, refer
     torch.testing.assert_close(weights(lab["b"]), weights(lab["c"]), atol=1e-3, rtol=0)
 
 
-MEASURED = """
-import os, re, threading, torch
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from scaffold.launch import launch
-
-class Deep(torch.nn.Module):
-    def __init__(self, **_):
-        super().__init__()
-        self.blocks = torch.nn.ModuleList(torch.nn.Linear(1024, 1024) for _ in range(100))  # 420 MB
-
-    def forward(self, x):
-        x = x.repeat(1, 128)
-        for block in self.blocks:
-            x = block(x)
-        return x[:, :3]
-
-def megabytes():
-    return int(re.search(r"VmRSS:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) // 1000
-
-@contextmanager
-def watching(what):
-    readings, done = [megabytes()], threading.Event()
-
-    def watch():
-        while not done.wait(0.005):
-            readings.append(megabytes())
-
-    threading.Thread(target=watch, daemon=True).start()
-    yield
-    done.set()
-    os.write(1, b"grew %d to %s\\n" % (max(readings) - readings[0], what))
-
-def train(run):
-    with watching(b"start"):
-        task, _ = run.start()
-    with ExitStack() as from_then_on:
-        for _, batch in run.steps():  # Each launch has one.
-            run.track(task.step(batch))
-            task.model.zero_grad()
-            from_then_on.enter_context(watching(b"save"))
-        run.finish()
-
-launch(train)
-"""
-
-
 @pytest.mark.slow
 def test_with_meta_init_no_rank_ever_holds_much_more_than_its_share(lab):
-    (lab.path / "measured.py").write_text(MEASURED)
     args = "distributed=fsdp", "distributed.nproc=4", "distributed.meta_init=true", "model._target_=__main__.Deep"
     args += "optimizer=sgd", "optimizer.momentum=0", "name=a", "diagnose.eval_batches=1"
     share = 105
-    first = Process("measured.py", *LAB, *args, "steps=1", cwd=lab.path).wait(timeout=300).output
-    second = Process("measured.py", "resume=outputs/a", "steps=2", cwd=lab.path).wait(timeout=300).output
+    first = Process(SCRIPTS / "deep_and_measured.py", *LAB, *args, "steps=1", cwd=lab.path).wait(timeout=300).output
+    second = (
+        Process(SCRIPTS / "deep_and_measured.py", "resume=outputs/a", "steps=2", cwd=lab.path).wait(timeout=300).output
+    )
     growth = [int(number) for number in re.findall(r"grew (\d+)", first + second)]
     print(growth)
     assert len(growth) == 16 and max(growth) < 1.7 * share, growth

@@ -6,7 +6,7 @@ import time
 import pytest
 import yaml
 
-from tests.harness import LAB, TRAIN, Process, assert_same_run, processes_in, status, until
+from tests.harness import LAB, SCRIPTS, TRAIN, Process, assert_same_run, processes_in, status, until
 
 LOCAL = "--standalone --local-addr=127.0.0.1 --nproc-per-node=2"
 RANKS = "distributed.nproc=2"
@@ -78,22 +78,9 @@ def test_a_signal_to_torchrun_leaves_no_rank_and_loses_nothing(lab, reference, n
     assert_same_run(lab["a"], reference(RANKS, *args), unverified=[2])
 
 
-OUTLIVES_ITS_PARENT = """
-import os, pathlib, runpy, time
-import scaffold
-
-parent = os.getppid()
-pathlib.Path("importing_" + os.environ["RANK"]).touch()
-while os.getppid() == parent:
-    time.sleep(0.01)
-runpy.run_path({train!r}, run_name="__main__")
-"""
-
-
 @pytest.mark.slow
 def test_ranks_that_were_still_importing_when_torchrun_was_killed_do_not_wait_for_the_next_one(lab):
-    (lab.path / "late.py").write_text(OUTLIVES_ITS_PARENT.format(train=TRAIN))
-    launcher = lab.torchrun(LOCAL, script="late.py")
+    launcher = lab.torchrun(LOCAL, script=SCRIPTS / "outlives_its_parent.py")
     until(lambda: len(list(lab.path.glob("importing_*"))) == 2)
     launcher.send(signal.SIGKILL)
     until(lambda: not processes_in(lab.path))

@@ -1,14 +1,13 @@
 import json
 import random
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 
 from scaffold.training import Recipe, Task, TrainBatches
 from scaffold.training.metrics import RunningMeans
-from tests.harness import LAB, SCRIPTS, TRAIN, Process, assert_same_run, bits, status, weights
+from tests.harness import LAB, SCRIPTS, Process, assert_same_run, bits, status, weights
 from tests.lab.parts import Net, Points
 
 pytestmark = pytest.mark.gpu("cuda")
@@ -44,22 +43,13 @@ def test_attention_repeats_in_the_default_mode(lab, precision):
 
 
 def test_a_sweep_runs_though_the_users_module_has_asked_for_cuda(lab):
-    (lab.path / "asking.py").write_text("import torch\ntorch.cuda.is_available()\n" + Path(TRAIN).read_text())
-    Process("asking.py", *LAB, "-m", "device=cuda", "seed=0,1", cwd=lab.path, cold=True).wait()
+    Process(SCRIPTS / "asks_for_cuda.py", *LAB, "-m", "device=cuda", "seed=0,1", cwd=lab.path, cold=True).wait()
     assert [status(run)["status"] for run in lab.runs()] == ["finished"] * 2
 
 
 def test_nccl_on_one_rank_matches_a_plain_process(lab, reference):
     """The library skips its collectives on one rank, so the task makes one itself."""
-    (lab.path / "reducing.py").write_text(
-        "import torch, parts\n"
-        "class Reducing(parts.Tripwire):\n"
-        "    def train_step(self, batch):\n"
-        "        torch.distributed.all_reduce(self.model.head.bias.data)\n"
-        "        print('summed by', torch.distributed.get_backend_config())\n"
-        "        return super().train_step(batch)\n"
-    )
-    args = "name=a", "device=cuda", "task._target_=reducing.Reducing"
+    args = "name=a", "device=cuda", "task._target_=quirks.Reducing"
     assert "cuda:nccl" in lab.torchrun("--standalone --local-addr=127.0.0.1", *args).wait().output
     assert_same_run(lab["a"], reference("device=cuda"))
 

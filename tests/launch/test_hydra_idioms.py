@@ -8,27 +8,17 @@ from scaffold.errors import Mistake
 from scaffold.launch.compose import Composer
 from tests.harness import LAB, ROOT, Process, assert_same_run
 
-NOTING = """
-import os, parts
-class Net(parts.Net):
-    def __init__(self, note, **options):
-        super().__init__(**options)
-        with open(os.environ["NOTES"], "a") as file:
-            print(note, os.getcwd(), file=file)
-"""
-
 
 @pytest.mark.parametrize("chdir", [False, True])
 @pytest.mark.slow
 def test_runtime_values_and_own_resolvers_mean_the_same_in_every_command(lab, reference, monkeypatch, chdir):
-    (lab.path / "noting.py").write_text(NOTING)
     resolver = "import omegaconf\nomegaconf.OmegaConf.register_new_resolver('twice', lambda x: 2 * x)\n"
     (lab.path / "mine.py").write_text(resolver + (ROOT / "train.py").read_text())
     (lab.path / "elsewhere").mkdir()
     monkeypatch.setenv("NOTES", str(lab.path / "notes"))
     note = "+model.note='${hydra:runtime.cwd} ${hydra:runtime.output_dir} ${now:%f} ${twice:4} ${hydra:job.num}'"
     name = "name='w${model.width}_${hydra:runtime.choices.model}'"
-    args = "mine.py", *LAB, "model._target_=noting.Net", note, name, f"hydra.job.chdir={chdir}"
+    args = "mine.py", *LAB, "model._target_=quirks.NotingNet", note, name, f"hydra.job.chdir={chdir}"
 
     Process(*args, "stop_at=3", cwd=lab.path).wait(75)
     printed = Process(*args, "stop_at=7", cwd=lab.path).wait(75).output.split("To continue: ")[1]

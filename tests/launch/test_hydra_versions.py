@@ -1,5 +1,6 @@
 """The other tests run on the pinned Hydra 1.3. This runs those that lean on Hydra most on the newest 1.4."""
 
+import os
 import subprocess
 import sys
 
@@ -20,12 +21,9 @@ def test_configs_sweeps_and_commands_work_on_hydra_1_4(tmp_path):
         "tests/launch/test_hydra_idioms.py",
         "tests/commands/test_tools.py",
     )
-    script = (
-        "import os, sys, pytest\n"
-        f"os.environ['PYTHONPATH'] = sys.path[0] = {str(tmp_path / 'site')!r}\n"
-        "import hydra\n"
-        "assert hydra.__version__.startswith('1.4')\n"
-        f"sys.exit(pytest.main([*{tests}, '-k', {WITHOUT_PLUGINS!r}, '-q', '--basetemp', {str(tmp_path / 'runs')!r}]))"
-    )
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    version = subprocess.check_output([sys.executable, "-c", "import hydra; print(hydra.__version__)"], env=env)
+    assert version.startswith(b"1.4")
+    command = sys.executable, "-m", "pytest", *tests, "-k", WITHOUT_PLUGINS, "-q", "--basetemp", tmp_path / "runs"
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr

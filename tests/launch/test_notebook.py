@@ -2,24 +2,9 @@
 
 import pytest
 
-from tests.harness import LAB, assert_same_run, status, until
+from tests.harness import SCRIPTS, assert_same_run, status, until
 
 pytestmark = pytest.mark.slow
-
-FIRST_CELL = f"""
-import os, sys, torch
-from scaffold.launch import launch
-from train import train
-sys.path.append({LAB[1]!r} + "/..")
-import parts
-
-class Mine(parts.Tripwire):
-    pass
-
-torch.set_num_threads(2)
-torch.ones(999, 999).exp() @ torch.ones(999, 999)  # This starts threads, which a fork does not get.
-overrides = [*{LAB!r}, "task._target_=__main__.Mine", "threads=1"]
-"""
 
 
 @pytest.fixture
@@ -38,7 +23,7 @@ def kernel(lab):
         return "".join(printed), f"{reply['ename']}: {reply['evalue']}" if "ename" in reply else None
 
     execute.interrupt = manager.interrupt_kernel
-    assert execute(FIRST_CELL)[1] is None
+    assert execute((SCRIPTS / "first_cell.py").read_text())[1] is None
     yield execute
     client.stop_channels()
     manager.shutdown_kernel(now=True)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from scaffold.launch.processes import prepare_to_fork
 from scaffold.launch.sweep import job_name
-from tests.harness import LAB, TRAIN, Process, assert_same_run, contents, on_ranks, processes_in, status, until
+from tests.harness import LAB, SCRIPTS, TRAIN, Process, assert_same_run, contents, on_ranks, processes_in, status, until
 
 SWEEP = "-m", "name=s"
 
@@ -97,15 +97,7 @@ def test_a_signal_saves_the_running_job_and_the_printed_command_continues(lab, r
 
 
 def test_nothing_carries_over_between_jobs(lab, reference):
-    (lab.path / "messy.py").write_text(
-        "import torch, parts\n"
-        "class Messy(parts.Tripwire):\n"
-        "    def summarize(self, outputs):\n"
-        "        if len(outputs) == 30:\n"
-        "            torch.set_default_dtype(torch.float64)\n"
-        "        return super().summarize(outputs)\n"
-    )
-    lab.train(*SWEEP, "task._target_=messy.Messy", "seed=0,1")
+    lab.train(*SWEEP, "task._target_=quirks.Messy", "seed=0,1")
     assert_same_run(lab.runs()[1], reference("seed=1"))
 
 
@@ -127,14 +119,7 @@ def test_a_run_and_a_sweep_never_share_a_folder(lab):
 
 @pytest.mark.slow
 def test_jobs_work_where_processes_are_spawned_as_on_macos_and_windows(lab, reference):
-    script = lab.path / "spawning.py"
-    script.write_text(
-        "import scaffold.launch.processes as supervisor, train\n"
-        "supervisor.START_METHOD = 'spawn'\n"
-        "if __name__ == '__main__':\n"
-        "    train.launch(train.train)\n"
-    )
-    Process(script, *LAB, *SWEEP, "distributed.nproc=2", cwd=lab.path, cold=True).wait()
+    Process(SCRIPTS / "spawning.py", *LAB, *SWEEP, "distributed.nproc=2", cwd=lab.path, cold=True).wait()
     assert_same_run(lab.runs()[0], reference("distributed.nproc=2"))
 
 

@@ -56,34 +56,10 @@ def test_the_global_generators_keep_the_seeds_that_they_had():
     assert Generators(holder).own == []
 
 
-AUGMENTED = """
-import albumentations as A, torch
-from scaffold.datasets.digits import Digits
-
-class Augmented(torch.utils.data.Dataset):
-    def __init__(self, digits):
-        self.digits = digits
-        blur_or_noise = A.OneOf([A.GaussNoise(std_range=(0.05, 0.1), p=1), A.Blur(3, p=1)], p=0.5)
-        self.transform = A.Compose([A.Affine(rotate=(-15, 15), p=0.8), blur_or_noise])
-
-    def __len__(self):
-        return len(self.digits)
-
-    def __getitem__(self, index):
-        image, label = self.digits[index]
-        return torch.from_numpy(self.transform(image=image[0, :, :, None].numpy())["image"]).permute(2, 0, 1), label
-
-def data():
-    digits = Digits()
-    return {"train": Augmented(digits.train), "val": digits.val}
-"""
-
-
 @pytest.mark.slow
 def test_albumentations_gives_the_same_bits_with_a_stop_and_with_workers(lab, monkeypatch):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # It would ask PyPI for its newest version.
     pytest.importorskip("albumentations")
-    (lab.path / "augmented.py").write_text(AUGMENTED)
     args = "steps=30", "data._target_=augmented.data"
     lab.train("name=whole", *args, preset=())
     lab.train("name=a", *args, "batch.workers=2", "stop_at=11", preset=(), expect=75)

@@ -120,23 +120,16 @@ def test_a_replay_heeds_a_stop_signal(lab, seen):
     assert "Stopped after step 399" in replaying.wait(143, timeout=30).output
 
 
-HUGGING_FACE = """
-import datasets, datasets_in_use
-from torch.utils.data import default_collate
-
-def data(**_):
-    rows = datasets.Dataset.from_dict({"n": range(200)}).to_iterable_dataset(4)
-    collate = lambda rows: default_collate([datasets_in_use.point(row["n"]) for row in rows])
-    return {"train": rows.shuffle(seed=0, buffer_size=20) if SHUFFLE else rows, "val": rows, "collate_fn": collate}
-"""
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_hugging_face_stream_with_workers_is_killed_and_resumes_exactly(lab, seen, shuffle):
     pytest.importorskip("datasets")
-    (lab.path / "streamed.py").write_text(HUGGING_FACE.replace("SHUFFLE", str(shuffle)))
-    args = "task._target_=datasets_in_use.Listing", "data._target_=streamed.data", "batch.workers=2", "steps=300"
+    args = (
+        "task._target_=datasets_in_use.Listing",
+        f"data._target_=streamed.{'shuffled' if shuffle else 'in_order'}",
+        "batch.workers=2",
+        "steps=300",
+    )
     args += ("every={log:7,eval:100,save:13}",)
     lab.train("name=whole", *args, "batch.size=20", SEEN="whole.seen")
     killed = lab.start("name=a", *args, "batch.size=20")

@@ -7,7 +7,19 @@ import pytest
 import torch
 
 import scaffold
-from tests.harness import LAB, RELEASES, ROOT, Process, assert_same_run, bits, logged, status, verified, weights
+from tests.harness import (
+    LAB,
+    RELEASES,
+    ROOT,
+    SCRIPTS,
+    Process,
+    assert_same_run,
+    bits,
+    logged,
+    status,
+    verified,
+    weights,
+)
 
 TEXT = "data.path=text.txt"
 EXPERIMENTS = {
@@ -128,31 +140,10 @@ def test_a_sweep_that_the_release_stored_continues_and_widens(release, lab):
 
 @pytest.mark.slow
 def test_each_public_name_of_the_release_takes_the_arguments_that_it_took(release, tmp_path):
-    (tmp_path / "names.py").write_text(
-        """
-import importlib, inspect, json
-packages = "scaffold scaffold.launch scaffold.training scaffold.writers scaffold.distributed scaffold.nested".split()
-modules = "env files images seeding sharding signals errors patterns training.schedules".split()
-found = {}
-def add(name, value):
-    try:
-        found[name] = list(inspect.signature(value).parameters)
-    except (TypeError, ValueError):
-        found[name] = []
-for module in map(importlib.import_module, packages + ["scaffold." + name for name in modules]):
-    own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
-    for name in getattr(module, "__all__", own):
-        if not name.startswith("_"):
-            add(f"{module.__name__}.{name}", value := getattr(module, name))
-            for member, method in inspect.getmembers(value) if inspect.isclass(value) else ():
-                if not member.startswith("_"):
-                    add(f"{module.__name__}.{name}.{member}", method)
-del found["scaffold.launch.Run"]  # Only the launcher constructs one.
-print(json.dumps(found))
-"""
-    )
     then, now = (
-        json.loads(Process("names.py", cwd=tmp_path, env={"PYTHONPATH": tree}, cold=True).wait().output)
+        json.loads(
+            Process(SCRIPTS / "public_names.py", cwd=tmp_path, env={"PYTHONPATH": tree}, cold=True).wait().output
+        )
         for tree in (release.whole, ROOT)
     )
     assert len(then) > 150

@@ -151,12 +151,5 @@ def test_debug_presets(lab, reference):
 
 @pytest.mark.parametrize(("mode", "code", "warned"), [("fast", 0, False), ("repeatable", 0, True), ("exact", 1, True)])
 def test_an_op_with_no_deterministic_kernel(lab, mode, code, warned):
-    (lab.path / "loose.py").write_text(
-        "import torch, parts\n"
-        "class Loose(parts.Tripwire):\n"
-        "    def forward(self, batch):\n"
-        "        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))\n"
-        "        return super().forward(batch)\n"
-    )
-    output = lab.train("task._target_=loose.Loose", f"determinism={mode}", expect=code).output
+    output = lab.train("task._target_=quirks.Loose", f"determinism={mode}", expect=code).output
     assert ("does not have a deterministic implementation" in output) == warned

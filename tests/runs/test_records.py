@@ -21,7 +21,8 @@ from scaffold.runs.stored import read_checked, read_checkpoint
 from scaffold.secrecy import holds_secret
 from tests.harness import LAB, TRAIN, assert_same_run, contents, status, until
 
-SECRET = "made-up-7be41c09"
+# Computed, because a run records the diff of this file too.
+SECRET, OTHER_SECRET = (f"made-up-{number**9:x}" for number in (11, 13))
 
 
 def ranking(output):
@@ -74,17 +75,8 @@ def test_a_lost_status_file_costs_no_record(lab, reference):
 @pytest.mark.slow
 @pytest.mark.parametrize(("prefix", "code", "step"), [((), 129, 7), (("nohup",), 0, 20)])
 def test_a_closed_terminal_saves_and_stops_unless_under_nohup(lab, prefix, code, step):
-    (lab.path / "waiting.py").write_text(
-        "import os, time, parts\n"
-        "class Waiting(parts.Tripwire):\n"
-        "    def train_step(self, batch):\n"
-        "        while batch.step == 7 and not os.path.exists('closed'):\n"
-        "            open('waiting', 'w').close(), time.sleep(0.01)\n"
-        "        print('a line of the user', flush=True)\n"
-        "        return super().train_step(batch)\n"
-    )
     ours, theirs = pty.openpty()
-    command = "setsid", "--ctty", *prefix, sys.executable, TRAIN, *LAB, "name=a", "task._target_=waiting.Waiting"
+    command = "setsid", "--ctty", *prefix, sys.executable, TRAIN, *LAB, "name=a", "task._target_=quirks.Waiting"
     inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     process = subprocess.Popen(command, cwd=lab.path, stdin=theirs, stdout=theirs, stderr=theirs)
     signal.signal(signal.SIGHUP, inherited)
@@ -123,21 +115,13 @@ def test_files_with_secrets_are_told_from_ordinary_ones(name, text, expected):
 
 
 def test_secrets_in_a_config_are_only_in_the_files_that_a_resume_needs(lab):
-    (lab.path / "leaking.py").write_text(
-        "import logging, os, parts\n"
-        "class Leaking(parts.Tripwire):\n"
-        "    def train_step(self, batch):\n"
-        "        logging.warning('using %s', os.environ['KEY'])\n"
-        "        assert batch.step < 9 or batch.seed, f'401 for {os.environ[\"KEY\"]}'\n"
-        "        return super().train_step(batch)\n"
-    )
     note = f"+data.note=['s3://me:{SECRET}@bucket','${{oc.env:KEY}}']"
-    args = "-m", "name=s", "task._target_=leaking.Leaking", note, "seed=0,1", "distributed.nproc=2"
-    assert "write ${oc.env:NAME}" in lab.train(*args, KEY="other-3f9a77", expect=1).output
+    args = "-m", "name=s", "task._target_=quirks.Leaking", note, "seed=0,1", "distributed.nproc=2"
+    assert "write ${oc.env:NAME}" in lab.train(*args, KEY=OTHER_SECRET, expect=1).output
     lab.scaffold("runs", "--json")
     files = contents(lab.outputs)
     assert {path.name for path, data in files.items() if SECRET.encode() in data} == {"config.yaml"}
-    assert [path for path, data in files.items() if b"other-3f9a77" in data] == []
+    assert [path for path, data in files.items() if OTHER_SECRET.encode() in data] == []
     assert "401 for ***" in status(lab.runs()[0])["error"]
 
 

@@ -94,33 +94,14 @@ def test_each_groups_rate_and_the_tokens_are_logged(lab):
     assert "perf/tokens_per_second" in (lab["a"] / "metrics.jsonl").read_text()
 
 
-def test_a_task_that_makes_its_own_samples_resumes_exactly(lab):
-    (lab.path / "physics.py").write_text(
-        "import torch, scaffold.training\n"
-        "class Residual(scaffold.training.Task):\n"
-        "    def forward(self, batch):\n"
-        "        x = torch.rand(len(batch), 8)\n"
-        "        return {'loss': (self.model(x) - x[:, :3].sin()) ** 2}\n"
-    )
-    args = "data=none", "task._target_=physics.Residual"
-    lab.train("name=whole", *args)
-    lab.train("name=a", *args, "stop_at=7", expect=75)
-    lab.resume("a")
-    assert bits(weights(lab["a"])) == bits(weights(lab["whole"]))
+def test_a_task_that_makes_its_own_samples_resumes_exactly(lab, resumes):
+    resumes("data=none", "task._target_=quirks.Residual")
     assert logged(lab["a"])[0][2] > 3 * status(lab["a"])["metrics"]["train/loss"]
 
 
 @pytest.mark.slow
 def test_a_cached_hugging_face_model_loads_without_the_network(lab):
     pytest.importorskip("transformers").AutoConfig.from_pretrained("distilbert/distilgpt2")
-    (lab.path / "hub.py").write_text(
-        "import os, socket, parts, transformers\n"
-        "def net(**options):\n"
-        "    if os.path.exists('offline'):\n"
-        "        socket.socket.connect = lambda *_: os._exit(9)\n"
-        "    transformers.AutoConfig.from_pretrained('distilbert/distilgpt2')\n"
-        "    return parts.Net(**options)\n"
-    )
-    lab.train("name=a", "model._target_=hub.net", "steps=1")
+    lab.train("name=a", "model._target_=quirks.hub_net", "steps=1")
     (lab.path / "offline").touch()
     assert json.loads(lab.scaffold("eval", lab["a"], "--json").output.splitlines()[-1])["step"] == 1

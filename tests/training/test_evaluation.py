@@ -169,17 +169,8 @@ def test_a_rank_that_only_joins_in_adds_nothing_to_a_torchmetric():
     assert on_ranks(2, count_with_torchmetrics) == [6, 6]
 
 
-PICTURES = """
-import os, parts, torch
-class Pictures(parts.Tripwire):
-    def illustrate(self, batch):
-        return {"picture": torch.arange(60.0).view(eval(os.environ["SHAPE"])) / 255}
-"""
-
-
 def test_a_picture_may_be_channels_first_and_a_wrong_one_shows_before_the_first_step(lab):
-    (lab.path / "pictures.py").write_text(PICTURES)
-    args = "name=a", "task._target_=pictures.Pictures", "steps=1"
+    args = "name=a", "task._target_=quirks.Pictures", "steps=1"
     assert "image 'picture' has shape (2, 3, 2, 5)" in lab.train(*args, SHAPE=(2, 3, 2, 5), expect=2).output
     assert not lab.outputs.exists()
     lab.train(*args, SHAPE=(3, 2, 10))
