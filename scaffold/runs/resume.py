@@ -235,7 +235,7 @@ class RunState:
         return self.checkpointer.saved_step == step
 
     def is_milestone(self, step: int) -> bool:
-        return Step(step).due(self.keep_every)
+        return self.keep_every is not None and Step(step).due(self.keep_every)
 
     def synchronize(self) -> None:
         """Catch up with the device, the other ranks and the background save, and raise what has gone wrong there."""
