@@ -2,12 +2,14 @@
 
 | Phase | The loop | Goes on to | A stop signal there |
 |---|---|---|---|
-| BETWEEN_STEPS | has not begun, or asks for a step | IN_STEP, LEFT, ENDED | saves the last step done |
+| BETWEEN_STEPS | has not begun, or asks for a step | IN_STEP, LEFT, ENDED | saves, or cuts an evaluation |
 | IN_STEP | has a batch, whose step is not done | AFTER_STEP, BETWEEN_STEPS, LEFT | waits for BETWEEN_STEPS |
 | AFTER_STEP | has done the step; it logs, evaluates, saves | BETWEEN_STEPS, LEFT | waits too, or cuts a validation |
-| LEFT | was left with `break` or `return` | ENDED, BETWEEN_STEPS | is as in ENDED |
+| LEFT | was left with `break` or `return` | ENDED, BETWEEN_STEPS | cuts an evaluation, or else is ignored |
 | ENDED | is over, and its last step is saved | BETWEEN_STEPS | cuts an evaluation, or else is ignored |
 | STOPPING | has begun its last save, from any phase | nothing | changes nothing |
+
+A step is done once `Task.step` has ended, or the loop calls `track` or `save`.
 
 A signal's handler only notes it. The ranks agree on it between steps, and within an evaluation that is given
 `stop=run.stopping`. A validation is cut only if a resume will redo it, which `should_stop_evaluating` decides.
@@ -125,15 +127,16 @@ class Loop:
         stop_at = self._config.stop_at
         while self.step < last_step and not self._metrics.is_out_of_patience:
             self._signals.poll_if_due()
-            is_first = self.step == self._restored_step  # However short `max_minutes` is, each launch gets one step.
-            if self._signals.agreed_signal or self.step == stop_at or (self._signals.out_of_time and not is_first):
+            has_done_none = self.step == self._restored_step
+            is_out_of_time = self._signals.out_of_time and not has_done_none  # Each launch gets at least one step.
+            if self._signals.agreed_signal or self.step == stop_at or is_out_of_time:
                 stop = self._begin_stop()
-                if is_first:  # There is no new checkpoint to give a fingerprint.
+                if has_done_none:  # There is no new checkpoint to give a fingerprint.
                     raise stop
             elif self.step % SYNCHRONIZE_EVERY == 0:
                 self._state.synchronize()
             yield from self._hand_out(*self._metrics.next_batch(batches))
-            if is_first:
+            if has_done_none:
                 self._state.prepare_to_save()
         if self._metrics.is_out_of_patience:
             log.info("Stopping early, with no improvement since step %s.", self._metrics.progress.best_step)
@@ -163,12 +166,12 @@ class Loop:
             self._state.point_to_best()
 
     def should_stop_evaluating(self) -> bool:
-        """Within a step, a resume redoes only the validation. So the loop must be seen to report that and no more."""
+        """After a step, a resume redoes only the validation. So the loop must be seen to report that and no more."""
         if self.phase is STOPPING:
             return True
-        if not self._signals.received:
+        if not self._signals.received or self.phase is IN_STEP:  # A save would count the step as done.
             return False
-        if self.phase not in (IN_STEP, AFTER_STEP):
+        if self.phase is not AFTER_STEP:
             return True
         is_validation = self._only_validates and not self._reported and self._current.due(self._eval_every)
         return bool(is_validation) and not self._state.is_saved(self.step)
@@ -225,7 +228,7 @@ class Loop:
     def _after_step(self, values: Mapping[str, Any]) -> None:
         self._batch.after_step = None
         self.count_step()
-        self._observer.after_step(self.step, values, self.phase)
+        self._observer.after_step(self._batch.step, values, self.phase)
         self.raise_if_stopping()
 
     def _leave(self) -> None:

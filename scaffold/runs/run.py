@@ -1,4 +1,4 @@
-"""What `train.py` talks to. It holds no state of its own: `loop.py` has the step and the phase."""
+"""What `train.py` talks to. It passes each call on to an owner: `loop.py` has the step and the phase."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping

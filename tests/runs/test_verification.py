@@ -131,6 +131,15 @@ def own_loop(lab, *edits):
 STEP = "        run.track(task.step(batch))\n"
 
 
+def test_a_signal_in_a_validation_that_comes_before_its_step_does_not_cost_that_step(lab):
+    validate = "        if step.due(run.every.eval):\n            validate()\n"
+    train = own_loop(lab, validate, "", STEP, validate + STEP)
+    train("name=whole", "every.eval=4")
+    train("name=a", "every.eval=4", TRIP="SIGTERM@7:eval", expect=143)
+    train("name=a", "every.eval=4")
+    assert_same_run(lab["a"], lab["whole"])
+
+
 def test_the_step_after_a_stop_leaves_nothing_but_its_fingerprint(lab):
     before = "        run.writers.write_scalar('mine', step, step)\n        task.model.blocks[0][2].p = run.step / 40\n"
     train = own_loop(lab, STEP, before + STEP + "        print('did', step)\n")
