@@ -16,7 +16,6 @@ import pytest
 
 from scaffold.files import is_locked, locked
 from scaffold.folder.folder import RunFolder
-from scaffold.reports.page import mean_curves
 from scaffold.runs.stored import read_checked, read_checkpoint
 from scaffold.secrecy import holds_secret
 from tests.harness import LAB, TRAIN, assert_same_run, contents, status, until
@@ -132,12 +131,14 @@ def test_the_tools_mask_a_secret_that_differs_between_runs(lab):
     assert SECRET not in shown and shown.count("ftp://a:***@x") == 3
 
 
+@pytest.mark.slow
 def test_a_long_curve_is_thinned_with_its_spikes_kept(tmp_path):
     values = np.random.default_rng(0).random(50_000)
     values[[7, 31_234]] = 99, -99
     rows = (json.dumps({"step": step, "train/loss": value}) + "\n" for step, value in enumerate(values))
     (tmp_path / "metrics.jsonl").write_text("".join(rows))
-    curve = mean_curves([RunFolder(tmp_path)])["train/loss"]
+    page = pytest.importorskip("scaffold.reports.page")  # It needs matplotlib.
+    curve = page.mean_curves([RunFolder(tmp_path)])["train/loss"]
     assert len(curve.steps) <= 1002 and {0, 7, 31_234, 49_999} <= set(curve.steps)
     assert curve.mean.tolist() == values[curve.steps.astype(int)].tolist()
 
