@@ -1,7 +1,7 @@
 """The micro-batches of each training step, which follow from the seed and the step's number, and of an evaluation."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import count, islice
@@ -99,6 +99,20 @@ class TrainBatches:
             )
         self.source.load_state_dict(state, done, data_changed)
 
+    def replay(self, done: int) -> Iterator[None]:
+        """Do what it takes to reach the place after step `done`, yielding often so that the caller can give up."""
+        return self.source.replay(done)
+
+    def progress(self, done: int) -> dict[str, float]:
+        return self.source.progress(done)
+
+    def could_continue(self, state: dict[str, Any]) -> bool:
+        return self.source.could_continue(state)
+
+    def start_after(self, done: int) -> None:
+        log.info("data.train is other data than before, so it is read from its start.")
+        self.source.start_after(done)
+
     def close(self) -> None:
         """End the loader's workers."""
         self.source.close()
@@ -116,9 +130,8 @@ class IndexedSource:
         self.epoch_length = self.order.epoch_length
         self.loader = Loader(Reader(dataset, options.collate_fn), options, options.workers, len(self.spans))
 
-    def replay(self, done: int) -> Iterable[None]:
-        """Do what it takes to reach the place after step `done`, yielding often so that the caller can give up."""
-        return ()
+    def replay(self, done: int) -> Iterator[None]:
+        return iter(())
 
     def read(self, done: int, last: int) -> Iterator[tuple[int, int, list[MicroBatch]]]:
         """Each further step's number, its epoch, and this rank's micro-batches."""

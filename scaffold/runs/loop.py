@@ -195,7 +195,7 @@ class Loop:
 
     def _batches(self) -> Iterator[tuple[Step, Batch]]:
         train = self._state.train
-        for _ in train.source.replay(self.step):
+        for _ in train.replay(self.step):
             self._signals.poll_if_due()
             if self._signals.agreed_signal:
                 raise self._begin_stop()

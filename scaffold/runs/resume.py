@@ -302,9 +302,8 @@ class RunState:
 
     def _load(self, state: dict[str, Any], step: int, changed_keys: list[str], may_be_other_data: bool = False) -> None:
         data_changed = any(matches(key, "data") for key in changed_keys)
-        if may_be_other_data and data_changed and not self.train.source.could_continue(state["data"]):
-            log.info("data.train is other data than before, so it is read from its start.")
-            self.train.source.start_after(step)
+        if may_be_other_data and data_changed and not self.train.could_continue(state["data"]):
+            self.train.start_after(step)
         else:
             self.train.load_state_dict(decode(state["data"]), step, data_changed)
         self._load_task(state)

@@ -123,7 +123,7 @@ class Run:
         """Write the training means since the last call."""
         if self._loop.phase is not STOPPING:
             self._state.synchronize()
-            self._metrics.write_means(self.step, self._state.train.source.progress(self.step))
+            self._metrics.write_means(self.step, self._state.train.progress(self.step))
             self._recorder.refresh(Status(step=self.step, metrics=dict(self._metrics.progress.metrics)))
 
     def report(self, split: str, results: Mapping[str, Any] | None) -> None:

@@ -134,11 +134,15 @@ class Writers(Writer):
     write_scalar_dict = _sent_to_all("write_scalar_dict")
     write_image = _sent_to_all("write_image")
     write_text = _sent_to_all("write_text")
-    start = _sent_to_all("start")
-    finish = _sent_to_all("finish")
     fail = _sent_to_all("fail")
     sync = _sent_to_all("sync")
     close = _sent_to_all("close")
+
+    def start(self, run: RunInfo) -> None:
+        self._call_all("start", run)
+
+    def finish(self, results: dict[str, float]) -> None:
+        self._call_all("finish", results)
 
     def _call_all(self, method: str, *args: Any, **kwargs: Any) -> None:
         if not is_main():
