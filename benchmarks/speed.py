@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
-from benchmarks import loops, ours, saving
+from benchmarks import loops, ours, saving, state
 from tests.harness import ROOT, TRAIN, VISION, Process, on_ranks
 
 TINY = "model=mlp", "batch.size=64", "threads=1", "device=cpu"
@@ -206,13 +206,17 @@ def gpu(rounds, scratch, shape=(12, 12, 768), context=1024, size=16, vocabulary=
     show(f"step of {size * context:,} tokens, {layers} layers of width {width}", medians(rounds, contenders), "tuned")
 
 
+def objects(rounds, scratch):
+    state.report()
+
+
 def gpu_tiny(rounds, scratch):
     """Its figures mean nothing. It shows that the section runs."""
     gpu(rounds, scratch, shape=(1, 2, 16), context=8, size=2, vocabulary=128)
 
 
 def main():
-    in_order = tiny, peers, char_lm, jpeg, lora, ranks, save, start, sweep, scaling, listing, memory, gpu
+    in_order = tiny, peers, char_lm, jpeg, lora, ranks, save, objects, start, sweep, scaling, listing, memory, gpu
     sections = {section.__name__: section for section in (*in_order, gpu_tiny)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(sections)}")

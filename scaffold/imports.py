@@ -14,18 +14,19 @@ def is_installed(file: str) -> bool:
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def collector_paused(objects_stay: bool = True) -> Iterator[None]:
     """Collect no garbage within the block. Going through torch's objects again and again costs its import a second.
 
-    Garbage that is there at its end may stay for long, so it is not for code that runs again and again.
+    With `objects_stay`, garbage that is there at its end may stay for long, so that is not for code that runs often.
     """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
-        gc.unfreeze()  # Together, these move every object into the oldest generation without looking at it.
+        if objects_stay:
+            gc.freeze()
+            gc.unfreeze()  # Together, these make every object old without looking at it.
         if was_enabled:
             gc.enable()
 

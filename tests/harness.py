@@ -1,8 +1,10 @@
 """Real training processes for tests and benchmarks, and ways to read what they leave."""
 
+import io
 import json
 import multiprocessing
 import os
+import pickle
 import runpy
 import signal
 import subprocess
@@ -153,22 +155,46 @@ def bits(tree):
     return {str(path): exactly(leaf) for path, leaf in tree_flatten_with_path(tree)[0]}
 
 
-def saved_bits(folder, which="latest"):
+def changes_in(pieces):
+    """The records of a checkpoint's `objects`, with each description left as it is, and the tensors beside them."""
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, description):
+            return description
+
+    pieces = sorted(filter(None, pieces.values()), key=lambda piece: piece["place"])
+    data = b"".join(piece["bytes"].numpy().tobytes() for piece in pieces)
+    reader, records = Reader(file := io.BytesIO(data)), []
+    while file.tell() < len(data):
+        records.append(reader.load())
+    # Whether a tensor counts as a constant rests on the last launch's constructor, which `init_from` changes.
+    records = [record[1:] if record and record[0] in ("array", "constant") else record for record in records]
+    return records, [piece["tensors"] for piece in pieces]
+
+
+def saved_bits(folder, which="latest", with_objects=True):
     """All that a checkpoint holds of the task, read without the library, whichever launch and ranks wrote it."""
     checkpoint = folder / "checkpoints" / which
     state = {path.name: torch.load(path, weights_only=True) for path in checkpoint.glob("*.pt")}
     training = state.pop("training.pt")
-    state |= {key: training.get(key) for key in ("task", "attributes", "frozen")}
+    state |= {key: training.get(key) for key in ("task", "frozen", "lost", "sharded") if training.get(key)}
     state["ranks"] = {
-        rank: sorted(own, key=lambda entry: entry[0]) for rank, own in enumerate(training["ranks"]) if own
+        rank: sorted((entry for entry in own if entry[0][0] == "task"), key=lambda entry: entry[0])
+        for rank, own in enumerate(training["ranks"])
     }
+    state["ranks"] = {rank: own for rank, own in state["ranks"].items() if own}
+    if with_objects:
+        by_rank = [
+            training["objects"] | {path[1]: piece for path, piece in own if path[0] == "objects"}
+            for own in training["ranks"]
+        ]
+        state["objects"] = [changes_in(pieces) for pieces in (by_rank if any(training["ranks"]) else by_rank[:1])]
     if (checkpoint / "shards").exists():
         index = dcp.FileSystemReader(checkpoint / "shards").read_metadata().state_dict_metadata
         state["shards"] = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in index.items()}
         with warnings.catch_warnings(action="ignore"):  # It warns that there is only one process.
             dcp.load(state["shards"], checkpoint_id=checkpoint / "shards", no_dist=True)
-    # An attribute's `initial` says how the last launch's constructor made it, which `init_from` changes.
-    return {path: value for path, value in bits(state).items() if "key='initial'" not in path}
+    return bits(state)
 
 
 def assert_same_run(folder, reference, unverified=()):
@@ -179,7 +205,9 @@ def assert_same_run(folder, reference, unverified=()):
     """
     assert status(folder)["status"] == "finished"
     for which in ("latest", "best") if status(reference)["best"] else ("latest",):
-        assert saved_bits(folder, which) == saved_bits(reference, which)
+        # The releases stored attributes in another form, so there only the weights that rest on them are compared.
+        with_objects = all("objects" in weights(run, which, "training.pt") for run in (folder, reference))
+        assert saved_bits(folder, which, with_objects) == saved_bits(reference, which, with_objects)
     for number, launch in enumerate(status(folder)["launches"], 1):
         assert launch["verified"] is not False, "A faithful resume raised a false alarm."
         assert launch["verified"] or launch["step"] == 0 or number in unverified, f"Launch {number} verified nothing."

@@ -67,6 +67,7 @@ class Checkpointer:
         self._thread = _thread_on_one_core()
         self._pending: Future[None] | None = None
         self._buffers = _Buffers()
+        self._copied: dict[str, Any] | None = None  # the state that this launch saved last
         self._frozen = None
         self._shard_group = None
         if layout.is_sharded:  # The thread's collectives must not cross those of the next steps.
@@ -94,8 +95,18 @@ class Checkpointer:
             if self._frozen:
                 state = self._frozen.set_apart(state, request.modules, previous=self._store.path(self.saved_step))
             weight_names = {name: set(dict(module.named_parameters())) for name, module in request.modules.items()}
-            self._pending = self._thread.submit(self._write, self._buffers.copy(state), request, weight_names)
+            self._copied = self._buffers.copy(state)
+            self._pending = self._thread.submit(self._write, self._copied, request, weight_names)
         self.saved_step = request.step
+
+    def has_saved(self, state: dict[str, Any]) -> bool:
+        """On rank 0, whether this launch's last save had these values, as far as it has copied them."""
+        if self._copied is None:
+            return False
+        now = leaves(state)
+        then = leaves({key: self._copied[key] for key in state})
+        is_whole = now.keys() == then.keys() or self._frozen is not None
+        return is_whole and all(digest(now.get(path)) == digest(value) for path, value in then.items())
 
     def add_file(self, step: int, name: str, text: str) -> None:
         """Put a file into a checkpoint once that is written, if it is. Only `close` waits for this."""

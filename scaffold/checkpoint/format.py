@@ -106,7 +106,8 @@ def add_plain_weights(folder: Path, in_pieces: bool) -> None:
 def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """A state with each entry that earlier releases did not write. None and 0 stand for what is not known."""
     progress = {"tokens": None, "launch": 0} | state["progress"]
-    return {"attributes": None, "ranks": [[]], "on_device": {}} | state | {"progress": progress}
+    absent: dict[str, Any] = {"objects": {}, "sharded": [], "lost": {}, "ranks": [[]], "on_device": {}}
+    return absent | state | {"progress": progress}
 
 
 def _frozen_entries(state: dict[str, Any], folder: Path) -> dict[str, dict[str, Any]]:

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,12 @@ RESULT_WORDS = {"batch": "the batch differs", "loss": "the loss differs", "weigh
 ADVICE = {
     "twice": "Something is not seeded: a generator made without a seed, the clock, or the order of a set or of files.",
     "resumed": (
-        "Such state is not saved. Keep it on the task, in a buffer, or in an object with a state_dict that the task "
-        "holds. A dataset's samples must follow from the index and from random draws alone."
+        "Only what the task holds is saved. Move any state from the loop's variables to the task, and list an object "
+        "whose state lies in C in the task's `pickled`."
     ),
+    "data": "The data's state is not saved: samples and passes must follow from index, epoch and random draws alone.",
+    "unsaved": "The task lists that as `unsaved`, though a step needs it.",
+    "variable": "The variables of a module or a class are not saved; make that an attribute of the task or the model.",
     "workers": "The dataset keeps state between samples; make each follow from its index and random draws alone.",
     "evaluation": "An evaluation changes state that training reads; change it only `if self.model.training`.",
 }
@@ -45,6 +48,11 @@ class LaunchFailed(Exception):
 class Trial:
     folder: RunFolder
     steps: dict[int, dict[str, Any]]  # the lines of its trace
+    noise: frozenset[str] = frozenset()  # the values that differ from run to run to no effect, as timings do
+
+    @property
+    def last(self) -> dict[str, Any]:
+        return self.steps[max(self.steps)]
 
     @property
     def gpu(self) -> str | None:
@@ -112,7 +120,12 @@ def _verdicts(experiment: Experiment) -> Iterator[tuple[str, Verdict]]:
     experiment.command.append(f"seed={config['seed']}")  # It may have been drawn.
     stops = (min(STEPS // 2, len(straight.steps) - 1), STEPS)
 
-    twice = _try(experiment, straight, "twice")
+    try:
+        again = experiment.trial()
+        twice = _compare(straight, again, "twice")
+        straight.noise = _noise(straight, again)
+    except LaunchFailed as error:
+        twice = _failed_launch(error)
     if twice.word == "FAIL" and config["determinism"] == "fast":
         twice.detail += " determinism=fast also allows kernels that do not repeat."
     if twice.word == "FAIL" and straight.gpu == "mps":
@@ -122,9 +135,9 @@ def _verdicts(experiment: Experiment) -> Iterator[tuple[str, Verdict]]:
         yield "the other promises", Verdict("skip", "they rest on that one")
         return
     yield "the same bits when stopped and resumed", _try(experiment, straight, "resumed", stops=stops)
-    yield "the same bits with loader workers", _try(experiment, straight, "workers", "batch.workers=2")
+    yield "the same bits with loader workers", _try_workers(experiment, straight, stops)
     evaluation = _try(experiment, straight, "evaluation", "every.eval=null")
-    if evaluation.word == "FAIL" and straight.steps[1]["follows_evaluations"]:
+    if evaluation.word == "FAIL" and straight.last["follows_evaluations"]:
         evaluation = Verdict("skip", "ReduceLROnPlateau ties the learning rate to them")
     yield "the same bits with and without evaluations", evaluation
     yield "the same bits when resumed on two processes", _try_two_processes(experiment, straight, stops)
@@ -137,11 +150,23 @@ def _try(experiment: Experiment, expected: Trial, kind: str, *overrides: str, **
         return _failed_launch(error)
 
 
+def _try_workers(experiment: Experiment, without: Trial, stops: tuple[int, ...]) -> Verdict:
+    try:
+        straight = experiment.trial("batch.workers=2")
+    except LaunchFailed as error:
+        return _failed_launch(error)
+    if not straight.last["follows_workers"]:
+        return _compare(without, straight, "workers")
+    # A stream that splits itself among the workers has another order with them, so it need only equal itself.
+    straight.noise = without.noise
+    return _try(experiment, straight, "resumed", "batch.workers=2", stops=stops)
+
+
 def _try_two_processes(experiment: Experiment, alone: Trial, stops: tuple[int, ...]) -> Verdict:
     try:
         straight = experiment.trial("distributed.nproc=2")
         if straight.gpu is None and alone.gpu is not None:  # On a Mac, only a single process takes the GPU.
-            alone = experiment.trial("device=cpu")
+            alone = replace(experiment.trial("device=cpu"), noise=alone.noise)
     except LaunchFailed as error:  # It is refused on a machine with one GPU, for example.
         return Verdict("skip", str(error).splitlines()[-1]) if error.was_refused else _failed_launch(error)
     if alone.folder.config()["determinism"] == "exact":
@@ -149,6 +174,7 @@ def _try_two_processes(experiment: Experiment, alone: Trial, stops: tuple[int, .
             if step in alone.steps and line["fingerprint"]["weights"] != alone.steps[step]["fingerprint"]["weights"]:
                 finding = f"at step {step} the weights differ from one process's, though determinism=exact."
                 return Verdict("FAIL", f"{finding} Each micro-batch must be computed without regard to the others.")
+    straight.noise = alone.noise
     return _try(experiment, straight, "resumed", "distributed.nproc=2", stops=stops)
 
 
@@ -158,6 +184,9 @@ def _failed_launch(error: LaunchFailed) -> Verdict:
 
 
 def _compare(expected: Trial, found: Trial, kind: str) -> Verdict:
+    if lost := found.last["lost"] if kind == "resumed" else []:
+        advice = "List it in the task's `pickled`, or in `unsaved` if a resume can do without it."
+        return Verdict("FAIL", f"{listed(lost, 4)} has changed, and is not restored. {advice}")
     for step in sorted(expected.steps.keys() | found.steps.keys()):
         if step not in expected.steps or step not in found.steps:
             return Verdict("FAIL", f"only one of the two runs has a step {step}. {ADVICE[kind]}")
@@ -167,33 +196,49 @@ def _compare(expected: Trial, found: Trial, kind: str) -> Verdict:
         if set(parts) - {"batch"}:
             finding = RESULT_WORDS.get(parts[0], "the buffers differ")
             # What differs before the step is the cause; what differs only after it may be a mere effect.
-            causes = _differing_values(ours["before"], theirs["before"], of_data="batch" in parts)
-            cause = f" Before that step, {listed(causes, 4)}." if causes else ""
+            causes = _differing_values(ours["before"], theirs["before"], expected.noise, of_data="batch" in parts)
+            cause = f" Before that step, {listed(causes.values(), 4)}." if causes else ""
+            if kind == "resumed" and "batch" in parts:
+                kind = "data"
+            elif kind == "resumed" and causes:
+                kind = "unsaved" if all(_is_unsaved(name, ours) for name in causes) else "variable"
             return Verdict("FAIL", f"at step {step} {finding}.{cause} {ADVICE[kind]}")
     if kind == "evaluation":
         return Verdict("ok")
     if differing := _differing_scores(expected, found):
         return Verdict("FAIL", f"the steps agree, but {listed(differing)} does not. {ADVICE[kind]}")
-    last_step = max(expected.steps)
-    lost = _differing_values(expected.steps[last_step]["after"], found.steps[last_step]["after"], of_data=False)
-    if lost and kind == "resumed":
-        return Verdict("ok", f"but at the end {listed(lost, 4)}, which matters if a later step reads it")
+    at_end = _differing_values(expected.last["after"], found.last["after"], expected.noise, of_data=False)
+    not_saved = [text for name, text in at_end.items() if not _is_unsaved(name, found.last)]
+    if not_saved and kind == "resumed":
+        return Verdict("ok", f"but at the end {listed(not_saved, 4)}, which matters if a later step reads it")
     return Verdict("ok")
 
 
-def _differing_values(ours: dict[str, str], theirs: dict[str, str], of_data: bool) -> list[str]:
-    """Such as "model.calls is 3 in one run and 0 in the other": of the dataset, or else of the task."""
-    found = []
+def _differing_values(
+    ours: dict[str, str], theirs: dict[str, str], noise: frozenset[str], of_data: bool
+) -> dict[str, str]:
+    """By name, such as "lab.calls is 3 in one run and 0 in the other": of the data, or else of the task."""
+    found = {}
     # A value that only one run has, such as a cache of the last output, is the least likely cause.
     for name in sorted(ours | theirs, key=lambda name: name not in ours or name not in theirs):
         values = ours.get(name, "not set"), theirs.get(name, "not set")
         belongs_to_other = name.startswith(("task.", "model.") if of_data else "data.")
-        if values[0] != values[1] and not belongs_to_other:
+        if values[0] != values[1] and not belongs_to_other and name.partition(" on rank")[0] not in noise:
             is_digest = any(value.startswith("#") for value in values)
-            found.append(
+            found[name] = (
                 f"{name} differs" if is_digest else f"{name} is {values[0]} in one run and {values[1]} in the other"
             )
     return found
+
+
+def _noise(first: Trial, second: Trial) -> frozenset[str]:
+    steps = first.steps.keys() & second.steps.keys()
+    pairs = [(first.steps[step][when], second.steps[step][when]) for step in steps for when in ("before", "after")]
+    return frozenset(name for ours, theirs in pairs for name, _ in ours.items() ^ theirs.items())
+
+
+def _is_unsaved(name: str, line: dict[str, Any]) -> bool:
+    return any(f"{name.partition(' on rank')[0]}.".startswith(f"{path}.") for path in line["unsaved"])
 
 
 def _differing_scores(expected: Trial, found: Trial) -> list[str]:

@@ -56,6 +56,8 @@ class Launch(_Fields):
     environment: dict[str, str] = {}  # digests of the variables that the config reads
     drift: list[str] = []  # what it found changed in the code and on the machine
     verified: bool | None = None
+    buffers_differ: bool = False  # from those that another number of processes gave, though the weights are the same
+    lost: list[str] = []  # what its checkpoint did not bring back
 
     def machine_drift(self, earlier: Self) -> list[str]:
         lines = []

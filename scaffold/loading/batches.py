@@ -129,6 +129,11 @@ class IndexedSource:
         self.order = make_order(dataset, sampler, plan, options.seed)
         self.epoch_length = self.order.epoch_length
         self.loader = Loader(Reader(dataset, options.collate_fn), options, options.workers, len(self.spans))
+        self._leaps = (0, 0)  # after which step, and how many
+
+    def leap_over_epochs(self, done: int, last: int) -> None:
+        """For `scaffold check`: the two steps after `done` each move on by an epoch, if the run goes that far."""
+        self._leaps = done, min(max(self.plan.position(last) - self.plan.position(done + 3), 0) // self.epoch_length, 2)
 
     def replay(self, done: int) -> Iterator[None]:
         return iter(())
@@ -137,14 +142,14 @@ class IndexedSource:
         """Each further step's number, its epoch, and this rank's micro-batches."""
         reads = self.loader.read(self._requests(done, last))
         for step in range(done + 1, last + 1):
-            epoch = (self.plan.position(step - 1) - self.order.start) // self.epoch_length
+            epoch = (self._position(step - 1) - self.order.start) // self.epoch_length
             yield step, epoch, [next(reads) for _ in self.spans]
 
     def progress(self, done: int) -> dict[str, float]:
-        return self.order.progress(self.plan.position(done))
+        return self.order.progress(self._position(done))
 
     def state_dict(self, done: int) -> dict[str, Any]:
-        return {"length": self.length, "stream": None, "order": self.order.state_dict(self.plan.position(done))}
+        return {"length": self.length, "stream": None, "order": self.order.state_dict(self._position(done))}
 
     def could_continue(self, state: dict[str, Any]) -> bool:
         """Whether a saved place means anything in this dataset. A mixture then compares more closely."""
@@ -163,6 +168,13 @@ class IndexedSource:
     def close(self) -> None:
         self.loader.close()
 
+    def _position(self, done: Any) -> Any:
+        after, leaps = self._leaps
+        if not leaps:
+            return self.plan.position(done)
+        position = self.plan.position(done) + np.clip(done - after, 0, leaps) * self.epoch_length
+        return position if isinstance(done, np.ndarray) else int(position)
+
     def _requests(self, done: int, last: int) -> Iterator[ReadRequest]:
         offset = self.spans[0].start
         places = np.arange(offset, self.spans[-1].stop)
@@ -170,7 +182,7 @@ class IndexedSource:
         steps_at_once = 1 if isinstance(self.order, SamplerOrder) else max(INDICES_AT_ONCE // len(places), 1)
         for first_step in range(done + 1, last + 1, steps_at_once):
             steps = np.arange(first_step, min(first_step + steps_at_once, last + 1))
-            positions = self.plan.position(steps[:, None] - 1) + places
+            positions = self._position(steps[:, None] - 1) + places
             indices, epochs = (array.reshape(positions.shape) for array in self.order.samples_at(positions.ravel()))
             for row, step in enumerate(steps.tolist()):
                 seed_key = (self.seed, "read", step)

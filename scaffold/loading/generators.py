@@ -1,6 +1,5 @@
 """Seeding the random generators that a dataset, a transform, a task or a model holds, along with the global ones."""
 
-import random
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,10 @@ import torch
 
 from scaffold.nested import map_leaves
 from scaffold.nested.digest import digest
+from scaffold.nested.objects import GENERATOR, is_global_generator, kind_of, set_state, state_of
 from scaffold.nested.reachable import reachable
 from scaffold.seeding import derive, reseed
 
-GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 LARGEST_STATE = 2**16  # elements. A tensor with more is not a generator's state.
 
 
@@ -46,21 +45,6 @@ class Generators:
             _seed(generator, derive(*key, name)[0])
 
 
-def state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
-
-
 def _seed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
@@ -71,12 +55,7 @@ def _seed(generator: Any, seed: int) -> None:
 
 
 def _is_own_generator(value: Any) -> bool:
-    # The global generators of NumPy and `random` are the objects that those modules' functions are bound to.
-    functions: list[Any] = [np.random.random, random.random]
-    global_generators = [torch.default_generator, *(getattr(function, "__self__", None) for function in functions)]
-    if not issubclass(type(value), GENERATOR_TYPES) or isinstance(value, random.SystemRandom):
-        return False
-    return all(value is not generator for generator in global_generators)
+    return kind_of(type(value)) is GENERATOR and not is_global_generator(value)
 
 
 def _shows_in(saved_state: Callable[[], Any], generator: Any) -> bool:

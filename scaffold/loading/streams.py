@@ -16,10 +16,11 @@ from torch.utils.data import Dataset, get_worker_info
 
 from scaffold.distributed.collectives import all_gather_object, rank, world_size
 from scaffold.errors import Failure, Mistake
-from scaffold.loading.generators import Generators, set_state, state_of
+from scaffold.loading.generators import Generators
 from scaffold.loading.plan import BatchPlan
 from scaffold.loading.reading import Collate, Loader, LoaderOptions, MicroBatch, collated
 from scaffold.nested.digest import digest
+from scaffold.nested.objects import set_state, state_of
 from scaffold.nested.reachable import reachable
 
 log = logging.getLogger(__name__)
@@ -349,6 +350,9 @@ class StreamSource:
 
     def progress(self, done: int) -> dict[str, float]:
         return {}
+
+    def leap_over_epochs(self, done: int, last: int) -> None:
+        """A stream's end can be reached only by reading it."""
 
     def start_after(self, done: int) -> None:
         self.restart(readers=None)

@@ -41,7 +41,7 @@ def reachable(root: Any, name: str, stop_at: tuple[type, ...] = ()) -> Iterator[
         if isinstance(value, OPAQUE):
             continue
         queue.extend((f"{name}.{key}", child) for key, child in _children(value))
-        if inspect.isfunction(value) and _is_own_code(value.__module__):
+        if inspect.isfunction(value) and is_own_code(value.__module__):
             queue.extend(_globals_used_by(value))
 
 
@@ -72,7 +72,7 @@ def _first_items(items: Any, values: Any) -> Any:
 def _attributes(value: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for cls in reversed(type(value).__mro__):
-        if _is_own_code(cls.__module__):
+        if is_own_code(cls.__module__):
             found.update(vars(cls))
         for key, member in vars(cls).items() if "__slots__" in vars(cls) else ():
             if inspect.ismemberdescriptor(member):
@@ -99,7 +99,7 @@ def _globals_used_by(function: Any) -> Iterator[tuple[str, Any]]:
 
 
 @functools.cache
-def _is_own_code(module: str | None) -> bool:
+def is_own_code(module: str | None) -> bool:
     """Whether a module is the user's, rather than a part of Python, of an installed package or of this library."""
     package, _, rest = str(module).partition(".")
     if package == "scaffold":

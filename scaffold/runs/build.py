@@ -30,7 +30,7 @@ from scaffold.loading.plan import BatchPlan, Period
 from scaffold.patterns import matches, matches_any
 from scaffold.seeding import reseed, set_determinism
 from scaffold.training import EvalBatches, Learner, Recipe, Task, TrainBatches, evaluate
-from scaffold.training.evaluation import Evaluator, Split, images_in, numbers_in, sets_of
+from scaffold.training.evaluation import Evaluator, Split, images_in, numbers_in, sets_of, snapshot_before_evaluation
 from scaffold.training.metrics import as_means
 from scaffold.training.recipe import PRECISIONS
 from scaffold.training.task import generators_of
@@ -237,6 +237,13 @@ def build_model(config: DictConfig, source: Any) -> nn.Module:
 def check_before_training(task: Task, data: Data, metric: str | None) -> None:
     """Evaluate one micro-batch, so that an empty split, a wrong picture or metric shows before the first step."""
     _check_embeddings_repeat(task)
+    if data.val is not None:
+        before = snapshot_before_evaluation(task)
+        _try_evaluation(task, data, metric)
+        before.roll_back()
+
+
+def _try_evaluation(task: Task, data: Data, metric: str | None) -> None:
     sets = sets_of(data.val)
     produced = []
     for prefix, batches in sets.items():

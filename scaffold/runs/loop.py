@@ -9,7 +9,8 @@
 | ENDED | is over, and its last step is saved | BETWEEN_STEPS | cuts an evaluation, or else is ignored |
 | STOPPING | has begun its last save, from any phase | nothing | changes nothing |
 
-A step is done once `Task.step` has ended, or the loop calls `track` or `save`.
+A step is done once `Task.step` has ended, or the loop calls `track` or `save`. The generators are seeded before the
+loop, before each step and after the last, so that the loop's own draws are the same in every launch and on every rank.
 
 A signal's handler only notes it. The ranks agree on it between steps, and within an evaluation that is given
 `stop=run.stopping`. A validation is cut only if a resume will redo it, which `should_stop_evaluating` decides.
@@ -39,6 +40,7 @@ from scaffold.runs.recorder import Recorder
 from scaffold.runs.resume import RunState
 from scaffold.signals import Signals
 from scaffold.training import Batch, Step
+from scaffold.training.task import generators_of
 from scaffold.writers.base import Writers
 
 log = logging.getLogger(__name__)
@@ -88,6 +90,7 @@ class Loop:
         self.phase = BETWEEN_STEPS
         self.stop: Interrupted | None = None  # from STOPPING on
         self._config = config
+        self._seed = config.seed  # A look-up in the config is too slow for every step.
         self._signals = signals
         self._metrics = metrics
         self._recorder = recorder
@@ -149,6 +152,16 @@ class Loop:
         if self.phase is IN_STEP:
             self._enter(AFTER_STEP)
 
+    def seed_draws(self, *key: int | str) -> None:
+        task = self._state.task
+        generators_of(task).reseed(self._seed, "loop", *key, device=task.recipe.device)
+
+    def save_as_asked(self) -> None:
+        """For the script's own call, which may follow a change that it wants saved."""
+        if self.phase not in (BETWEEN_STEPS, STOPPING) and self.step and self._state.is_saved(self.step):
+            self._state.warn_of_changes_since_save(self.step)
+        self.save()
+
     def save(self) -> None:
         if self.phase is not STOPPING and not self._state.is_saved(self.step):
             self.count_step()
@@ -183,6 +196,7 @@ class Loop:
         self._record_early_end()
         self._enter(ENDED)
         self.save()
+        self.seed_draws("end")
 
     def raise_if_stopping(self) -> None:
         if self.stop:
@@ -213,6 +227,7 @@ class Loop:
         self._batch = batch
         self._reported = []
         self._enter(IN_STEP)
+        self.seed_draws(batch.step)
         try:
             yield step, batch
         except GeneratorExit:

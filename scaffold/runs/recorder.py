@@ -98,8 +98,8 @@ class Recorder:
             self._thread.submit(self._write, change)
 
     @main_only
-    def record_verdict(self, verified: bool | None) -> None:
-        self.update(Status(launches=[*self.history.earlier, self.status.launches[-1].replace(verified=verified)]))
+    def record_verdict(self, verdict: Launch) -> None:
+        self.update(Status(launches=[*self.history.earlier, self.status.launches[-1] | verdict]))
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -42,7 +42,7 @@ from scaffold.runs.recorder import Recorder
 from scaffold.seeding import draw_seed
 from scaffold.training import Learner, Step, Task
 from scaffold.training.optimizers import is_scheduler
-from scaffold.training.state import TaskState
+from scaffold.training.state import TaskState, of_kind, saved_parts
 
 log = logging.getLogger(__name__)
 
@@ -217,12 +217,13 @@ class RunState:
     def __init__(self, config: DictConfig, task: Task, data: Data, metrics: MetricLog, recorder: Recorder) -> None:
         self.config = config
         self.task = task
-        self.task_state = TaskState(task)
+        self.task_state = TaskState(task, keeps_constants=config.init_from is not None)
         self.train = data.train
         self.keep_every = data.periods.get("checkpoint.keep_every", config.checkpoint.keep_every)
         self.metrics = metrics
         self.recorder = recorder
         self.ranks_differed = False  # in the checkpoint that was restored
+        self.lost: list[str] = []  # the names of what that did not bring back
         self.checkpointer = Checkpointer(
             recorder.folder.checkpoints,
             task.recipe.parallel,
@@ -255,13 +256,23 @@ class RunState:
         data = encode(self.train.state_dict(step), "data.train")
         request = SaveRequest(
             step,
-            modules=self.task.parts(nn.Module),
+            modules=of_kind(saved_parts(self.task), nn.Module),
             best_step=self.metrics.progress.best_step,
             is_milestone=self.is_milestone(step),
             before_commit=self.metrics.writers.sync,
             after_commit=partial(self.recorder.update, Status(saved=step, best=progress["best"])),
         )
         self.checkpointer.save(self.task_state.state_dict() | {"data": data, "progress": progress}, request)
+
+    def warn_of_changes_since_save(self, step: int) -> None:
+        """A checkpoint is never written again: a repeat of the command would then make such a change twice."""
+        state = self.task_state.state_dict()
+        if is_main() and not self.checkpointer.has_saved({key: state[key] for key in ("task", "objects")}):
+            log.warning(
+                "Step %d is already saved, so what has changed since then is not saved with it. Make the change above "
+                "the loop's first `run.save()`, under `if step.last:`, or write a file of your own into `run.folder`.",
+                step,
+            )
 
     def point_to_best(self) -> None:
         """Make the links and `status.json` agree with the scores, which have changed since the last save.
@@ -306,17 +317,17 @@ class RunState:
             self.train.start_after(step)
         else:
             self.train.load_state_dict(decode(state["data"]), step, data_changed)
-        self._load_task(state)
+        self.lost = self._load_task(state)
         self.metrics.load_state_dict(state["progress"])
 
-    def _load_task(self, state: dict[str, Any]) -> None:
+    def _load_task(self, state: dict[str, Any]) -> list[str]:
         # A tensor that the constructor makes, and no step changes, may copy a setting, so it follows a changed config.
         # With `init_from` it may copy those weights instead, which only the first launch loads.
         history = self.recorder.history
         saved_by = state["progress"]["launch"]
         has_changed = any(map(alters_scores, history.changed_keys_since(saved_by)))
         follows_config = self.config.init_from is None and (has_changed or history.processes_changed_since(saved_by))
-        self.task_state.load_state_dict(state, follows_config)
+        return self.task_state.load_state_dict(state, follows_config)
 
     def _restore_branch_point(self, state: dict[str, Any], step: int, saved_by: int) -> None:
         """A branch may have other data and another schedule. If it differs, it is ranked by its own scores."""

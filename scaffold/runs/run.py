@@ -70,7 +70,7 @@ class Run:
         else:
             self._state.task_state.check_storable()
             check_before_training(task, data, config.monitor.metric)
-        trace = Trace.if_requested(task, data.train.dataset)
+        trace = Trace.if_requested(self._state, data)
         self._loop.begin(self._state, trace or Verifier(self._state, step, config.determinism), step, self.every.eval)
 
         self._recorder.has_begun = True
@@ -78,6 +78,7 @@ class Run:
         self._open_folder(written, with_writers=trace is None)
         self._cleanup.callback(self._state.checkpointer.close)
         barrier()  # No rank may write shards while rank 0 clears leftovers.
+        self._loop.seed_draws("start")
         return task, data
 
     def steps(self) -> Iterator[tuple[Step, Batch]]:
@@ -131,8 +132,8 @@ class Run:
         self._loop.report(split, results)
 
     def save(self) -> None:
-        """Start saving this step in the background, unless it is saved already."""
-        self._loop.save()
+        """Start saving this step in the background, unless it is saved already; a change since then is warned of."""
+        self._loop.save_as_asked()
 
     def load_best(self) -> bool:
         """Once training is over, give the task its best weights. False if they are lost."""

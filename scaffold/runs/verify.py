@@ -1,6 +1,7 @@
 """Observers of the loop, which take a step's fingerprint: digests of its batch, and of what it computed.
 
 `Verifier` checks each resume: the step after a checkpoint leaves its fingerprint there, and a resume redoes that step.
+If it makes no update, as three in four of a DQN's do, the first step that makes one puts its own in that one's place.
 `Trace` takes its place under `scaffold check`, and writes down every step.
 """
 
@@ -16,21 +17,35 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from scaffold.config.schema import alters_steps
-from scaffold.distributed.collectives import all_gather_object, is_main, main_only, world_size
+from scaffold.distributed.collectives import (
+    all_gather_object,
+    all_reduce_max,
+    broadcast_object,
+    is_main,
+    main_only,
+    world_size,
+)
 from scaffold.errors import Mistake, listed
 from scaffold.files import strict_json
 from scaffold.folder.checkpoints import NEXT_STEP
+from scaffold.folder.status import Launch
 from scaffold.formats import read_record
-from scaffold.loading.generators import GENERATOR_TYPES, Generators
+from scaffold.loading.generators import Generators
 from scaffold.nested.digest import digest
+from scaffold.nested.objects import DATASET, GENERATOR_TYPES, HANDLE, kind_of
 from scaffold.nested.reachable import reachable
 from scaffold.patterns import matches_any
+from scaffold.runs.build import Data
 from scaffold.runs.loop import STOPPING, Phase
 from scaffold.runs.resume import RunState
 from scaffold.training import Batch, Learner, Recipe, Task
+from scaffold.training.evaluation import sets_of
 from scaffold.training.learner import Ema
+from scaffold.training.snapshot import listed_as
+from scaffold.training.state import of_kind, saved_parts
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +58,7 @@ BUFFERS_DIFFER = (
     "statistics, follow rank 0's micro-batches, so they and all that reads them, such as the scores, depend on the "
     "number of processes."
 )
+LONGEST_WAIT_FOR_UPDATE = 100  # steps
 RESULTS = ("loss", "weights", "buffers")  # The parts of a fingerprint that the step computes. The other is "batch".
 TRACE_VARIABLE = "SCAFFOLD_TRACE"  # A launch that has it in its environment appends to that file, and opens no writer.
 # What the library saves or seeds itself. These also hold counters that differ between launches, to no effect.
@@ -56,26 +72,42 @@ class Verifier:
         self.history = state.recorder.history
         self.restored_step = restored_step
         self.determinism = determinism
-        self._micro_digests: dict[str, str] | None = None  # of a step that follows a checkpoint
+        self._known = broadcast_object(self._known_fingerprint()) if restored_step else None
+        self._step_to_redo = self._known.get("step", restored_step + 1) if self._known else None
+        self._restored_weights = _fingerprint(state.task, {}, {}) if self._known else {}
+        self._waiting: int | None = None  # the checkpoint that lacks the fingerprint of an update
+        self._micro_digests: dict[str, str] | None = None  # of a step that may leave a fingerprint
 
     def before_step(self, batch: Batch) -> None:
-        if batch.step > 1 and self.state.is_saved(batch.step - 1):
+        if batch.step == self.restored_step + 1 and self.state.lost:
+            log.warning("The run may not continue bit for bit, since it has lost %s.", listed(self.state.lost))
+            self.recorder.record_verdict(Launch(verified=False, lost=self.state.lost))
+        is_known = self._known is not None and batch.step - 1 == self.restored_step
+        if batch.step > 1 and self.state.is_saved(batch.step - 1) and not is_known:
+            self._waiting = batch.step - 1
+        if self._waiting is not None or batch.step == self._step_to_redo:
             self._micro_digests = _batch_digests(batch)
+            self._optimizer_steps = steps = list[None]()
+            self._hook = register_optimizer_step_post_hook(lambda *_: steps.append(None))
 
     def after_step(self, step: int, values: Mapping[str, Any], phase: Phase) -> None:
-        if self._micro_digests is not None:
-            self._compare_or_store(step, _fingerprint(self.state.task, self._micro_digests, values))
-            self._micro_digests = None
+        if self._micro_digests is None:
+            return
+        micro_digests, self._micro_digests = self._micro_digests, None
+        self._hook.remove()
+        [has_updated] = all_reduce_max(bool(self._optimizer_steps))
+        is_wanted = self._waiting is not None and (has_updated or step == self._waiting + 1)
+        if is_wanted or step == self._step_to_redo:
+            fingerprint = _fingerprint(self.state.task, micro_digests, values)
+            if self._known and step == self._step_to_redo and not self.state.lost and is_main():
+                self.recorder.record_verdict(self._compare(step, self._known, fingerprint))
+            if self._waiting is not None and is_wanted and is_main():
+                text = strict_json(fingerprint | {"step": step, "launch": self.history.number}, indent=1) + "\n"
+                self.state.checkpointer.add_file(self._waiting, NEXT_STEP, text)
+        if self._waiting is not None and (has_updated or step == self._waiting + LONGEST_WAIT_FOR_UPDATE):
+            self._waiting = None
 
     @main_only
-    def _compare_or_store(self, step: int, fingerprint: dict[str, Any]) -> None:
-        known = self._known_fingerprint() if step - 1 == self.restored_step else None
-        if known is not None:
-            self.recorder.record_verdict(self._compare(step, known, fingerprint))
-            return
-        text = strict_json(fingerprint | {"launch": self.history.number}, indent=1) + "\n"
-        self.state.checkpointer.add_file(step - 1, NEXT_STEP, text)
-
     def _known_fingerprint(self) -> dict[str, Any] | None:
         with suppress(Mistake, OSError):
             known = read_record(self.recorder.folder.checkpoints.path(self.restored_step) / NEXT_STEP)
@@ -84,24 +116,28 @@ class Verifier:
                 return known
         return None
 
-    def _compare(self, step: int, known: dict[str, Any], redone: dict[str, Any]) -> bool | None:
-        """True if the step is the same, False if it breaks a promise, and None if it was allowed to differ."""
+    def _compare(self, step: int, known: dict[str, Any], redone: dict[str, Any]) -> Launch:
+        """`verified` is True if the step is the same, False if it breaks a promise, and None if it shows nothing."""
         differing = [part for part in ("batch", *RESULTS) if known[part] != redone[part]]
-        if not set(differing) & set(RESULTS):  # A batch may carry something that no step reads, such as a timing.
-            log.info("Verified: step %d was redone with the same result, so the run continues bit for bit.", step)
-            return True
         promised, reasons = self._promised_parts(known, redone)
         broken = [part for part in differing if part in promised]
-        if not broken and "weights" in promised:
+        # A batch may carry something that no step reads, such as a timing.
+        if not set(differing) & set(RESULTS) or (not broken and "weights" in promised):
+            if redone["weights"] == self._restored_weights["weights"]:
+                log.info(
+                    "Step %d was redone with the same result, but it updates no weights, so it proves little.", step
+                )
+                return Launch(verified=None)
             if "buffers" in differing:
                 log.warning(BUFFERS_DIFFER, step)
-            else:
-                log.info("Verified: step %d was redone with the same weights, so they continue bit for bit.", step)
-            return True
+                return Launch(verified=True, buffers_differ=True)
+            same = "weights and buffers" if "loss" in differing else "loss, weights and buffers"
+            log.info("Verified: the saved state is restored, and step %d was redone with the same %s.", step, same)
+            return Launch(verified=True)
         if not broken:
             same_batch = "has the same batch as before, but " if "batch" not in differing else ""
             log.info("Step %d %sis not expected to repeat its result, given %s.", step, same_batch, listed(reasons))
-            return None
+            return Launch(verified=None)
         if "batch" in broken:
             finding = "its data differs: the batch is not the one that it had before"
             suspect = "the data's files, or state in the dataset"
@@ -116,7 +152,7 @@ class Verifier:
         log.warning(
             "The run does not continue bit for bit. Step %d was redone, and %s. %s %s", step, finding, cause, advice
         )
-        return False
+        return Launch(verified=False)
 
     def _promised_parts(self, known: dict[str, Any], redone: dict[str, Any]) -> tuple[set[str], list[str]]:
         """The parts of the fingerprint that must be as before, and the reasons why the others need not be."""
@@ -141,14 +177,22 @@ class Verifier:
 class Trace:
     """Writes a line for every step, with its fingerprint and the values that the task and the data hold."""
 
-    def __init__(self, path: Path, task: Task, dataset: Any) -> None:
+    def __init__(self, path: Path, state: RunState, data: Data) -> None:
         self.path = path
-        self.task = task
-        self.dataset = dataset
+        self.state = state
+        self.task = state.task
+        self.data = data
 
     @classmethod
-    def if_requested(cls, task: Task, dataset: Any) -> "Trace | None":
-        return cls(Path(os.environ[TRACE_VARIABLE]), task, dataset) if TRACE_VARIABLE in os.environ else None
+    def if_requested(cls, state: RunState, data: Data) -> "Trace | None":
+        """A check has only a few steps. So they count from a branch's start, and the first two cross epochs' ends."""
+        if TRACE_VARIABLE not in os.environ:
+            return None
+        branch = state.recorder.status.parent
+        first = branch.step if branch else 0
+        state.config.stop_at += first
+        data.train.source.leap_over_epochs(first, data.train.steps)
+        return cls(Path(os.environ[TRACE_VARIABLE]), state, data)
 
     def before_step(self, batch: Batch) -> None:
         self._micro_digests = _batch_digests(batch)
@@ -163,6 +207,9 @@ class Trace:
             "before": self._values_before,
             "after": self._values(),
             "follows_evaluations": any(learner.rates.follows_scores for learner in self.task.parts(Learner).values()),
+            "follows_workers": any(stream and len(stream.loaders) > 1 for stream in self._streams()),
+            "unsaved": [_shortened(f"task.{path}") for path in listed_as(self.task, "unsaved")],
+            "lost": self.state.lost,
         }
         if is_main():
             with self.path.open("a", encoding="utf-8") as file:
@@ -171,14 +218,28 @@ class Trace:
     def _values(self) -> dict[str, str]:
         """Each number, tensor and container within reach, in short, by a name such as `model.calls`."""
         found = {}
-        for root, root_name in ((self.dataset, "data.train"), (self.task, "task")):
+        train = self.data.train
+        for root, root_name in ((train.dataset, "data.train"), (train.sampler, "data.sampler"), (self.task, "task")):
+            outside: tuple[str, ...] = ()  # the names of the task's files, loggers and datasets
             for name, value in reachable(root, root_name, NOT_TRACED):
-                if text := _in_short(value):
-                    found[name.replace("task.model.", "model.", 1)] = text
+                if kind_of(type(value)) is HANDLE or (kind_of(type(value)) is DATASET and root is self.task):
+                    outside += (f"{name}.",)
+                elif not name.startswith(outside) and (text := _in_short(value)):
+                    found[_shortened(name)] = text
         if world_size() == 1:
             return found
         by_rank = all_gather_object(found)
         return {f"{name} on rank {rank}": text for rank, values in enumerate(by_rank) for name, text in values.items()}
+
+    def _streams(self) -> list[Any]:
+        return [
+            getattr(self.data.train.source, "stream", None),
+            *(each.stream for each in sets_of(self.data.val).values()),
+        ]
+
+
+def _shortened(name: str) -> str:
+    return name.replace("task.model.", "model.", 1)
 
 
 def _batch_digests(batch: Batch) -> dict[str, str]:
@@ -194,7 +255,7 @@ def _fingerprint(task: Task, micro_digests: dict[str, str], values: Mapping[str,
     """
     weights: list[Any] = []
     buffers: list[Any] = []
-    for module in task.parts(nn.Module).values():
+    for module in of_kind(saved_parts(task), nn.Module).values():
         for tensor in module.state_dict(keep_vars=True).values():
             if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
                 (weights if isinstance(tensor, nn.Parameter) else buffers).append(tensor)

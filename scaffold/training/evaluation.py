@@ -1,6 +1,7 @@
 """Scoring a split: its means, its "outputs" joined for `summarize`, and the numbers, images and text in the results."""
 
 import copy
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,16 +11,18 @@ import numpy as np
 import torch
 
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max
-from scaffold.errors import Mistake
+from scaffold.errors import Mistake, listed
 from scaffold.images import CHANNELS, pixels
 from scaffold.loading.batches import EvalBatches
 from scaffold.loading.reading import MicroBatch
 from scaffold.nested import gather, to_device, to_numpy
+from scaffold.nested.digest import digest
 from scaffold.nested.reachable import reachable
 from scaffold.nested.tree import back_to_device, copied, gather_rule, paths_on_device, split
 from scaffold.torch_adapter import collectives_so_far
 from scaffold.training.learner import Learner
 from scaffold.training.metrics import OUTPUTS, SKIPPED, RunningMeans, as_means
+from scaffold.training.snapshot import Snapshot, is_dense
 from scaffold.training.task import Task, generators_of
 
 log = logging.getLogger(__name__)
@@ -43,18 +46,32 @@ class _MicroOutputs(NamedTuple):
         return cls(micro.start, micro.size, copied(to_device(outputs, "cpu")), paths_on_device(outputs))
 
 
-def evaluate(task: Task, batches: Split, stop: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
-    """The task's numbers, images and text, or None if `stop` cut it short. Every rank must call it.
+def never() -> bool:
+    return False
+
+
+def evaluate(task: Task, batches: Split, stop: Callable[[], bool] = never) -> dict[str, Any] | None:
+    """The task's numbers, images and text. Every rank must call it.
+
+    If `stop` cuts it short, the result is None, and what it has changed on the task is undone.
 
     For a dict of sets, each result's name begins with its set's, as in `clean/loss`.
     """
     results: dict[str, Any] = {}
+    before = None if stop is never else snapshot_before_evaluation(task)
     for prefix, set_batches in sets_of(batches).items():
         evaluation = evaluate_set(task, set_batches, stop)
         if evaluation is None:
+            assert before
+            before.roll_back()
             return None
         results |= {f"{prefix}{name}": value for name, value in evaluation.results.items()}
     return results
+
+
+def snapshot_before_evaluation(task: Task) -> Snapshot:
+    """It leaves out what takes long to copy, and what evaluations do not change: weights, and a long buffer's items."""
+    return Snapshot(task, lambda array: not isinstance(array, torch.nn.Parameter), most_items=10_000)
 
 
 def sets_of(split: Split) -> dict[str, EvalBatches]:
@@ -64,7 +81,7 @@ def sets_of(split: Split) -> dict[str, EvalBatches]:
     return {} if split is None else {"": split}
 
 
-def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = lambda: False) -> Evaluation | None:
+def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = never) -> Evaluation | None:
     """The results and the gathered outputs of one set, or None if `stop` cut it short. Every rank must call it."""
     for metric in _torchmetrics_of(task):
         metric.reset()
@@ -74,6 +91,7 @@ def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = la
     evaluator = Evaluator(task, batches)
     means = RunningMeans()
     outputs: list[_MicroOutputs] = []
+    buffers = _TrainedBuffers(task)
     with task.evaluating():
         for micro, values in _forward_in_step(evaluator, stop):
             if micro is None:
@@ -84,7 +102,7 @@ def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = la
         batches.check_pass()
         all_outputs = _gather_outputs(outputs, device)
         pictures = evaluator.illustrate()
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False), buffers.undone_after():
             summary = task.summarize(all_outputs)
     return Evaluation({**means.flush(), **summary, **pictures}, all_outputs)
 
@@ -118,6 +136,43 @@ class Evaluator:
         for learner in self.learners:
             learner.strategy.end_evaluation_pass()
         return result
+
+
+class _TrainedBuffers:
+    """The saved buffers of the trained modules, which a pass in training mode would move towards the scored split."""
+
+    def __init__(self, task: Task) -> None:
+        self.modules = [learner.module for learner in task.parts(Learner).values()]
+        self.before = {place: buffer.clone() for place, buffer in self._buffers().items()}
+
+    @contextmanager
+    def undone_after(self) -> Iterator[None]:
+        """What has changed so far is put back after the block, unless the block sets it, as it may a threshold."""
+        moved = {place: buffer.clone() for place, buffer in self._buffers().items() if self._has_moved(place, buffer)}
+        yield
+        buffers = self._buffers() if moved else {}
+        undone = [place for place in moved if place in buffers and digest(buffers[place]) == digest(moved[place])]
+        for place in undone:
+            buffers[place].copy_(self.before[place])
+        if undone:
+            names = listed((name for _, name in undone), 3)
+            _say_once(f"An evaluation changes the buffers {names}. That is undone after each one.")
+
+    def _buffers(self) -> dict[tuple[int, str], torch.Tensor]:
+        buffers: dict[tuple[int, str], torch.Tensor] = {}
+        for number, module in enumerate(self.modules):
+            if named := {name: buffer for name, buffer in module.named_buffers() if is_dense(buffer)}:
+                buffers |= {(number, name): named[name] for name in module.state_dict() if name in named}
+        return buffers
+
+    def _has_moved(self, place: tuple[int, str], buffer: torch.Tensor) -> bool:
+        before = self.before.get(place, buffer)
+        return before.shape == buffer.shape and not before.equal(buffer) and digest(before) != digest(buffer)
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    log.info("%s", message)
 
 
 def numbers_in(results: Mapping[str, Any], prefix: str = "") -> dict[str, float]:

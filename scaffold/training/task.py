@@ -13,11 +13,16 @@ from scaffold.loading.batches import Batch
 from scaffold.loading.generators import Generators
 from scaffold.training.learner import Ema, Learner, skip_if_listed
 from scaffold.training.recipe import Recipe
-from scaffold.training.state import load_parts, of_kind, parts_of, save_parts
+from scaffold.training.state import load_parts, of_kind, parts_of, save_parts, saved_parts
 
 
 class Task:
-    """Subclass it and write `forward`. A run saves its attributes: modules, tensors, numbers and containers."""
+    """Subclass it and write `forward`. A run saves whatever the steps change in the objects that it holds."""
+
+    unsaved: tuple[str, ...] = ()
+    """Paths such as `"model.cache"`, of what checkpoints leave out."""
+    pickled: tuple[str, ...] = ()
+    """Paths of objects that are saved whole with pickle, because their state lies in C, as a simulator's does."""
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
         self.model = model
@@ -93,11 +98,11 @@ class Task:
 
     def state_dict(self) -> dict[str, Any]:
         """The state of each of the task's `parts`, by name. A module has the weights that its optimizer would score."""
-        return save_parts(self.parts())
+        return save_parts(saved_parts(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore each part. The checkpoint must have state for exactly the parts that the task has."""
-        load_parts(self.parts(), state)
+        load_parts(saved_parts(self), state)
 
     def _unfreeze_if_due(self, step: int) -> None:
         if self.recipe.freeze_until is not None and step > self.recipe.freeze_until:

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from scaffold.checkpoint.encoding import decode, encode
 from scaffold.training import Recipe, Task
 from scaffold.training.state import TaskState
-from tests.harness import assert_same_run, logged, status, verified
+from tests.harness import assert_same_run, bits, logged, status, verified, weights
 
 HOARDER = "task._target_=research.Hoarder"
 
@@ -127,6 +127,60 @@ def test_state_that_cannot_be_stored_is_named_before_the_first_step(lab):
     assert not lab.outputs.exists()
 
 
-def test_an_attribute_that_cannot_be_stored_is_warned_of_once(lab):
-    output = lab.train("task._target_=research.GainsDistribution").output
-    assert output.count("task.policy is a torch.distributions.categorical.Categorical") == 1
+def test_an_attribute_that_cannot_be_stored_is_named_once_and_its_resume_is_not_verified(lab):
+    output = lab.train("name=a", "task._target_=research.GainsIterator", "stop_at=9", expect=75).output
+    [warning] = [line for line in output.splitlines() if "task.rows" in line]
+    assert all(words in warning for words in ("generator", '"rows"', "`pickled`", "`unsaved`"))
+    output = lab.resume("a").output
+    assert "task.rows is not restored" in output
+    assert "Verified" not in output
+    assert verified(lab["a"]) == [None, False]
+    assert status(lab["a"])["launches"][-1]["lost"] == ["task.rows"]
+
+
+OFF_POLICY = "task._target_=research.OffPolicy"
+
+
+@pytest.mark.parametrize("setting", ["threads=1", pytest.param("distributed.nproc=2", marks=pytest.mark.slow)])
+def test_a_resume_is_verified_by_the_first_step_that_updates_the_weights(lab, reference, setting):
+    lab.train("name=a", OFF_POLICY, setting, "stop_at=13", expect=75)
+    shutil.copytree(lab["a"], lab["earlier"], symlinks=True)
+    shutil.rmtree(lab["earlier"] / "checkpoints/step_00000013")
+    shutil.rmtree(lab["earlier"] / "checkpoints/step_00000012")
+    output = lab.resume("a").output
+    assert "Step 14 was redone with the same result, but it updates no weights" in output
+    assert "Verified" not in output
+    assert "step 12 was redone with the same loss, weights and buffers" in lab.resume("earlier").output
+    assert (verified(lab["a"]), verified(lab["earlier"])) == ([None, None], [None, True])
+    for name in ("a", "earlier"):
+        assert_same_run(lab[name], reference(OFF_POLICY, setting), unverified=[2])
+
+
+@pytest.mark.slow
+def test_a_dqn_with_gymnasium_and_stable_baselines_survives_kills_to_the_same_bits(lab):
+    pytest.importorskip("stable_baselines3")
+    args = "task._target_=dqn.DQN", "model._target_=dqn.network", "data=none", "steps=400", "every={log:20,save:40}"
+    outputs = [lab.train("name=whole", *args).output]
+    outputs += [lab.train("name=a", *args, KILL=step, expect=-9).output for step in (111, 275)]
+    outputs += [lab.train("name=a", *args).output]
+    assert bits(weights(lab["a"])) == bits(weights(lab["whole"]))
+    assert logged(lab["a"]) == logged(lab["whole"])
+    assert verified(lab["a"]) == [None, True, True]
+    assert "warning" not in "".join(outputs).lower()
+
+
+def test_neither_the_trial_pass_nor_a_cut_validation_is_counted_in_what_an_evaluation_collects(lab):
+    args = "name=a", "task._target_=research.Collects"
+    lab.train(*args, TRIP="SIGTERM@10:eval", expect=143)
+    assert (10, "val/listed", 101) not in logged(lab["a"])
+    lab.train(*args)
+    counts = [(step, value) for step, name, value in logged(lab["a"]) if name in ("val/listed", "val/tallied")]
+    assert counts == [(step, 101) for step in (5, 5, 10, 10, 15, 15, 20, 20)]
+
+
+def test_what_an_evaluations_passes_do_to_trained_buffers_is_undone_and_what_summarize_sets_stays(lab, reference):
+    output = lab.train("name=a", "task._target_=research.ScoresInTrainingMode", "model.batchnorm=true").output
+    assert output.count("An evaluation changes the buffers stem.1.running_mean") == 1
+    found = weights(lab["a"])
+    assert found.pop("threshold") == 4
+    assert bits(found) == bits(weights(reference("task._target_=research.Plain", "model.batchnorm=true")))

@@ -39,12 +39,17 @@ def test_the_shipped_experiments_pass_and_leave_nothing(lab, experiment):
         ("task._target_=research.Clocked", "run twice: at step 1 the loss differs. Something is not seeded"),
         (
             "model._target_=research.Warming",
-            "stopped and resumed: at step 4 the loss differs. Before that step, model.blocks.1.warmth is 0.375 in one",
+            "stopped and resumed: at step 4 the loss differs. Before that step, research.warmth is 0.375 in one",
         ),
         (
             f"{FAULTY_DATA} +data.note=CountsReads",
             "stopped and resumed: at step 4 the batch differs. Before that step, data.train.reads is 96 in one run",
         ),
+        (
+            "data._target_=research.faulty_sampler",
+            "resumed: at step 4 the batch differs. Before that step, data.sampler",
+        ),
+        ("task._target_=research.GainsIterator", "resumed: task.rows has changed, and is not restored. List it in"),
         (f"{FAULTY_DATA} +data.note=PerWorker", "loader workers: at step 2 the batch differs"),
         (
             "task._target_=research.LearnsFromValidation",
@@ -55,11 +60,35 @@ def test_the_shipped_experiments_pass_and_leave_nothing(lab, experiment):
             "two processes: at step 4 the loss differs. Before that step, task.helper.at on rank 1",
         ),
     ],
-    ids=["clock", "model", "dataset", "workers", "evaluation", "rank"],
+    ids=["clock", "model", "dataset", "sampler", "lost", "workers", "evaluation", "rank"],
 )
 def test_a_planted_fault_is_named_with_its_first_step(lab, fault, failure):
     first_failure = next(line for line in check(lab, *PLAIN, *fault.split(), expect=1) if line.startswith("FAIL"))
     assert failure in first_failure
+    assert ("attribute of the task" in first_failure) == ("Warming" in fault)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "task._target_=research.OffPolicy",
+        "task._target_=datasets_in_use.Listing data._target_=datasets_in_use.make +data.note=files_by_worker",
+    ],
+    ids=["objects and timings", "a stream that splits among workers"],
+)
+def test_correct_code_gets_no_failure_and_no_remark(lab, monkeypatch, setting):
+    monkeypatch.setenv("TIMED", "1")
+    assert check(lab, *LAB, *setting.split(), expect=0) == re.findall(r"^ok .*", (ROOT / "README.md").read_text(), re.M)
+
+
+@pytest.mark.slow
+def test_a_branch_is_stopped_after_its_own_first_steps_and_a_variable_that_is_lost_gets_the_one_remark(lab):
+    lab.train("name=parent", "task._target_=research.Remembers", "steps=10000", "stop_at=8", expect=75)
+    lines = check(lab, "branch_from=outputs/parent", expect=0)
+    assert lines[1].endswith(
+        "the end research.warmth is 6.0 in one run and 3.0 in the other, which matters if a later step reads it"
+    )
 
 
 @pytest.mark.slow

@@ -28,7 +28,8 @@ def test_two_ranks_give_the_bits_of_one(lab, reference):
     ],
 )
 def test_resume_is_exact(resumes, setting):
-    resumes(*TWO, *setting.split(), stops=["group-SIGKILL@11", 13])
+    can_trip = "task" not in setting
+    resumes(*TWO, *setting.split(), stops=["group-SIGKILL@11" if can_trip else 7, 13])
 
 
 def test_the_default_model_moves_between_ddp_and_fsdp(lab):

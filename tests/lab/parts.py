@@ -111,12 +111,14 @@ class Counter:
 
 
 class Clock:
-    """The latest step of this launch. Being a plain object, it is not saved."""
+    """The latest step of this launch."""
 
     at, seed = 0, None
 
 
 class Tripwire(Task):
+    unsaved = ("clock",)
+
     def __init__(self, model, recipe):
         super().__init__(model, recipe)
         self.extras = {"counters": [Counter()]}

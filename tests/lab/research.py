@@ -113,9 +113,9 @@ class HoldsLambda(Plain):
         self.logbook = Logbook({"rule": lambda: 1})
 
 
-class GainsDistribution(Plain):
+class GainsIterator(Plain):
     def adjust(self, logits, labels):
-        self.policy = torch.distributions.Categorical(logits=logits.detach())
+        self.rows = (row for row in logits)
         return logits
 
 
@@ -222,17 +222,93 @@ class Gambler(Plain):
         return super().train_step(batch) | rolls
 
 
+class Episodes:
+    def __init__(self):
+        self.finished, self.current = [], None
+
+
+class OffPolicy(Plain):
+    """Each step collects into objects of ordinary classes, and each fourth learns from all of it."""
+
+    def __init__(self, model, recipe):
+        super().__init__(model, recipe)
+        self.episodes, self.pool = Episodes(), deque(maxlen=2)
+        self.model.calls, self.took = 0, 0.0
+
+    def train_step(self, batch):
+        began = time.perf_counter()
+        if batch.step % 3 == 1:
+            self.episodes.current = []
+            self.episodes.finished.append(self.episodes.current)
+            self.pool.append(nn.Linear(3, 3).requires_grad_(False).to(self.recipe.device))
+        self.episodes.current.append(np.random.randn(3) * (1 + rank()))
+        self.model.calls += 1
+        values = super().train_step(batch) if batch.step % 4 == 0 else {}
+        self.took = (time.perf_counter() - began) * ("TIMED" in os.environ)
+        return values
+
+    def adjust(self, logits, labels):
+        rows = [row for episode in self.episodes.finished for row in episode]
+        shifted = logits + logits.new_tensor(sum(rows, np.zeros(3))) / (1 + self.model.calls)
+        return shifted + sum(opponent(logits) for opponent in self.pool)
+
+
+class Collects(parts.Tripwire):
+    """Lightning's way: note values in each pass of an evaluation, and reduce and clear them at its end."""
+
+    def __init__(self, model, recipe):
+        super().__init__(model, recipe)
+        self.labels, self.counts = [], torch.zeros(3)
+
+    def forward(self, batch):
+        if not self.model.training:
+            self.labels.append(batch["y"])
+            self.counts += batch["y"].bincount(minlength=3)
+        return super().forward(batch)
+
+    def summarize(self, outputs):
+        results = {"listed": len(torch.cat(self.labels)), "tallied": self.counts.sum().item()}
+        self.labels.clear()
+        self.counts.zero_()
+        return results
+
+
+class ScoresInTrainingMode(Plain):
+    """As a detector's loss is scored. Its `summarize` sets a buffer on purpose."""
+
+    def __init__(self, model, recipe):
+        model.register_buffer("threshold", torch.zeros(()))
+        super().__init__(model, recipe)
+
+    def forward(self, batch):
+        self.model.train()
+        return super().forward(batch)
+
+    def summarize(self, outputs):
+        self.model.threshold += 1
+        return {}
+
+
 # Each of these breaks one promise.
 
 
-class Warming(parts.Net):
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.blocks[1].warmth = 0.0
+warmth = 0.0
 
+
+class Warming(parts.Net):
     def forward(self, x):
-        self.blocks[1].warmth += 0.125 * self.training
-        return super().forward(x) * (1 + self.blocks[1].warmth)
+        global warmth
+        warmth += 0.125 * self.training
+        return super().forward(x) * (1 + warmth)
+
+
+class Remembers(Plain):
+    """No step reads the variable yet."""
+
+    def train_step(self, batch):
+        global warmth
+        warmth += 1
+        return super().train_step(batch)
 
 
 class Clocked(Plain):
@@ -251,6 +327,8 @@ class LearnsFromValidation(Plain):
 
 
 class LosesRankState(Plain):
+    unsaved = ("helper",)
+
     def __init__(self, model, recipe):
         super().__init__(model, recipe)
         self.helper = parts.Clock()
@@ -272,6 +350,19 @@ class CountsReads(parts.Points):
     def __getitem__(self, index):
         self.reads += 1
         return super().__getitem__((index + self.reads) % len(self))
+
+
+class ShufflesItsList:
+    def __init__(self):
+        self.indices = list(range(144))
+
+    def __iter__(self):
+        random.shuffle(self.indices)
+        return iter(self.indices)
+
+
+def faulty_sampler(**_):
+    return faulty_data("Points") | {"sampler": ShufflesItsList()}
 
 
 def faulty_data(note, **_):

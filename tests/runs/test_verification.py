@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import signal
 
@@ -15,8 +16,10 @@ PLAIN = "task._target_=research.Plain"
 def test_a_killed_run_is_verified_in_one_line(lab):
     lab.train("name=a", TRIP="SIGKILL@20:test", expect=-9)
     shutil.rmtree(lab["a"] / "checkpoints/step_00000020")
-    lines = [line for line in lab.resume("a").output.splitlines() if "bit for bit" in line]
-    assert lines == ["Verified: step 17 was redone with the same result, so the run continues bit for bit."]
+    lines = [line for line in lab.resume("a").output.splitlines() if "redone" in line]
+    assert lines == [
+        "Verified: the saved state is restored, and step 17 was redone with the same loss, weights and buffers."
+    ]
     assert verified(lab["a"]) == [None, True]
     assert "verified" not in lab.scaffold("runs").output
 
@@ -27,7 +30,8 @@ def test_buffers_that_depend_on_the_number_of_processes_are_warned_of(lab, batch
     lab.train(*args, "stop_at=7", expect=75)
     output = lab.train(*args, "distributed.nproc=2", "stop_at=9", expect=75).output
     assert ("but the buffers differ" in output) == batchnorm
-    assert ("bit for bit" in output) != batchnorm
+    assert ("Verified" in output) != batchnorm
+    assert status(lab["a"])["launches"][-1].get("buffers_differ", False) == batchnorm
     assert verified(lab["a"]) == [None, True]
 
 
@@ -205,3 +209,28 @@ def test_a_loop_left_early_says_so_stays_ended_through_a_kill_and_goes_on_when_a
     Process("loop.py", "resume=outputs/a", cwd=lab.path).wait()
     assert_same_run(lab["a"], reference(), unverified=[2, 3])
     assert "left early" not in train("name=a").output
+
+
+@pytest.mark.parametrize("other", ["batch.workers=1", pytest.param("distributed.nproc=2", marks=pytest.mark.slow)])
+def test_the_loops_own_draws_are_the_same_in_every_launch_and_on_every_rank(lab, other):
+    draw = "print('drew', {}, torch.rand(()).item(), numpy.random.rand(), random.random(), flush=True)\n"
+    train = own_loop(
+        lab,
+        *("from scaffold.launch", "import random, numpy, torch\nfrom scaffold.launch"),
+        *("    def validate", f"    {draw.format(0)}    def validate"),
+        *(STEP, f"        {draw.format('step')}{STEP}"),
+        *("    if data.test", f"    {draw.format(99)}    if data.test"),
+    )
+
+    def draws(*launches):
+        return {found for launch in launches for found in re.findall(r"drew (\d+) (\S+ \S+ [\d.e-]+)", launch.output)}
+
+    whole = draws(train("name=whole"))
+    assert len({numbers for _, numbers in whole}) == len(whole) == 22
+    assert draws(train("name=a", "stop_at=5", expect=75), train("name=a", other, "every.eval=2")) == whole
+
+
+@pytest.mark.parametrize("change", ["task.model.head.bias.data += 1", "task.threshold = 0.3", "pass"])
+def test_a_save_after_the_last_steps_says_if_it_leaves_a_change_out(lab, change):
+    train = own_loop(lab, "    if data.test", f"    {change}\n    run.save()\n    if data.test")
+    assert ("Step 20 is already saved" in train("name=a").output) == (change != "pass")
