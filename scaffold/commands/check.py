@@ -21,7 +21,7 @@ from scaffold.scratch import Scratch, scratch_folder
 
 STEPS = 6
 # The run keeps its length, and so its schedule; `stop_at` ends it. Step 4 follows both an evaluation and the stop.
-SETTINGS = ("name=check", "every.eval=3", "diagnose.eval_batches=2", "monitor.patience=null", "batch.workers=0")
+SETTINGS = ("name=check", "every.eval=3", "diagnose.eval_batches=2", "monitor.patience=null")
 RESULT_WORDS = {"batch": "the batch differs", "loss": "the loss differs", "weights": "the weights differ"}
 
 ADVICE = {
@@ -111,7 +111,7 @@ def main(arguments: list[str]) -> int:
 
 def _verdicts(experiment: Experiment) -> Iterator[tuple[str, Verdict]]:
     try:
-        straight = experiment.trial()
+        straight = _first_trial(experiment)
     except LaunchFailed as error:
         raise Mistake(str(error)) from None
     if len(straight.steps) < 2:
@@ -141,6 +141,18 @@ def _verdicts(experiment: Experiment) -> Iterator[tuple[str, Verdict]]:
         evaluation = Verdict("skip", "ReduceLROnPlateau ties the learning rate to them")
     yield "the same bits with and without evaluations", evaluation
     yield "the same bits when resumed on two processes", _try_two_processes(experiment, straight, stops)
+
+
+def _first_trial(experiment: Experiment) -> Trial:
+    """Without loader workers, where the dataset's state can be seen, unless the data works only with them."""
+    try:
+        experiment.command.append("batch.workers=0")
+        return experiment.trial()
+    except LaunchFailed as error:
+        if error.was_refused:
+            raise
+        experiment.command.pop()
+        return experiment.trial()
 
 
 def _try(experiment: Experiment, expected: Trial, kind: str, *overrides: str, **options: Any) -> Verdict:
@@ -201,7 +213,7 @@ def _compare(expected: Trial, found: Trial, kind: str) -> Verdict:
             if kind == "resumed" and "batch" in parts:
                 kind = "data"
             elif kind == "resumed" and causes:
-                kind = "unsaved" if all(_is_unsaved(name, ours) for name in causes) else "variable"
+                kind = "unsaved" if any(_is_unsaved(name, ours) for name in causes) else "variable"
             return Verdict("FAIL", f"at step {step} {finding}.{cause} {ADVICE[kind]}")
     if kind == "evaluation":
         return Verdict("ok")

@@ -1,10 +1,11 @@
 """`scaffold check` passes exact experiments, and names a planted fault of each kind."""
 
 import re
+import signal
 
 import pytest
 
-from tests.harness import LAB, ROOT, Process
+from tests.harness import LAB, ROOT, Process, until
 
 PLAIN = *LAB, "task._target_=research.Plain"
 FAULTY_DATA = "data._target_=research.faulty_data"
@@ -28,7 +29,7 @@ def test_the_shipped_experiments_pass_and_leave_nothing(lab, experiment):
         pytest.skip("needs Debian's dataset-fashion-mnist")
     lines = check(lab, experiment, *data.get(experiment, ()), expect=0)
     assert lines == re.findall(r"^ok .*", (ROOT / "README.md").read_text(), re.M)
-    assert len(lines) == 5
+    assert len(lines) == 6
     assert list(lab.path.iterdir()) == []
 
 
@@ -63,7 +64,12 @@ def test_the_shipped_experiments_pass_and_leave_nothing(lab, experiment):
     ids=["clock", "model", "dataset", "sampler", "lost", "workers", "evaluation", "rank"],
 )
 def test_a_planted_fault_is_named_with_its_first_step(lab, fault, failure):
-    first_failure = next(line for line in check(lab, *PLAIN, *fault.split(), expect=1) if line.startswith("FAIL"))
+    checking = Process("-m", "scaffold", "check", *PLAIN, *fault.split(), cwd=lab.path)
+    first_failure = until(lambda: re.search(r"^FAIL.*\n", checking.output, re.M), 400, lambda: checking.output)[0]
+    if "Clocked" in fault:  # After that failure there is no more to try. The others' further trials would take a minute.
+        checking.wait(1)
+    checking.send(signal.SIGTERM)
+    checking.wait("failure")
     assert failure in first_failure
     assert ("attribute of the task" in first_failure) == ("Warming" in fault)
 
@@ -73,7 +79,7 @@ def test_a_planted_fault_is_named_with_its_first_step(lab, fault, failure):
     "setting",
     [
         "task._target_=research.OffPolicy",
-        "task._target_=datasets_in_use.Listing data._target_=datasets_in_use.make +data.note=files_by_worker",
+        "task._target_=datasets_in_use.Listing data._target_=datasets_in_use.make +data.note=files_by_worker batch.workers=2",
     ],
     ids=["objects and timings", "a stream that splits among workers"],
 )

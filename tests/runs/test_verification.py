@@ -213,10 +213,10 @@ def test_a_loop_left_early_says_so_stays_ended_through_a_kill_and_goes_on_when_a
 
 @pytest.mark.parametrize("other", ["batch.workers=1", pytest.param("distributed.nproc=2", marks=pytest.mark.slow)])
 def test_the_loops_own_draws_are_the_same_in_every_launch_and_on_every_rank(lab, other):
-    draw = "print('drew', {}, torch.rand(()).item(), numpy.random.rand(), random.random(), flush=True)\n"
+    draw = "os.write(1, b'drew %d %r %r %r\\n' % ({}, torch.rand(()).item(), numpy.random.rand(), random.random()))\n"
     train = own_loop(
         lab,
-        *("from scaffold.launch", "import random, numpy, torch\nfrom scaffold.launch"),
+        *("from scaffold.launch", "import os, random, numpy, torch\nfrom scaffold.launch"),
         *("    def validate", f"    {draw.format(0)}    def validate"),
         *(STEP, f"        {draw.format('step')}{STEP}"),
         *("    if data.test", f"    {draw.format(99)}    if data.test"),
