@@ -54,6 +54,7 @@ skip_steps: []              # steps whose updates are left out, such as those of
 on_nonfinite: fail          # skip: leave out an update whose loss or gradient is not finite
 decay_biases_and_norms: true  # false: no weight decay on parameters of fewer than two dimensions
 ema: null                   # a decay such as 0.999: evaluate and save a moving average of the weights
+ema_warmup: false           # true: its decay rises to `ema` as the steps go, so it soon forgets the first weights
 
 init_from: null             # a run folder, checkpoint or weights file to start from
 init_skip: []               # keys to leave out of it, such as [head]

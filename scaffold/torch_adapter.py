@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +25,11 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 def multiply_all(tensors: list[Tensor], factor: Any) -> None:
     """Multiply each tensor in place by a number or a 0-d tensor, with one GPU kernel for all of them."""
     torch._foreach_mul_(tensors, factor)
+
+
+def call_after_backward(function: Callable[[], None]) -> None:
+    """From within a backward pass, have a function called as that pass ends. No public hook knows which is the last."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def stop_workers(iterator: Any) -> None:

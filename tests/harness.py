@@ -197,17 +197,18 @@ def saved_bits(folder, which="latest", with_objects=True):
     return bits(state)
 
 
-def assert_same_run(folder, reference, unverified=()):
+def assert_same_run(folder, reference, unverified=(), but_for="no part"):
     """The saved state, the best score and the logged values agree bit for bit, with each point logged once.
 
     Each resume must also have been verified, but for the launches, counted from 1, that `unverified` lists: those that
-    may have had no fingerprint to compare with, or no step to redo.
+    may have had no fingerprint to compare with, or no step to redo. `but_for` is a part of the task to leave out.
     """
     assert status(folder)["status"] == "finished"
     for which in ("latest", "best") if status(reference)["best"] else ("latest",):
         # The releases stored attributes in another form, so there only the weights that rest on them are compared.
         with_objects = all("objects" in weights(run, which, "training.pt") for run in (folder, reference))
-        assert saved_bits(folder, which, with_objects) == saved_bits(reference, which, with_objects)
+        found, expected = (saved_bits(run, which, with_objects).items() for run in (folder, reference))
+        assert [path for path, _ in found ^ expected if f"key='{but_for}'" not in path] == []
     for number, launch in enumerate(status(folder)["launches"], 1):
         assert launch["verified"] is not False, "A faithful resume raised a false alarm."
         assert launch["verified"] or launch["step"] == 0 or number in unverified, f"Launch {number} verified nothing."

@@ -209,6 +209,16 @@ def test_the_recipes_for_a_branch_and_a_spike(lab, project):
 
 
 @pytest.mark.slow
+def test_the_recipes_for_ppo_and_a_lightning_module_learn_with_no_warning(lab, project):
+    pytest.importorskip("gymnasium")
+    pytest.importorskip("lightning")
+    said = project.follow("recipes.md", "Reinforcement learning") + project.follow("recipes.md", "A LightningModule")
+    assert "warning" not in said.lower()
+    assert status(lab["cartpole"])["best"]["val/return"] > 100
+    assert status(lab["lit"])["best"]["val/f1"] > 0.9
+
+
+@pytest.mark.slow
 def test_a_hugging_face_model_is_killed_on_two_ranks_and_resumes_to_the_same_bits(lab, project):
     pytest.importorskip("transformers")
     pytest.importorskip("datasets")

@@ -18,6 +18,7 @@ from scaffold.runs.job import REFUSED
 from scaffold.runs.loop import PAUSED
 from scaffold.runs.verify import TRACE_VARIABLE
 from scaffold.scratch import Scratch, scratch_folder
+from scaffold.training.cutting import Finding
 
 STEPS = 6
 # The run keeps its length, and so its schedule; `stop_at` ends it. Step 4 follows both an evaluation and the stop.
@@ -141,6 +142,9 @@ def _verdicts(experiment: Experiment) -> Iterator[tuple[str, Verdict]]:
         evaluation = Verdict("skip", "ReduceLROnPlateau ties the learning rate to them")
     yield "the same bits with and without evaluations", evaluation
     yield "the same bits when resumed on two processes", _try_two_processes(experiment, straight, stops)
+    cut = Finding[straight.last["cut"]]
+    word = {Finding.MEAN_OF_SAMPLES: "ok", Finding.OTHER_WEIGHTS: "FAIL"}.get(cut, "skip")
+    yield "the same loss however the batch is cut", Verdict(word, cut)
 
 
 def _first_trial(experiment: Experiment) -> Trial:

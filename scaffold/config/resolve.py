@@ -9,6 +9,7 @@ it is done as the run is built, just before each `_target_` is called.
 
 import copy
 import functools
+import inspect
 import math
 import re
 import warnings
@@ -20,7 +21,7 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
+from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.schema import KEYS, Type
@@ -192,12 +193,24 @@ def _lengths_in_epochs(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, 
     for name, value in typed.items() if isinstance(typed, dict) else enumerate(typed):
         key = f"{prefix}{name}"
         counts_no_steps = key in NO_STEPS_INSIDE or (key in KEYS and not KEYS[key].type.counts_steps)
-        if counts_no_steps:
+        if counts_no_steps or (EPOCHS.search(str(value)) and _takes_text(typed, name)):
             continue
         if isinstance(value, dict | list):
             yield from _lengths_in_epochs(node[name], f"{key}.")
         elif isinstance(value, str) and (match := EPOCHS.fullmatch(value)):
             yield key, node, name, Fraction(match[1])
+
+
+def _takes_text(section: Any, name: Any) -> bool:
+    """Whether an argument's annotation, or else its default, says that its target wants text, as in variant=300ep."""
+    try:
+        parameter = inspect.signature(get_object(section["_target_"])).parameters[name]
+    except (ImportError, KeyError, TypeError, ValueError):  # A target's own mistakes are named elsewhere.
+        return False
+    if parameter.annotation is parameter.empty:
+        return isinstance(parameter.default, str)
+    words = set(re.findall(r"\w+", str(parameter.annotation)))
+    return bool(words & {"str", "Literal", "Path"}) and not words & {"int", "float", "Any", "dict", "Mapping"}
 
 
 def _is_positive(value: Any) -> bool:

@@ -176,6 +176,7 @@ KEYS = {
     "on_nonfinite": Key(choice("fail", "skip"), "fail", WITH_RESUME),
     "decay_biases_and_norms": Key(FLAG, True, FIXED),
     "ema": Key(or_null(number(above=0, below=1)), None, FIXED),
+    "ema_warmup": Key(FLAG, False, FIXED),
     "init_from": Key(or_null(TEXT), None, FIXED),
     "init_skip": Key(NAMES, [], FIXED),
     "freeze": Key(NAMES, [], FIXED),

@@ -10,7 +10,7 @@ one slice of the parameters.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
@@ -23,8 +23,9 @@ from torch.utils.hooks import RemovableHandle
 
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max, local_part, rank, world_size
 from scaffold.errors import Mistake
+from scaffold.imports import replaced
 from scaffold.nested.tree import to_device
-from scaffold.torch_adapter import collectives_so_far, copy_all, multiply_all
+from scaffold.torch_adapter import call_after_backward, collectives_so_far, copy_all, multiply_all
 
 Gradients = list[Tensor | None]  # one for each parameter
 # Each bucket is twice the size of the one before, up to the largest, so that small models overlap too.
@@ -81,6 +82,12 @@ class Alone:
         if isinstance(count, Tensor) or count != passes.size:
             self._rescale(self._local_gradients(), torch.ones((), device=self.device) * count, passes)
 
+    def average_after_backward(self, is_on: bool) -> None:
+        """While it is on, each backward pass ends with the gradients averaged over the ranks, as under torch's DDP."""
+
+    def average_unless_done(self) -> None:
+        """Call it before an optimizer step on the gradients of the user's own backward passes."""
+
     def sync_buffers(self) -> None:
         """Give all ranks rank 0's buffers, such as BatchNorm's statistics, which each updates differently."""
 
@@ -131,8 +138,12 @@ class Alone:
 class Replicated(Alone):
     """Each rank has a copy of the module, and the gradients are summed once a step."""
 
+    _backward_hooks: Sequence[RemovableHandle] = ()
+    _is_average_queued = False
+
     def follow_freezing(self) -> None:
         super().follow_freezing()
+        refuse_sparse_gradients(self.module)
         self.forward_has_collectives: bool | None = None  # until a pass has shown it, as a contrastive loss does
         if self.trainable:
             self.reducer = GradientReducer(self.trainable, not self.exact, self.allow_unused)
@@ -150,6 +161,29 @@ class Replicated(Alone):
             self._accumulate(passes)
             self.reducer.finish(has_samples=bool(passes.micros))
         self._rescale(self.reducer.flat_gradients, self.reducer.summed_count, passes)
+
+    def average_after_backward(self, is_on: bool) -> None:
+        for hook in self._backward_hooks:
+            hook.remove()
+        # Under `exact` the ranks may have unequal numbers of micro-batches, and so of backward passes.
+        watched = self.parameters if is_on and not self.exact else []
+        self._backward_hooks = [each.register_post_accumulate_grad_hook(self._queue_average) for each in watched]
+
+    def average_unless_done(self) -> None:
+        if not self._backward_hooks:
+            self._average()
+
+    def _queue_average(self, _parameter: Tensor) -> None:
+        if not self._is_average_queued:
+            self._is_average_queued = True
+            call_after_backward(self._average)
+
+    @torch.no_grad()
+    def _average(self) -> None:
+        self._is_average_queued = False
+        with replaced(self.reducer, "allow_unused", True):  # A pass of the user's may be for a part of the module.
+            self.reducer.finish(has_samples=True)
+        multiply_all(self.reducer.flat_gradients, 1 / world_size())
 
     def sync_buffers(self) -> None:
         if self._has_buffers_to_sync:
@@ -193,6 +227,12 @@ def filler_passes(passes: Passes, device: torch.device) -> list[Any]:
         by_rank = all_gather_object(to_device(spare, "cpu"))
         spare = spare or to_device(max(by_rank, key=len), device)
     return spare * (most - len(passes.micros))
+
+
+def refuse_sparse_gradients(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
+            raise Mistake(f"{name}.weight has sparse gradients, which several processes cannot sum; use sparse=False.")
 
 
 def no_gradient(name: str) -> Mistake:

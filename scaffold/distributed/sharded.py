@@ -22,7 +22,14 @@ from torch.overrides import TorchFunctionMode
 
 from scaffold.distributed.collectives import all_reduce_max, rank, world_size
 from scaffold.distributed.layout import Layout, make_contiguous
-from scaffold.distributed.replicated import Alone, Passes, Replicated, filler_passes, no_gradient
+from scaffold.distributed.replicated import (
+    Alone,
+    Passes,
+    Replicated,
+    filler_passes,
+    no_gradient,
+    refuse_sparse_gradients,
+)
 from scaffold.errors import Mistake
 from scaffold.nested.tree import leaves
 from scaffold.torch_adapter import refresh_fsdp_dtypes
@@ -108,6 +115,7 @@ class Sharded(Replicated):
         Alone.follow_freezing(self)
         refresh_fsdp_dtypes(self.module)
         if world_size() > 1:
+            refuse_sparse_gradients(self.module)
             self.usage = _Usage(self.module, self.trainable, self.allow_unused)
             self.hooks = self.usage.hooks
 
@@ -126,6 +134,12 @@ class Sharded(Replicated):
         count = torch.ones((), device=self.device) * passes.count / world_size()
         dist.all_reduce(count)
         self._rescale(self._local_gradients(), count, passes)
+
+    def average_after_backward(self, is_on: bool) -> None:
+        """FSDP does so anyway."""
+
+    def average_unless_done(self) -> None:
+        """FSDP has done so."""
 
     def evaluating(self) -> AbstractContextManager[None]:
         return self.gatherer.active()

@@ -40,6 +40,7 @@ class Batch:
     generators: Generators = GLOBAL_GENERATORS  # what to seed before each forward pass; `Task.step` adds the task's
     stepped: bool = False  # whether `Task.step` has been through it
     after_step: Callable[[Mapping[str, Any]], None] | None = None  # for `Task.step` to call, with its values
+    has_lone_loss: bool = False  # whether a pass has returned one number as its loss, which is taken for a mean
 
 
 @dataclass
@@ -138,6 +139,17 @@ class IndexedSource:
     def replay(self, done: int) -> Iterator[None]:
         return iter(())
 
+    def read_aside(self, done: int, count: int) -> MicroBatch | None:
+        """The next step's first samples, under a seed that all ranks share. Call it only before `read`."""
+        indices, epochs = self.order.samples_at(self._position(done) + np.arange(min(count, self.plan.size)))
+        return next(self.loader.read(iter([ReadRequest((self.seed, "aside"), 0, indices, epochs)])))
+
+    def seeded_generators(self) -> list[str]:
+        holders = {".0": "data.train", ".1": "data.collate_fn"}
+        names = [holders.get(name[:2], name[:2]) + name[2:] for name, _ in self.loader.reader.generators.own]
+        of_sampler = self.order.generators.own if isinstance(self.order, SamplerOrder) else []
+        return [*names, *(f"data.sampler{name}" for name, _ in of_sampler)]
+
     def read(self, done: int, last: int) -> Iterator[tuple[int, int, list[MicroBatch]]]:
         """Each further step's number, its epoch, and this rank's micro-batches."""
         reads = self.loader.read(self._requests(done, last))
@@ -195,7 +207,7 @@ class IndexedSource:
 class EvalBatches:
     """A split in order, in micro-batches of `size` that are dealt to the processes in turn.
 
-    A micro-batch whose samples were all None has size 0 and no data.
+    A micro-batch whose samples were all None has size 0 and no data. With no dataset, only `summarize` is called.
     """
 
     dataset: Any
@@ -209,6 +221,7 @@ class EvalBatches:
     sharded: bool | None = None  # whether a stream gives each rank its own samples; by default, it is found out
     worker_init_fn: Callable[[int], None] | None = None
     name: str = "The split"  # for messages
+    split: str = "val"  # for a task's methods that ask for it
 
     def __post_init__(self) -> None:
         self.move = DeviceMover(self.device)
@@ -217,7 +230,9 @@ class EvalBatches:
         if isinstance(self.dataset, IterableDataset):
             self.stream = Stream(self.dataset, self.name, options, self.sharded)
         else:
-            self.loader = Loader(Reader(self.dataset, self.collate_fn), options, self.workers)
+            self.loader = Loader(
+                Reader(() if self.dataset is None else self.dataset, self.collate_fn), options, self.workers
+            )
 
     def __iter__(self) -> Iterator[MicroBatch]:
         if self.stream:
@@ -231,6 +246,13 @@ class EvalBatches:
     def first(self) -> MicroBatch | None:
         """A copy of the first micro-batch that has samples, on the CPU, or None. All ranks ask first together."""
         return copied(self._first)
+
+    def read_aside(self, count: int) -> MicroBatch | None:
+        """A few samples from all over an indexed split, under a seed that all ranks share."""
+        if self.stream or self.dataset is None:
+            return None
+        indices = np.unique(np.linspace(0, len(self.dataset) - 1, count).astype(np.int64))
+        return next(self.loader.read(iter([ReadRequest((self.seed, "aside"), 0, indices, np.zeros_like(indices))])))
 
     def check_pass(self) -> None:
         """After a whole pass, fail if the ranks did not see the one stream that they were taken to."""

@@ -21,13 +21,16 @@ class _Placeholders(IterableDataset):
 
 
 class NoData:
-    """Each micro-batch is a tensor of zeros, on the device, whose length is the number of samples to make."""
+    """Each micro-batch is a tensor of zeros, on the device, whose length is the number of samples to make.
 
-    val = None
+    With `val_samples`, each evaluation has `forward` make so many, from the same random draws each time.
+    """
+
     sharded = False
 
-    def __init__(self) -> None:
+    def __init__(self, val_samples: int = 0) -> None:
         self.train = _Placeholders()
+        self.val = range(val_samples) or None
 
     def collate_fn(self, placeholders: list[int]) -> Tensor:
         return torch.zeros(len(placeholders))

@@ -8,6 +8,7 @@ import copy
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from scaffold.loading.reading import Collate, Loader, LoaderOptions, MicroBatch,
 from scaffold.nested.digest import digest
 from scaffold.nested.objects import set_state, state_of
 from scaffold.nested.reachable import reachable
+from scaffold.seeding import reseed
 
 log = logging.getLogger(__name__)
 SeedKey = tuple[int | str, ...]
@@ -78,6 +80,21 @@ class StreamReader(Dataset):
         for generator, state in states:
             set_state(generator, state)
         return digests
+
+    def peek_after(self, opening: int, count: int) -> list[str]:
+        """The same for the samples after the first, which alone is read under the global seed `opening`."""
+        states = [(generator, state_of(generator)) for _, generator in self.per_sample.own]
+        reseed("opening", opening)
+        samples = self._open(0)
+        next(samples, None)
+        reseed("peek")
+        digests = [digest(sample) for sample in islice(samples, count)]
+        for generator, state in states:
+            set_state(generator, state)
+        return digests
+
+    def seeded_generators(self) -> list[str]:
+        return [name for name, _ in (*self.per_sample.own, *self.per_pass.own)]
 
     def generator_digests(self) -> set[str]:
         return {digest(state_of(generator)) for _, generator in self.per_sample.own}
@@ -196,6 +213,7 @@ class Stream:
         self.initial_state = copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
         self.loaders: list[Loader] = []
         self.shared = True  # whether all ranks see one stream, to be dealt out, rather than a shard each
+        self.seeded: list[str] = []  # the names of its own generators that are seeded
         self._digest_so_far = ""
 
     def open(self, readers: int | None = None) -> None:
@@ -212,13 +230,23 @@ class Stream:
             else:
                 log.info("%s does not split itself by get_worker_info(), so one worker reads it.", self.name)
                 self._start(1)
-        if world_size() == 1:
-            return
-        self.shared = self._is_same_on_all_ranks() if self.declared_sharded is None else not self.declared_sharded
+        if world_size() > 1:
+            self.shared = self._is_same_on_all_ranks() if self.declared_sharded is None else not self.declared_sharded
         if not self.shared:
             # A generator that starts alike on all ranks may be how they agree on the shards, so it is left alone.
             own = set().union(*self.call_all("generator_digests"))
             self.call_all("leave_alone", set.intersection(*all_gather_object(own)))
+        self.seeded = [self.name + name for name in self.call_all("seeded_generators")[0]]
+
+    @contextmanager
+    def copy_in_workers(self) -> Iterator["Stream"]:
+        """The open stream once more, in processes of its own, so that reading it leaves this one as it is."""
+        clone = Stream(self.dataset, self.name, self.options._replace(workers=len(self.loaders)), self.declared_sharded)
+        clone._start(len(self.loaders))
+        try:
+            yield clone
+        finally:
+            clone.close()
 
     def call_all(self, *request: Any) -> list[Any]:
         """Have each reader call one of its methods. The workers do so side by side."""
@@ -350,6 +378,12 @@ class StreamSource:
 
     def progress(self, done: int) -> dict[str, float]:
         return {}
+
+    def read_aside(self, done: int, count: int) -> MicroBatch | None:
+        return None
+
+    def seeded_generators(self) -> list[str]:
+        return self.stream.seeded
 
     def leap_over_epochs(self, done: int, last: int) -> None:
         """A stream's end can be reached only by reading it."""

@@ -26,14 +26,24 @@ from scaffold.errors import Mistake, listed, nearest
 from scaffold.folder.checkpoints import MANIFEST
 from scaffold.folder.folder import RunFolder
 from scaffold.loading.batches import IndexedSource
+from scaffold.loading.no_data import NoData
 from scaffold.loading.plan import BatchPlan, Period
+from scaffold.loading.streams import Stream
 from scaffold.patterns import matches, matches_any
 from scaffold.seeding import reseed, set_determinism
 from scaffold.training import EvalBatches, Learner, Recipe, Task, TrainBatches, evaluate
-from scaffold.training.evaluation import Evaluator, Split, images_in, numbers_in, sets_of, snapshot_before_evaluation
+from scaffold.training.evaluation import (
+    Evaluator,
+    Split,
+    images_in,
+    numbers_in,
+    sets_of,
+    snapshot_before_evaluation,
+    undo_evaluation,
+)
 from scaffold.training.metrics import as_means
 from scaffold.training.recipe import PRECISIONS
-from scaffold.training.task import generators_of
+from scaffold.training.task import check_names, generators_of
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +77,11 @@ class Data:
     val: Split
     test: Split
     periods: dict[str, Period] = field(default_factory=dict)  # by dotted key, those that are written in epochs
+
+    def streams(self) -> list[Stream]:
+        """Those of the training and validation splits."""
+        streams = [getattr(self.train.source, "stream", None), *(each.stream for each in sets_of(self.val).values())]
+        return list(filter(None, streams))
 
     def close(self) -> None:
         self.train.close()
@@ -127,15 +142,16 @@ def build_split(dataset: Any, name: str, source: Any, config: DictConfig, device
     if dataset is None:
         return None
     if isinstance(dataset, Mapping) and dataset and all(isinstance(key, str) for key in dataset):
-        sets = {key: build_split(item, f"{name}.{key}", source, config, device) for key, item in dataset.items()}
+        sets = {key: build_split(item, f"{name}/{key}", source, config, device) for key, item in dataset.items()}
         return {key: batches for key, batches in sets.items() if batches is not None} or None  # type: ignore[misc]
     batch = config.batch
     return EvalBatches(
-        _checked_dataset(dataset, name),
+        _checked_dataset(dataset, name.replace("/", ".")),
         batch.eval or min(batch.micro or batch.size, max(batch.size // world_size(), 1)),
         limit=config.diagnose.eval_batches,
         collate_fn=getattr(source, "eval_collate_fn", getattr(source, "collate_fn", None)),
-        name=f"data.{name}",
+        name=f"data.{name}".replace("/", "."),
+        split=name,
         **_loader_options(source, config, device),
     )
 
@@ -210,7 +226,9 @@ def build(config: DictConfig, device: torch.device, fresh: bool, source: Any = N
     """The task and its data. Only a `fresh` run reads `init_from`: any other is about to load a checkpoint."""
     source = build_source(config) if source is None else source
     data = build_batches(source, config, device)
-    if data.val is None:
+    if data.val is None and isinstance(source, NoData) and _ranks_by_own_score(config):
+        data.val = EvalBatches(None, 1, seed=config.seed, device=device)
+    elif data.val is None:
         _monitor_without_validation(config)
     recipe = _recipe(config, device, data.train.steps)
     model = recipe.parallel.build(lambda: build_model(config, source), device, PRECISIONS[recipe.precision])
@@ -220,6 +238,7 @@ def build(config: DictConfig, device: torch.device, fresh: bool, source: Any = N
     recipe = replace(recipe, frozen_names=_freeze(model, list(config.freeze)))
     reseed(config.seed, "task", device=device)
     task = bind_target(config.task)(model=model, recipe=recipe, **_arguments_from_data(config, "task", source))
+    check_names(task)
     _place_untrained_modules(task, device)
     generators_of(task)  # They are looked for now, when every launch's task is in the same state.
     return task, data
@@ -237,10 +256,10 @@ def build_model(config: DictConfig, source: Any) -> nn.Module:
 def check_before_training(task: Task, data: Data, metric: str | None) -> None:
     """Evaluate one micro-batch, so that an empty split, a wrong picture or metric shows before the first step."""
     _check_embeddings_repeat(task)
-    if data.val is not None:
+    if any(batches.dataset is not None for batches in sets_of(data.val).values()):
         before = snapshot_before_evaluation(task)
         _try_evaluation(task, data, metric)
-        before.roll_back()
+        undo_evaluation(before)
 
 
 def _try_evaluation(task: Task, data: Data, metric: str | None) -> None:
@@ -279,10 +298,15 @@ def _freeze(model: nn.Module, patterns: list[str]) -> set[str]:
     return frozen
 
 
+def _ranks_by_own_score(config: DictConfig) -> bool:
+    metric = config.monitor.metric or ""
+    return metric.startswith("val/") and metric != KEYS["monitor.metric"].default
+
+
 def _monitor_without_validation(config: DictConfig) -> None:
     metric = config.monitor.metric
     if metric == KEYS["monitor.metric"].default and config.monitor.patience is None:
-        log.info("There is no validation split, so no checkpoint is ranked as the best.")
+        log.info("There is no validation split, so nothing is evaluated, and no checkpoint is ranked as the best.")
         config.monitor.metric = None
     elif metric is not None and not metric.startswith("train/"):
         raise Mistake(f"monitor.metric={metric}, but data.val is None; set monitor.metric=null, or train/loss.")
@@ -353,6 +377,7 @@ def _recipe(config: DictConfig, device: torch.device, steps: int) -> Recipe:
         skip_steps=frozenset(config.skip_steps),
         skip_nonfinite=config.on_nonfinite == "skip",
         freeze_until=config.freeze_until,
+        ema_warmup=config.ema_warmup,
     )
 
 

@@ -40,7 +40,7 @@ from scaffold.runs.recorder import Recorder
 from scaffold.runs.resume import RunState
 from scaffold.signals import Signals
 from scaffold.training import Batch, Step
-from scaffold.training.task import generators_of
+from scaffold.training.task import begin_step, end_step, generators_of
 from scaffold.writers.base import Writers
 
 log = logging.getLogger(__name__)
@@ -138,8 +138,12 @@ class Loop:
                     raise stop
             elif self.step % SYNCHRONIZE_EVERY == 0:
                 self._state.synchronize()
-            yield from self._hand_out(*self._metrics.next_batch(batches))
+            step, batch = self._metrics.next_batch(batches)
             if has_done_none:
+                self._state.guards.before_first_step(batch)
+            yield from self._hand_out(step, batch)
+            if has_done_none:
+                self._state.guards.after_first_step(batch)
                 self._state.prepare_to_save()
         if self._metrics.is_out_of_patience:
             log.info("Stopping early, with no improvement since step %s.", self._metrics.progress.best_step)
@@ -213,6 +217,7 @@ class Loop:
             self._signals.poll_if_due()
             if self._signals.agreed_signal:
                 raise self._begin_stop()
+        self._state.guards.before_reading(self.step)
         batches = train.after(self.step)
         if self._config.diagnose.profile and is_main():
             folder = self._recorder.folder.path / "profile"
@@ -228,12 +233,14 @@ class Loop:
         self._reported = []
         self._enter(IN_STEP)
         self.seed_draws(batch.step)
+        begin_step(self._state.task, batch)
         try:
             yield step, batch
         except GeneratorExit:
             self._leave()
             raise
         if batch.after_step is not None:  # The loop has not called `Task.step`.
+            end_step(self._state.task)
             self._after_step({})
         self.raise_if_stopping()
         if self._reported and self._only_validates is not False:

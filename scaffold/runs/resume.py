@@ -37,11 +37,12 @@ from scaffold.folder.status import History, Status
 from scaffold.formats import read_record
 from scaffold.patterns import matches
 from scaffold.runs.build import Data
+from scaffold.runs.guards import Guards
 from scaffold.runs.metric_log import MetricLog
 from scaffold.runs.recorder import Recorder
 from scaffold.seeding import draw_seed
 from scaffold.training import Learner, Step, Task
-from scaffold.training.optimizers import is_scheduler
+from scaffold.training.rates import is_scheduler
 from scaffold.training.state import TaskState, of_kind, saved_parts
 
 log = logging.getLogger(__name__)
@@ -218,6 +219,7 @@ class RunState:
         self.config = config
         self.task = task
         self.task_state = TaskState(task, keeps_constants=config.init_from is not None)
+        self.guards = Guards(task, data)
         self.train = data.train
         self.keep_every = data.periods.get("checkpoint.keep_every", config.checkpoint.keep_every)
         self.metrics = metrics
@@ -252,6 +254,7 @@ class RunState:
 
     def save(self, step: int) -> None:
         self.synchronize()
+        self.guards.check_replicas(step)
         progress = {"step": step, **self.metrics.state_dict(), "launch": self.recorder.history.number}
         data = encode(self.train.state_dict(step), "data.train")
         request = SaveRequest(

@@ -68,6 +68,7 @@ class Run:
         if step:
             self._state.restore(step)
         else:
+            self._state.guards.check_config(config, written)
             self._state.task_state.check_storable()
             check_before_training(task, data, config.monitor.metric)
         trace = Trace.if_requested(self._state, data)

@@ -42,7 +42,6 @@ from scaffold.runs.build import Data
 from scaffold.runs.loop import STOPPING, Phase
 from scaffold.runs.resume import RunState
 from scaffold.training import Batch, Learner, Recipe, Task
-from scaffold.training.evaluation import sets_of
 from scaffold.training.learner import Ema
 from scaffold.training.snapshot import listed_as
 from scaffold.training.state import of_kind, saved_parts
@@ -191,6 +190,7 @@ class Trace:
         branch = state.recorder.status.parent
         first = branch.step if branch else 0
         state.config.stop_at += first
+        state.guards.cuts_each_launch = True
         data.train.source.leap_over_epochs(first, data.train.steps)
         return cls(Path(os.environ[TRACE_VARIABLE]), state, data)
 
@@ -207,7 +207,8 @@ class Trace:
             "before": self._values_before,
             "after": self._values(),
             "follows_evaluations": any(learner.rates.follows_scores for learner in self.task.parts(Learner).values()),
-            "follows_workers": any(stream and len(stream.loaders) > 1 for stream in self._streams()),
+            "follows_workers": any(len(stream.loaders) > 1 for stream in self.data.streams()),
+            "cut": self.state.guards.cut.name,
             "unsaved": [_shortened(f"task.{path}") for path in listed_as(self.task, "unsaved")],
             "lost": self.state.lost,
         }
@@ -230,12 +231,6 @@ class Trace:
             return found
         by_rank = all_gather_object(found)
         return {f"{name} on rank {rank}": text for rank, values in enumerate(by_rank) for name, text in values.items()}
-
-    def _streams(self) -> list[Any]:
-        return [
-            getattr(self.data.train.source, "stream", None),
-            *(each.stream for each in sets_of(self.data.val).values()),
-        ]
 
 
 def _shortened(name: str) -> str:

@@ -354,7 +354,7 @@ def _form_of(value: Any) -> str:
 def _numbers_in(value: Any, name: str, constructed: Collection[int]) -> dict[str, str]:
     """Digests that show if a class pickles less than its state, as gymnasium's `EzPickle` does."""
     numbers = {}
-    seen = set()
+    seen: set[int] = set()
     queue = deque([(name, value)])
     while queue and len(seen) < MOST_COMPARED:
         name, value = queue.popleft()

@@ -1,10 +1,9 @@
 """Scoring a split: its means, its "outputs" joined for `summarize`, and the numbers, images and text in the results."""
 
-import copy
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,12 +14,13 @@ from scaffold.errors import Mistake, listed
 from scaffold.images import CHANNELS, pixels
 from scaffold.loading.batches import EvalBatches
 from scaffold.loading.reading import MicroBatch
-from scaffold.nested import gather, to_device, to_numpy
+from scaffold.nested import detach, gather, to_device, to_numpy
 from scaffold.nested.digest import digest
 from scaffold.nested.reachable import reachable
 from scaffold.nested.tree import back_to_device, copied, gather_rule, paths_on_device, split
 from scaffold.torch_adapter import collectives_so_far
-from scaffold.training.learner import Learner
+from scaffold.training.learner import Learner, with_split
+from scaffold.training.metric_objects import MetricsInEvaluation, settle_metrics
 from scaffold.training.metrics import OUTPUTS, SKIPPED, RunningMeans, as_means
 from scaffold.training.snapshot import Snapshot, is_dense
 from scaffold.training.task import Task, generators_of
@@ -43,7 +43,7 @@ class _MicroOutputs(NamedTuple):
     @classmethod
     def of(cls, micro: MicroBatch, outputs: Any) -> Self:
         """It takes a copy, since the next pass may reuse a tensor, and one from a loader worker holds a file open."""
-        return cls(micro.start, micro.size, copied(to_device(outputs, "cpu")), paths_on_device(outputs))
+        return cls(micro.start, micro.size, copied(to_device(detach(outputs), "cpu")), paths_on_device(outputs))
 
 
 def never() -> bool:
@@ -63,7 +63,7 @@ def evaluate(task: Task, batches: Split, stop: Callable[[], bool] = never) -> di
         evaluation = evaluate_set(task, set_batches, stop)
         if evaluation is None:
             assert before
-            before.roll_back()
+            undo_evaluation(before)
             return None
         results |= {f"{prefix}{name}": value for name, value in evaluation.results.items()}
     return results
@@ -71,7 +71,13 @@ def evaluate(task: Task, batches: Split, stop: Callable[[], bool] = never) -> di
 
 def snapshot_before_evaluation(task: Task) -> Snapshot:
     """It leaves out what takes long to copy, and what evaluations do not change: weights, and a long buffer's items."""
+    settle_metrics(task)
     return Snapshot(task, lambda array: not isinstance(array, torch.nn.Parameter), most_items=10_000)
+
+
+def undo_evaluation(before: Snapshot) -> None:
+    settle_metrics(before.task)
+    before.roll_back()
 
 
 def sets_of(split: Split) -> dict[str, EvalBatches]:
@@ -83,17 +89,21 @@ def sets_of(split: Split) -> dict[str, EvalBatches]:
 
 def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = never) -> Evaluation | None:
     """The results and the gathered outputs of one set, or None if `stop` cut it short. Every rank must call it."""
-    for metric in _torchmetrics_of(task):
-        metric.reset()
+    metrics = MetricsInEvaluation(task)
+    if batches.dataset is None:  # The task makes its own samples, all within `summarize`.
+        generators_of(task).reseed(batches.seed, "summarize", device=task.recipe.device)
+        with task.evaluating(), metrics.summarizing():
+            return Evaluation(dict(with_split(task.summarize, batches.split)(None)), None)
     if batches.first is None:
-        return Evaluation({}, None)
+        with metrics.summarizing():
+            return Evaluation({}, None)
     device = task.recipe.device
     evaluator = Evaluator(task, batches)
     means = RunningMeans()
     outputs: list[_MicroOutputs] = []
     buffers = _TrainedBuffers(task)
     with task.evaluating():
-        for micro, values in _forward_in_step(evaluator, stop):
+        for micro, values in _forward_in_step(evaluator, metrics, stop):
             if micro is None:
                 return None
             means.add(as_means(values, micro.size) | ({SKIPPED: micro.skipped} if micro.skipped else {}), micro.start)
@@ -102,8 +112,8 @@ def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = ne
         batches.check_pass()
         all_outputs = _gather_outputs(outputs, device)
         pictures = evaluator.illustrate()
-        with torch.autocast(device.type, enabled=False), buffers.undone_after():
-            summary = task.summarize(all_outputs)
+        with torch.autocast(device.type, enabled=False), buffers.undone_after(), metrics.summarizing():
+            summary = with_split(task.summarize, batches.split)(all_outputs)
     return Evaluation({**means.flush(), **summary, **pictures}, all_outputs)
 
 
@@ -132,10 +142,26 @@ class Evaluator:
 
     def _call(self, method: Callable[[Any], Any], micro: MicroBatch, *key: int | str) -> Any:
         generators_of(self.task).reseed(self.batches.seed, *key, device=self.task.recipe.device)
-        result = method(micro.data)
+        method = with_split(method, self.batches.split)
+        try:
+            result = method(micro.data)
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and _works_with_gradients(method, micro.data):
+                raise Mistake(
+                    "The task needs gradients in an evaluation, where they are off. "
+                    "Put those lines in `with torch.enable_grad():`."
+                ) from error
+            raise
         for learner in self.learners:
             learner.strategy.end_evaluation_pass()
         return result
+
+
+def _works_with_gradients(method: Callable[[Any], Any], data: Any) -> bool:
+    with suppress(Exception), torch.enable_grad():
+        method(data)
+        return True
+    return False
 
 
 class _TrainedBuffers:
@@ -215,7 +241,7 @@ def is_media(result: Any) -> bool:
 
 
 def _forward_in_step(
-    evaluator: Evaluator, stop: Callable[[], bool]
+    evaluator: Evaluator, metrics: MetricsInEvaluation, stop: Callable[[], bool]
 ) -> Iterator[tuple[MicroBatch | None, Mapping[str, Any]]]:
     """Each of this rank's micro-batches with its values, and at last (None, {}) if any rank was told to stop.
 
@@ -238,30 +264,12 @@ def _forward_in_step(
         if micro is not None and micro.size:
             values = evaluator.forward(micro)
         elif anyone_has_samples and has_collectives is not False:
-            with _torchmetrics_kept(evaluator.task):
+            with metrics.kept():
                 evaluator.forward()
         if anyone_has_samples and not has_collectives:
             has_collectives = collectives_so_far() > collectives_before
         if micro is not None:
             yield micro, values
-
-
-def _torchmetrics_of(task: Task) -> list[Any]:
-    return [
-        part for part in task.parts(torch.nn.Module).values() if hasattr(part, "compute") and hasattr(part, "reset")
-    ]
-
-
-@contextmanager
-def _torchmetrics_kept(task: Task) -> Iterator[None]:
-    metrics = [
-        module for part in _torchmetrics_of(task) for module in part.modules() if hasattr(module, "metric_state")
-    ]
-    states = [copy.deepcopy(metric.metric_state) for metric in metrics]
-    yield
-    for metric, state in zip(metrics, states, strict=True):
-        for name, value in state.items():
-            setattr(metric, name, value)
 
 
 def _gather_outputs(own: list[_MicroOutputs], device: torch.device) -> Any:

@@ -1,9 +1,11 @@
 """How one module is updated: gradients, clipping, optimizer, schedule and EMA. Read `Learner.update` first.
 
 The learner's strategy, from `distributed/`, puts the passes in order and sums the gradients over the ranks.
-`optimizers.py` steps each kind of optimizer, and sets the learning rates.
+`optimizers.py` steps each kind of optimizer, and `rates.py` sets the learning rates.
 """
 
+import functools
+import inspect
 import logging
 import math
 import warnings
@@ -15,13 +17,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from scaffold.distributed import is_main, reduce_scalars
+from scaffold.distributed import is_main, reduce_scalars, world_size
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max, full_tensor, local_part, shard_like
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.loading.batches import Batch
 from scaffold.loading.reading import MicroBatch
 from scaffold.training.metrics import SKIPPED_UPDATES, Mean, TokenMean, as_means
-from scaffold.training.optimizers import Rates, Updater
+from scaffold.training.optimizers import Updater
+from scaffold.training.rates import Rates
 from scaffold.training.recipe import PRECISIONS, Recipe, updaters_for
 
 log = logging.getLogger(__name__)
@@ -40,7 +43,7 @@ class Learner:
         self._named = dict(module.named_parameters())
         self._trainable_at_first = self._trainable_flags()
         self._trainable = self._trainable_flags()
-        # The names of the parameters that got their optimizers together: at first, and then at each unfreezing.
+        # The names of the parameters that joined the optimizers together: at first, and then at each unfreezing.
         self._stages = [[key for key, parameter in self._named.items() if parameter.requires_grad]]
         self.updaters = self._make_updaters(self._stages[0]) if self._stages[0] else []
         if not self.updaters:
@@ -51,15 +54,26 @@ class Learner:
         self.scaler = torch.amp.GradScaler(recipe.device.type) if recipe.precision == "fp16" else None
         self.strategy = recipe.parallel.strategy_for(module, recipe.device, recipe.exact)
         self.skips_in_a_row = 0
+        self._batch: Batch | None = None  # of the step in progress
+        self._has_updated = False  # by `update`, in this run. Until then, a backward pass may be for a step by hand.
+        self._is_updating = False
+        self._has_autocast = False
+        self._has_stepped_by_hand = False
 
     @property
     def optimizer(self) -> Any:
-        """The optimizer or, if there are several, the first."""
+        """The optimizer or, if there are several, the first.
+
+        In `train_step` you may also step it by hand, as in a DDP script. The gradients are then averaged over the
+        ranks as each backward pass ends, and `clip_norm` and the schedule act before each of its steps.
+        """
         return self.updaters[0].optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Any) -> None:
         self.updaters[0] = Updater(optimizer, factors=[1] * len(optimizer.param_groups))
+        self.updaters[0].around_each_step(self._before_step_by_hand, self._after_step_by_hand)
+        self.rates.note_groups()
 
     @property
     def scheduler(self) -> Any:
@@ -78,10 +92,15 @@ class Learner:
 
     def update(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
         """One optimizer step on the mean of `forward(micro_batch)["loss"]` over every process's samples."""
+        if not self._has_updated:
+            self._has_updated = True
+            self.strategy.average_after_backward(False)
+        self.begin_step(batch)
         batch.updates += 1
         if skip_if_listed(batch, self.recipe, [self]):
             return {}
         self._follow_freezing()
+        forward = with_split(forward, "train")
         buffers = [buffer.clone() for buffer in self.module.buffers()] if self.recipe.skip_nonfinite else []
         means = self._compute_gradients(forward, batch)
         if self.recipe.skip_nonfinite and not self._is_finite(means):
@@ -97,10 +116,12 @@ class Learner:
         norm = self._clip()
         if norm is not None and is_main():  # It counts once a step, not once a rank, and not at all if fp16 overflowed.
             means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())
-        self.rates.begin_step(batch.step)
+        self.rates.apply()
+        self._is_updating = True
         for updater in self.updaters:
             updater.step(lambda: self._recompute(forward, batch), self.scaler)
-        self.rates.end_step()
+        self._is_updating = False
+        self.rates.withdraw()
         if self.scaler:
             self.scaler.update()
         return self._prefixed(means)
@@ -108,10 +129,29 @@ class Learner:
     def skip(self, batch: Batch) -> None:
         """Leave out a step's update. The schedule moves on all the same."""
         batch.skipped_updates += 1
-        self.rates.skip_step(batch.step)
+        self.rates.begin_step(batch.step)
+        self.rates.apply()  # for the log
+        self.rates.withdraw()
+
+    def begin_step(self, batch: Batch) -> None:
+        if batch is self._batch:
+            return
+        self._batch = batch
+        self.rates.begin_step(batch.step)
+        if not self._has_updated:
+            self._has_autocast = False
+            self._follow_freezing()
+            self.strategy.average_after_backward(True)
+
+    def end_step(self) -> None:
+        self._batch = None
+        self.rates.end_step()
+        if not self._has_updated:
+            self.strategy.average_after_backward(False)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context in which a forward pass has the recipe's precision."""
+        self._has_autocast = True
         dtype = PRECISIONS[self.recipe.precision]
         return nullcontext() if dtype is None else torch.autocast(self.recipe.device.type, dtype)
 
@@ -136,12 +176,22 @@ class Learner:
         if self.scheduler:
             with warnings.catch_warnings(action="ignore"):  # Schedulers warn of steps that no update has come before.
                 for step in range(1, done + 1):
-                    self.rates.skip_step(step)
+                    self.rates.begin_step(step)
+                self.rates.end_step()
 
     def state_dict(self) -> dict[str, Any]:
         """Everything but the module's weights, which its owner saves."""
+        if self._batch is None or self._batch.updates:  # A loop that does not use `Task.step` has not ended the step.
+            self.rates.end_step()
+        self.rates.take_rates_set_by_hand()
         flags = zip(self._named, self._trainable_flags(), self._trainable_at_first, strict=True)
-        return self.updaters[0].state_dict() | {
+        rare = {
+            "rates_by_hand": self.rates.by_hand,
+            "stages_join": len(self._stages) > 1,
+            "never_updated": not self._has_updated,
+        }
+        state = self.updaters[0].state_dict() | {key: value for key, value in rare.items() if value}
+        return state | {
             "further_optimizers": [updater.state_dict() for updater in self.updaters[1:]],
             "unfrozen_stages": self._stages[1:],
             "requires_grad": {key: now for key, now, at_first in flags if now != at_first},
@@ -154,10 +204,13 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the saved state, after the module's. The first release saved only some of the keys."""
+        known = len(self.updaters)
         for stage in state.get("unfrozen_stages", [])[len(self._stages) - 1 :]:
             for key in stage:
                 self._named[key].requires_grad_(True)
             self._add_stage(stage)
+        if state.get("stages_join"):  # The second release kept an optimizer for each stage. Those join once loaded.
+            known = self._join_updaters(known)
         for (key, parameter), at_first in zip(self._named.items(), self._trainable_at_first, strict=True):
             parameter.requires_grad_(state.get("requires_grad", {}).get(key, at_first))
         has_scheduler = self.scheduler and state["scheduler"] is not None  # A branch may have another schedule.
@@ -167,12 +220,49 @@ class Learner:
         # An earlier step's state, as `load_best` gives, has none for the optimizers of later stages.
         for updater, saved in zip(self.updaters, [state, *state.get("further_optimizers", [])], strict=False):
             updater.load_state_dict(saved)
+        self._join_updaters(known)
         self.rates.latest = state.get("rates", [state["lr"]])
+        has_same_rate = state["configured"][0]["lr"] == self.updaters[0].configured[0]["lr"]
+        self.rates.by_hand = dict(state.get("rates_by_hand", {})) if has_same_rate else {}
         self.skips_in_a_row = state.get("skips_in_a_row", 0)
+        self._has_updated = not state.get("never_updated")
         if has_scheduler:
             self.scheduler.load_state_dict(state["scheduler"])
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
+        self.rates.note_groups()
+
+    def _before_step_by_hand(self, *_hook_arguments: Any) -> None:
+        """If the user steps the optimizer by hand, do what `update` does between the backward pass and the step."""
+        if self._is_updating or self._batch is None:
+            return
+        if not self._has_stepped_by_hand:
+            self._has_stepped_by_hand = True
+            self._check_options_by_hand()
+        self._batch.updates += 1
+        self.strategy.average_unless_done()
+        self._clip()
+        self.rates.apply()
+
+    def _after_step_by_hand(self, *_hook_arguments: Any) -> None:
+        if not self._is_updating:
+            self.rates.withdraw()
+
+    def _check_options_by_hand(self) -> None:
+        recipe = self.recipe
+        if len(self.updaters) > 1:
+            raise Mistake("`learner.optimizer` is only the first of several optimizers; use `learner.update` instead.")
+        ignored = {
+            "precision=fp16's scaling of the loss": self.scaler,
+            f"precision={recipe.precision}, outside `with learner.autocast():`": PRECISIONS[recipe.precision]
+            and not self._has_autocast,
+            "on_nonfinite=skip": recipe.skip_nonfinite,
+            "determinism=exact's promise across numbers of processes": recipe.exact and world_size() > 1,
+        }
+        if names := [name for name, is_asked_for in ignored.items() if is_asked_for]:
+            log.warning(
+                "An optimizer that is stepped by hand goes without %s. `learner.update` has all.", "; ".join(names)
+            )
 
     def _compute_gradients(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
         passes = _Passes(self, forward, batch)
@@ -221,14 +311,25 @@ class Learner:
         return [parameter.requires_grad for parameter in self._named.values()]
 
     def _follow_freezing(self) -> None:
-        """Take up a change of `requires_grad`. Parameters that are trained for the first time get optimizers."""
+        """Take up a change of `requires_grad`. Parameters that are trained for the first time join the optimizer."""
         if self._trainable_flags() == self._trainable:
             return
         self._trainable = self._trainable_flags()
         known = {key for stage in self._stages for key in stage}
         if unfrozen := [key for key, parameter in self._named.items() if parameter.requires_grad and key not in known]:
             log.info("Now training %s.", listed(unfrozen))
+            known_updaters = len(self.updaters)
+            self.rates.take_rates_set_by_hand()
             self._add_stage(unfrozen)
+            kinds = {type(updater.optimizer) for updater in self.updaters[:known_updaters]}
+            self._join_updaters(known_updaters)
+            self.rates.note_groups()
+            if apart := [
+                type(each.optimizer) for each in self.updaters[known_updaters:] if type(each.optimizer) in kinds
+            ]:
+                log.warning(
+                    "%s cannot take further parameters, so these get an optimizer of their own.", apart[0].__name__
+                )
         self.module.zero_grad()  # A parameter that is frozen now must not be stepped with its last gradient.
         self.strategy.follow_freezing()
 
@@ -236,11 +337,30 @@ class Learner:
         self._stages.append(keys)
         self.updaters += self._make_updaters(keys)
 
+    def _join_updaters(self, known: int) -> int:
+        """Have the updaters after the first few join earlier ones, where they can. Returns how many there are then."""
+        joining = self.updaters[known:]
+        del self.updaters[known:]
+        for updater in joining:
+            if not any(earlier.join(updater) for earlier in self.updaters):
+                self.updaters.append(updater)
+        return len(self.updaters)
+
     def _make_updaters(self, keys: list[str]) -> list[Updater]:
-        return updaters_for(self.module, {key: self._named[key] for key in keys}, self.recipe)
+        updaters = updaters_for(self.module, {key: self._named[key] for key in keys}, self.recipe)
+        for updater in updaters:
+            updater.around_each_step(self._before_step_by_hand, self._after_step_by_hand)
+        return updaters
 
     def _make_rates(self) -> Rates:
-        return Rates(self.updaters, self.recipe.make_scheduler(self.optimizer), self.recipe.schedule, self.recipe.steps)
+        return Rates(self.updaters, self.recipe.schedule, self.recipe.steps, self.recipe.monitor_mode)
+
+
+def with_split(method: Callable[..., Any], split: str) -> Callable[..., Any]:
+    """The task's method, given the split's name if it has a parameter for that."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    asks = code is not None and "split" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return functools.partial(method, split=split) if asks else method
 
 
 def skip_if_listed(batch: Batch, recipe: Recipe, learners: Iterable[Learner]) -> bool:
@@ -278,6 +398,8 @@ class _Passes:
         loss = values["loss"].total
         if isinstance(returned["loss"], Mean):
             values["loss"] = TokenMean(loss, values["loss"].count)
+        elif not getattr(returned["loss"], "ndim", 0):
+            batch.has_lone_loss = True
         if not counts:
             return loss
         for name, mean in values.items():
@@ -299,9 +421,10 @@ class Ema:
     It holds tensors only. torch's `AveragedModel` copies the module, which FSDP does not allow.
     """
 
-    def __init__(self, module: nn.Module, decay: float) -> None:
+    def __init__(self, module: nn.Module, decay: float, warmup: bool = False) -> None:
         self.module = module
-        self.blend = get_ema_multi_avg_fn(decay)
+        self.decay = decay
+        self.warmup = warmup
         self.averages: dict[nn.Parameter, torch.Tensor] = {}
         self.frozen = list(module.parameters())  # They have never changed, so each is its own average.
         self.follow_unfreezing()
@@ -313,10 +436,13 @@ class Ema:
             self.frozen = [parameter for parameter in self.frozen if parameter not in self.averages]
 
     @torch.no_grad()
-    def update(self) -> None:
+    def update(self, step: int = 0) -> None:
+        decay = self.decay
+        if self.warmup:  # as in diffusers: the first step's weights replace the initial ones
+            decay = min(step / (step + 9), decay) if step > 1 else 0
         averages = [local_part(average) for average in self.averages.values()]
         parameters = [local_part(parameter) for parameter in self.averages]
-        self.blend(averages, parameters, None)
+        get_ema_multi_avg_fn(decay)(averages, parameters, None)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

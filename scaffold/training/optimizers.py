@@ -1,10 +1,10 @@
-"""Making optimizers and schedulers, telling their kinds apart, and stepping each kind."""
+"""Making optimizers, telling their kinds apart, and stepping each kind."""
 
 import functools
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from scaffold.distributed.collectives import local_part, shard_like
 from scaffold.errors import Mistake, listed
+from scaffold.nested.tree import leaves
 from scaffold.patterns import matches
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Updater:
         self.is_schedule_free = all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
         if self.is_schedule_free:
             optimizer.train()
+        self.first_groups = len(optimizer.param_groups)  # Any further ones have joined as they were unfrozen.
         # Each group's settings as the config gives them, before any factor or schedule changes them.
         self.configured = [_settings_of(group) for group in optimizer.param_groups]
         closure = inspect.signature(optimizer.step).parameters.get("closure")
@@ -68,6 +70,40 @@ class Updater:
     @property
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def join(self, other: "Updater") -> bool:
+        """Take over the groups of a new optimizer of the same kind, so that both make one step together, as SAM must.
+
+        That cannot be done if the kind keeps tensors of its own beside its state, or allows only one group.
+        """
+        ours, theirs = ([each.optimizer, *each._inner_optimizers().values()] for each in (self, other))
+        if list(map(type, ours)) != list(map(type, theirs)) or self.has_line_search or any(map(_keeps_tensors, theirs)):
+            return False
+        if any(optimizer.param_groups is not self.optimizer.param_groups for optimizer in ours):
+            return False
+        self.optimizer.param_groups.extend(other.optimizer.param_groups)
+        for optimizer, joining in zip(ours, theirs, strict=True):
+            getattr(optimizer, "state", {}).update(getattr(joining, "state", {}))
+        self.factors += other.factors
+        self.configured += other.configured
+        return True
+
+    @contextmanager
+    def only_groups(self, count: int) -> Iterator[None]:
+        """Within the block, the optimizer has only its first groups: those that a scheduler or a checkpoint knows."""
+        later = self.optimizer.param_groups[count:]
+        del self.optimizer.param_groups[count:]
+        try:
+            yield
+        finally:
+            self.optimizer.param_groups.extend(later)
+
+    def around_each_step(self, before: Callable[..., None], after: Callable[..., None]) -> None:
+        """Of an optimizer inside this one too, since SAM's `second_step` steps only that."""
+        for optimizer in (self.optimizer, *self._inner_optimizers().values()):
+            with suppress(AttributeError):  # Many wrappers never call Optimizer's constructor.
+                optimizer.register_step_pre_hook(before)
+                optimizer.register_step_post_hook(after)
 
     def step(self, closure: Callable[[], Tensor], scaler: Any) -> None:
         """Update from the gradients that are there. `closure` computes them anew, for an optimizer that asks."""
@@ -120,12 +156,13 @@ class Updater:
         """Restore the saved state. A setting that the config has changed since the save keeps its new value."""
         inner = self._inner_optimizers()
         sharing = [optimizer for optimizer in inner.values() if optimizer.param_groups is self.optimizer.param_groups]
-        for name, inner_state in state.get("inner", {}).items():
-            load_optimizer(inner[name], inner_state)
-        load_optimizer(self.optimizer, state["optimizer"])
-        for optimizer in sharing:  # Loading has given each its own list of groups.
-            optimizer.param_groups = self.optimizer.param_groups
-        for group, old, new in zip(self.optimizer.param_groups, state["configured"], self.configured, strict=True):
+        with self.only_groups(len(state["configured"])):  # An earlier step's state, as `load_best` gives, has fewer.
+            for name, inner_state in state.get("inner", {}).items():
+                load_optimizer(inner[name], inner_state)
+            load_optimizer(self.optimizer, state["optimizer"])
+            for optimizer in sharing:  # Loading has given each its own list of groups.
+                optimizer.param_groups = self.optimizer.param_groups
+        for group, old, new in zip(self.optimizer.param_groups, state["configured"], self.configured, strict=False):
             group.update({key: value for key, value in new.items() if repr(old.get(key)) != repr(value)})
         with torch.no_grad():
             for parameter, weights in zip(self.parameters, state.get("training_weights", ()), strict=False):
@@ -154,76 +191,6 @@ class Updater:
             for parameter in group["params"]:
                 if parameter.grad is not None and parameter not in optimizer.state:
                     optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
-class Rates:
-    """The schedule of a learner's optimizers. A scheduler drives the first one, and the others follow in proportion.
-
-    A scheduler never sees `lr_factors`: some, such as OneCycleLR, would overwrite them.
-    """
-
-    def __init__(self, updaters: list[Updater], scheduler: Any, schedule: Callable[..., float], steps: int) -> None:
-        self.updaters = updaters
-        self.scheduler = scheduler
-        self.schedule = schedule  # a function of the step, if there is no scheduler
-        self.steps = steps
-        self.follows_scores = _follows_scores(type(scheduler))
-        self._is_timm = hasattr(self.scheduler, "step_update")
-        self._step = 0
-        self._scheduled: list[Any] = []  # the rates that the scheduler has set, which have no factors
-        self.latest = self._rates(step=None)  # of each parameter group, in the latest update
-
-    def begin_step(self, step: int) -> None:
-        self._step = step
-        self.latest = self._rates(step)
-        if self.scheduler is not None:
-            self._scheduled = [group["lr"] for group in self.updaters[0].optimizer.param_groups]
-        rates = iter(self.latest)
-        for updater in self.updaters:
-            for group in updater.optimizer.param_groups:
-                group["lr"] = next(rates)
-
-    def end_step(self) -> None:
-        """Give a scheduler its own rates back, and move it on."""
-        if self.scheduler is None:
-            return
-        for group, rate in zip(self.updaters[0].optimizer.param_groups, self._scheduled, strict=True):
-            group["lr"] = rate
-        if self.follows_scores:
-            return
-        if self._is_timm:  # It heeds one of these two, by its `t_in_epochs`. Either way, its unit here is a step.
-            self.scheduler.step(self._step)
-            self.scheduler.step_update(self._step)
-        else:
-            self.scheduler.step()
-
-    def skip_step(self, step: int) -> None:
-        self.begin_step(step)
-        self.end_step()
-
-    def observe(self, score: float) -> None:
-        if not self.follows_scores:
-            return
-        if self._is_timm:
-            self.scheduler.step(self._step, score)
-        else:
-            self.scheduler.step(score)
-
-    def _rates(self, step: int | None) -> list[Any]:
-        leader = self.updaters[0]
-        if self.scheduler is None:
-            rates = []
-            share = 1 if step is None else self.schedule(step=step, steps=self.steps)
-            others = self.updaters
-        else:
-            groups = leader.optimizer.param_groups
-            rates = [group["lr"] * factor for group, factor in zip(groups, leader.factors, strict=True)]
-            share = groups[0]["lr"] / leader.configured[0]["lr"] if leader.configured[0]["lr"] else 0
-            others = self.updaters[1:]
-        for updater in others:
-            pairs = zip(updater.configured, updater.factors, strict=True)
-            rates += [configured["lr"] * factor * share for configured, factor in pairs]
-        return rates
 
 
 def make_updaters(
@@ -270,25 +237,10 @@ def make_updaters(
     return updaters
 
 
-def is_scheduler(schedule: Callable[..., Any]) -> bool:
-    """Whether `schedule` builds a torch LR scheduler, rather than giving a factor for a step."""
-    return "optimizer" in inspect.signature(schedule).parameters
-
-
-def make_scheduler(factory: Callable[..., Any], optimizer: torch.optim.Optimizer, monitor_mode: str) -> Any:
-    keywords = getattr(factory, "keywords", {})
-    options: dict[str, Any] = {"optimizer": optimizer}
-    if keywords.get("schedulers"):  # Those of a SequentialLR or a ChainedScheduler need the optimizer too.
-        options["schedulers"] = [make(optimizer=optimizer) for make in keywords["schedulers"]]
-    takes_mode = "mode" not in keywords and "mode" in inspect.signature(factory).parameters
-    if takes_mode and _follows_scores(getattr(factory, "func", factory)):
-        options["mode"] = monitor_mode
-    made = factory(**options)
-    return made[0] if isinstance(made, tuple) else made  # timm's factory returns a number of epochs too.
-
-
-def _follows_scores(kind: Any) -> bool:
-    return "Plateau" in getattr(kind, "__name__", "")
+def _keeps_tensors(optimizer: Any) -> bool:
+    known = [getattr(optimizer, name, None) for name in ("state", "param_groups", "defaults")]
+    others = [value for value in vars(optimizer).values() if not any(value is each for each in known)]
+    return any(isinstance(leaf, Tensor) for leaf in leaves(others).values())
 
 
 def _is_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The settings that a Learner is made from."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
@@ -13,7 +13,8 @@ from scaffold.distributed.collectives import has_group
 from scaffold.distributed.layout import Layout
 from scaffold.errors import Mistake
 from scaffold.training import schedules
-from scaffold.training.optimizers import Updater, is_scheduler, make_scheduler, make_updaters
+from scaffold.training.optimizers import Updater, make_updaters
+from scaffold.training.rates import is_scheduler, make_scheduler
 
 log = logging.getLogger(__name__)
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -40,13 +41,24 @@ class Recipe:
     skip_nonfinite: bool = False
     freeze_until: int | None = None
     frozen_names: Collection[str] = ()  # the parameters of the task's model that `freeze_until` unfreezes
+    ema_warmup: bool = False
 
     def prepare(self, module: nn.Module) -> None:
-        """Make `module` ready to train, in place: on its device, sharded and compiled as the recipe says."""
+        """Make `module` ready to train, in place: on its device, sharded and compiled as the recipe says.
+
+        It is put in training mode, but for a frozen part or a single layer that its constructor has put in eval mode.
+        """
         if any(map(nn.parameter.is_lazy, module.parameters())) and (self.ema or has_group()):
             raise Mistake("An EMA or several processes need a lazy module's shapes; call it once in its constructor.")
         _warn_of_half_precision(module)
+        frozen_for_now = self.frozen_names if self.freeze_until is not None else ()
+        trained = {
+            weight for name, weight in module.named_parameters() if weight.requires_grad or name in frozen_for_now
+        }
+        resting = list(_resting_in(module, trained)) if module.training else []
         module.train()
+        for submodule in resting:
+            submodule.eval()
         self.parallel.place(module, self.device, PRECISIONS[self.precision])
         if self.compile:
             _compile(module, dynamic=self.compile == "dynamic")
@@ -66,6 +78,22 @@ class Recipe:
 
 def updaters_for(module: nn.Module, parameters: dict[str, nn.Parameter], recipe: Recipe) -> list[Updater]:
     return make_updaters(module, parameters, recipe.optimizer, recipe.lr_factors, recipe.decay_biases_and_norms)
+
+
+def _resting_in(module: nn.Module, trained: set[nn.Parameter]) -> Iterator[nn.Module]:
+    """The parts that were put in eval mode on purpose. A pretrained model that is to be trained only arrives in it."""
+
+    def is_pretrained(child: nn.Module) -> bool:
+        weights = [weight for weight in child.parameters() if weight in trained and not nn.parameter.is_lazy(weight)]
+        return bool(weights and list(child.children())) or any(weight.ndim > 1 for weight in weights)
+
+    in_eval_mode = [child for child in module.children() if not child.training]
+    has_pretrained = any(map(is_pretrained, in_eval_mode))  # Then a norm or a dropout beside it is of that model too.
+    for child in module.children():
+        if child.training:
+            yield from _resting_in(child, trained)
+        elif not has_pretrained or (list(child.parameters()) and trained.isdisjoint(child.parameters())):
+            yield child
 
 
 def _warn_of_half_precision(module: nn.Module) -> None:

@@ -23,7 +23,7 @@ from scaffold.nested.objects import ARRAY, GENERATOR, HANDLE, HOLDER, PLAIN, VAL
 from scaffold.nested.reachable import is_own_code
 from scaffold.training.learner import Ema, Learner
 
-LIBRARY_CACHES = ("_learners_found", "_frozen_until_then", "_generators_found")
+LIBRARY_CACHES = ("_learners_found", "_frozen_until_then", "_generators_found", "_metrics_to_settle")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # in which a module keeps what looks like attributes
 COPIED_BYTES = 2**26  # of all tensors and arrays together. Those nearest to the task come first.
 MOST_ITEMS_BY_INDEX = 100

@@ -31,8 +31,9 @@ from scaffold.nested.digest import digest
 from scaffold.nested.tree import KeyPath, back_to_device, leaves, paths_on_device
 from scaffold.training.changes import Changes, Elsewhere, Lost, Restored
 from scaffold.training.learner import Ema, Learner
+from scaffold.training.metric_objects import settle_metrics
 from scaffold.training.optimizers import load_optimizer
-from scaffold.training.snapshot import ABSENT, copy_values, entry_at, listed_as
+from scaffold.training.snapshot import ABSENT, LIBRARY_CACHES, copy_values, entry_at, listed_as
 
 log = logging.getLogger(__name__)
 # torch's and this library's own. What the `state_dict` of any other part does is not known.
@@ -65,6 +66,7 @@ class TaskState:
 
     def state_dict(self) -> dict[str, Any]:
         """The keys `task`, `objects`, `sharded`, `lost`, `on_device` and `ranks` of a checkpoint, encoded."""
+        settle_metrics(self.task)
         parts = saved_parts(self.task)
         state = self._own_state(parts)
         state["lost"] = _of_all_ranks(state["lost"])
@@ -81,6 +83,7 @@ class TaskState:
         Returns the names of what is not as it was at the save, on any rank, and warns of each.
         """
         task = self.task
+        settle_metrics(task)
         _apply_differences(state)
         restored = self._changes.make(state, follow_config)
         if state.get("attributes"):
@@ -144,7 +147,9 @@ class TaskState:
 
 
 def parts_of(task: Any) -> Parts:
-    parts = dict(_with_state_dict(vars(task), "", ()))
+    parts = dict(
+        _with_state_dict({name: value for name, value in vars(task).items() if name not in LIBRARY_CACHES}, "", ())
+    )
     held = {inner for module in of_kind(parts, nn.Module).values() for inner in module.modules()}
     learners = of_kind(parts, Learner).items()
     return parts | {f"{name}.module": learner.module for name, learner in learners if learner.module not in held}

@@ -1,17 +1,21 @@
 """What a step means: the loss, the metrics, the pictures."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from scaffold.errors import Mistake
 from scaffold.loading.batches import Batch
 from scaffold.loading.generators import Generators
 from scaffold.training.learner import Ema, Learner, skip_if_listed
+from scaffold.training.metric_objects import settle_metrics
 from scaffold.training.recipe import Recipe
 from scaffold.training.state import load_parts, of_kind, parts_of, save_parts, saved_parts
 
@@ -28,10 +32,18 @@ class Task:
         self.model = model
         self.recipe = recipe
         self.learner = Learner(model, recipe)
-        self.ema = None if recipe.ema is None else Ema(model, recipe.ema)
+        self.ema = None if recipe.ema is None else Ema(model, recipe.ema, recipe.ema_warmup)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in TAKEN:
+            check_name_is_free(name, value)
+        super().__setattr__(name, value)
 
     def forward(self, batch: Any) -> Mapping[str, Any]:
-        """Per-sample values for one micro-batch, "loss" among them. The library takes their means."""
+        """Per-sample values for one micro-batch, "loss" among them. The library takes their means.
+
+        If this, `summarize` or `illustrate` has a parameter `split`, that gets "train", "val", "test" or "val/NAME".
+        """
         raise NotImplementedError
 
     def train_step(self, batch: Batch) -> Mapping[str, Any]:
@@ -50,6 +62,7 @@ class Task:
         """Run `train_step`, then update the EMA and copy rank 0's buffers to the other ranks."""
         batch.generators = generators_of(self)
         self._unfreeze_if_due(batch.step)
+        begin_step(self, batch)
         values: Mapping[str, Any] = {}
         if not skip_if_listed(batch, self.recipe, self._learners_found):
             if type(self).train_step is not Task.train_step:  # A user's own may draw random numbers outside an update.
@@ -58,8 +71,9 @@ class Task:
                 self.ema.follow_unfreezing()
             values = self.train_step(batch) or {}
         if self.ema and batch.skipped_updates < max(batch.updates, 1):
-            self.ema.update()
+            self.ema.update(batch.step)
         for learner in self._learners_found:
+            learner.end_step()
             learner.strategy.sync_buffers()
         batch.stepped = True
         if batch.after_step:
@@ -72,7 +86,7 @@ class Task:
         parts = self.parts()
         modules = of_kind(parts, nn.Module).values()
         learners = of_kind(parts, Learner).values()
-        was_training = {submodule: submodule.training for module in modules for submodule in module.modules()}
+        was_training = [(submodule, submodule.training) for module in modules for submodule in module.modules()]
         for module in modules:
             module.eval()
         try:
@@ -89,7 +103,7 @@ class Task:
                 with self.learner.autocast():
                     yield
         finally:
-            for submodule, training in was_training.items():
+            for submodule, training in was_training:
                 submodule.train(training)
 
     def parts(self, kind: type = object) -> dict[str, Any]:
@@ -115,8 +129,51 @@ class Task:
 
     @cached_property
     def _learners_found(self) -> Iterable[Learner]:
-        """As the keys of a dict, because `parts` would take the items of a list for further state to save."""
-        return dict.fromkeys(self.parts(Learner).values())
+        return list(dict.fromkeys(self.parts(Learner).values()))
+
+
+# The names that the library uses on a task, each with what it must hold.
+METHOD = FunctionType | MethodType | partial
+TAKEN: dict[str, Any] = {
+    **{
+        "recipe": Recipe,
+        "learner": Learner,
+        "ema": Ema | None,
+        "unsaved": tuple | list | str,
+        "pickled": tuple | list | str,
+    },
+    **dict.fromkeys(("step", "parts", "evaluating", "state_dict", "load_state_dict"), METHOD),
+    **dict.fromkeys(("forward", "train_step", "summarize", "illustrate"), Callable),
+}
+
+
+def check_name_is_free(name: str, value: Any) -> None:
+    if not isinstance(value, TAKEN[name]):
+        kind = type(value).__name__
+        raise Mistake(f"A task's `{name}` is taken, so give this {kind} another name. Taken are {', '.join(TAKEN)}.")
+
+
+def check_names(task: Task) -> None:
+    """The same for what its class defines: a method must take the arguments that the library calls it with."""
+    for name in TAKEN:
+        check_name_is_free(name, getattr(task, name))
+    for name, arguments in (("step", [None]), ("parts", [object]), ("evaluating", [])):
+        try:
+            inspect.signature(getattr(task, name)).bind(*arguments)
+        except TypeError:
+            raise Mistake(f"A task's `{name}` is taken, so rename this method. Taken are {', '.join(TAKEN)}.") from None
+
+
+def begin_step(task: Task, batch: Batch) -> None:
+    """`Task.step` calls it, and so does a run, for a loop that makes its own updates."""
+    settle_metrics(task)
+    for learner in task._learners_found:
+        learner.begin_step(batch)
+
+
+def end_step(task: Task) -> None:
+    for learner in task._learners_found:
+        learner.end_step()
 
 
 def generators_of(task: Task) -> Generators:

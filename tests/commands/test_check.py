@@ -8,6 +8,7 @@ import pytest
 from tests.harness import LAB, ROOT, Process, until
 
 PLAIN = *LAB, "task._target_=research.Plain"
+IN_USE = "task._target_=datasets_in_use.Listing data._target_=datasets_in_use.make"
 FAULTY_DATA = "data._target_=research.faulty_data"
 
 
@@ -66,7 +67,9 @@ def test_the_shipped_experiments_pass_and_leave_nothing(lab, experiment):
 def test_a_planted_fault_is_named_with_its_first_step(lab, fault, failure):
     checking = Process("-m", "scaffold", "check", *PLAIN, *fault.split(), cwd=lab.path)
     first_failure = until(lambda: re.search(r"^FAIL.*\n", checking.output, re.M), 400, lambda: checking.output)[0]
-    if "Clocked" in fault:  # After that failure there is no more to try. The others' further trials would take a minute.
+    if (
+        "Clocked" in fault
+    ):  # After that failure there is no more to try. The others' further trials would take a minute.
         checking.wait(1)
     checking.send(signal.SIGTERM)
     checking.wait("failure")
@@ -79,7 +82,7 @@ def test_a_planted_fault_is_named_with_its_first_step(lab, fault, failure):
     "setting",
     [
         "task._target_=research.OffPolicy",
-        "task._target_=datasets_in_use.Listing data._target_=datasets_in_use.make +data.note=files_by_worker batch.workers=2",
+        f"{IN_USE} +data.note=files_by_worker batch.workers=2",
     ],
     ids=["objects and timings", "a stream that splits among workers"],
 )
@@ -105,3 +108,10 @@ def test_a_branch_is_stopped_after_its_own_first_steps_and_a_variable_that_is_lo
 def test_a_mistake_is_no_failed_promise(lab, argument, message):
     [line] = check(lab, argument, expect=2)
     assert message in line
+
+
+@pytest.mark.slow
+def test_a_loss_that_depends_on_how_the_batch_is_cut_fails_the_last_line_alone(lab):
+    *others, last = check(lab, *LAB, "task._target_=unlike_plain.Lone", "+task.kind=weighted", expect=1)
+    assert last.startswith("FAIL  the same loss however the batch is cut: The loss is a mean over something other")
+    assert [line[:2] for line in others] == ["ok"] * 5

@@ -108,8 +108,9 @@ def test_a_run_of_the_second_release_resumes_as_verified_to_that_releases_bits(r
     lab.resume("stopped")
     lab.train(*args, "name=now", preset=())
     assert verified(lab["stopped"]) == [None, True]
+    # That release saved an optimizer for each unfreezing, where there is one now. The weights show that they agree.
     for name in ("stopped", "now"):
-        assert_same_run(lab[name], lab["then"])
+        assert_same_run(lab[name], lab["then"], but_for="learner" if "freeze_until" in setting else "no part")
 
 
 @pytest.mark.slow

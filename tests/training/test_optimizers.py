@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from itertools import islice
 
 import pytest
 import torch
@@ -356,3 +357,168 @@ def test_an_optimizer_of_the_tasks_own_goes_on_in_another_memory_format(kind):
     update(stayed)
     update(moved)
     torch.testing.assert_close(moved.conv.weight, stayed.conv.weight)
+
+
+class SeveralUpdates(Classify):
+    """Three updates in an even step, and none in an odd one."""
+
+    def train_step(self, batch):
+        for _ in range(3 * (batch.step % 2 == 0)):
+            self.learner.update(self.forward, batch)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+def test_a_scheduler_moves_on_once_a_step_however_many_updates_that_has():
+    model, _ = problem()
+    optimizer = MOMENTUM(model.parameters())
+    scheduler = lr_scheduler.OneCycleLR(optimizer, 0.1, STEPS)
+
+    def update(step, closure):
+        for _ in range(3 * (step % 2 == 0)):
+            optimizer.step(closure)
+        scheduler.step()
+
+    task = ours(Recipe(MOMENTUM, partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=STEPS)), kind=SeveralUpdates)
+    torch.testing.assert_close(task.model.state_dict(), plain_loop(model, update))
+
+
+class RisesToAPlateau(lr_scheduler.LambdaLR):
+    def __init__(self, optimizer):
+        super().__init__(optimizer, lambda done: min(done + 1, 3))
+
+
+class ByScore:
+    def __init__(self, optimizer):
+        self.group = optimizer.param_groups[0]
+
+    def step(self, score):
+        self.group["lr"] = score
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(RisesToAPlateau, 0.2), (ByScore, 0.7)])
+def test_a_scheduler_is_known_by_its_type_or_signature_and_not_by_its_name(kind, expected):
+    task = Classify(problem()[0], Recipe(SGD, kind))
+    for step, batch in islice(batches(), 2):
+        task.step(batch)
+        task.learner.observe(0.7 * step)
+    assert task.learner.lr == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("schedule", [schedules.constant, partial(schedules.cosine, warmup=0)])
+@pytest.mark.parametrize("steps_that_set_it", [range(1, 9), [1, 3]])
+def test_a_rate_that_the_loop_sets_is_used_and_a_clash_with_the_schedule_is_named(schedule, steps_that_set_it, caplog):
+    def set_rate(optimizer, step):
+        for group in optimizer.param_groups if step in steps_that_set_it else ():
+            group["lr"] = 0.3 / (step + 1)
+
+    model, _ = problem()
+    optimizer = MOMENTUM(model.parameters())
+    expected = plain_loop(model, lambda step, _: (set_rate(optimizer, step), optimizer.step()))
+    task = ours(
+        Recipe(MOMENTUM, schedule, STEPS), before_step=lambda task, step: set_rate(task.learner.optimizer, step)
+    )
+    torch.testing.assert_close(task.model.state_dict(), expected)
+    assert ("overrules the schedule" in caplog.text) == (schedule is not schedules.constant)
+
+
+class ByHand(Classify):
+    steps_scheduler = False
+
+    def train_step(self, batch):
+        self.learner.optimizer.zero_grad()
+        for micro in batch.micros:
+            (self.forward(micro.data)["loss"].mean() / len(batch.micros)).backward()
+        self.learner.optimizer.step()
+        if self.steps_scheduler:
+            self.learner.scheduler.step()
+
+
+def stepped_by_hand(options, steps_scheduler):
+    ByHand.steps_scheduler = steps_scheduler
+    halving = partial(lr_scheduler.ExponentialLR, gamma=0.5)
+    return whole(ours(Recipe(MOMENTUM, halving, clip_norm=0.3, lr_factors={"3": 2}, **options), kind=ByHand).model)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options", "steps_scheduler"),
+    [
+        (1, {}, False),
+        (1, {}, True),
+        (2, {}, False),
+        (2, {"exact": True}, False),
+        (2, {"parallel": ShardedLayout()}, False),
+    ],
+)
+def test_an_optimizer_that_is_stepped_by_hand_gets_averages_clipping_and_the_schedule(ranks, options, steps_scheduler):
+    model, _ = problem()
+    optimizer = MOMENTUM([{"params": model[:3].parameters()}, {"params": model[3].parameters(), "lr": 0.2}])
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    expected = plain_loop(
+        model, lambda *_: (nn.utils.clip_grad_norm_(model.parameters(), 0.3), optimizer.step(), scheduler.step())
+    )
+    for found in on_ranks(ranks, stepped_by_hand, options, steps_scheduler):
+        torch.testing.assert_close(found, expected)
+
+
+def test_an_option_that_a_step_by_hand_goes_without_is_named(caplog):
+    ByHand(problem()[0], Recipe(SGD, precision="bf16", skip_nonfinite=True)).step(next(batches())[1])
+    assert "goes without precision=bf16, outside `with learner.autocast():`; on_nonfinite=skip" in caplog.text
+
+
+class SamOfThoseWithGradients(Sam):
+    @torch.no_grad()
+    def step(self, closure):
+        trained = [each for group in self.param_groups for each in group["params"] if each.grad is not None]
+        shifts = [0.5 * each.grad / nn.utils.get_total_norm([each.grad for each in trained]) for each in trained]
+        for parameter, shift in zip(trained, shifts, strict=True):
+            parameter += shift
+        torch.enable_grad()(closure)()
+        for parameter, shift in zip(trained, shifts, strict=True):
+            parameter -= shift
+        self.base.step()
+
+
+@pytest.mark.parametrize("kind", [SamOfThoseWithGradients, MOMENTUM, torch.optim.AdamW, torch.optim.Adagrad])
+def test_unfreezing_does_not_change_the_algorithm(kind):
+    has_momentum = kind in (MOMENTUM, torch.optim.AdamW)
+    one_cycle = partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=STEPS, cycle_momentum=has_momentum)
+    model = half_frozen()
+    optimizer = kind(model.parameters(), lr=0.05)
+    scheduler = one_cycle(optimizer)
+
+    def update(step, closure):
+        optimizer.step(*[closure] * (kind is SamOfThoseWithGradients))
+        scheduler.step()
+        model.requires_grad_(True) if step == 2 else None
+
+    recipe = Recipe(partial(kind, lr=0.05), one_cycle, freeze_until=2, frozen_names=["0.weight", "0.bias"])
+    torch.testing.assert_close(ours(recipe, half_frozen).model.state_dict(), plain_loop(model, update))
+
+
+def test_an_optimizer_that_cannot_take_unfrozen_parameters_says_so(caplog):
+    ours(Recipe(partial(Lookahead, lr=0.05), freeze_until=2, frozen_names=["0.weight", "0.bias"]), half_frozen)
+    assert "Lookahead cannot take further parameters" in caplog.text
+
+
+def block(frozen=False, adapter=False):
+    made = (
+        nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.BatchNorm1d(2), nn.Dropout())).requires_grad_(not frozen).eval()
+    )
+    return made.append(nn.Linear(2, 2)) if adapter else made
+
+
+@pytest.mark.parametrize(
+    ("make", "resting"),
+    [
+        (lambda: nn.Sequential(block(frozen=True), nn.Linear(2, 2)), {"0", "0.0", "0.1", "0.1.0", "0.1.1"}),
+        (lambda: nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2).eval()), {"1"}),
+        (block, set()),
+        (lambda: nn.Sequential(block(), nn.Linear(2, 2)), set()),
+        (lambda: nn.Sequential(block(frozen=True, adapter=True)), set()),
+        (lambda: nn.Sequential(nn.Linear(2, 2).eval(), nn.BatchNorm1d(2).eval()), set()),
+    ],
+    ids=["frozen backbone", "one norm", "pretrained", "pretrained part", "LoRA", "layers of a pretrained model"],
+)
+def test_only_what_was_put_in_eval_mode_on_purpose_stays_so(make, resting):
+    model = Classify(make(), Recipe(SGD)).model
+    assert {name for name, layer in model.named_modules() if not layer.training} == resting

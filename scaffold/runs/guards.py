@@ -1,0 +1,166 @@
+"""Where a run could differ from the user's plain loop and cannot be made right: saying so, and what it has decided.
+
+Each guard runs around a launch's first step or at a save, and costs other steps nothing. Every rank must call it.
+"""
+
+import logging
+import pickle
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from scaffold.config.resolve import EPOCHS
+from scaffold.config.schema import ARGUMENT_TYPES
+from scaffold.distributed.collectives import all_gather_object, broadcast_object, world_size
+from scaffold.errors import listed
+from scaffold.formats import flatten
+from scaffold.loading.overlap import check_shards
+from scaffold.loading.reading import MicroBatch
+from scaffold.nested.digest import digest
+from scaffold.nested.tree import copied, to_device
+from scaffold.runs.build import Data
+from scaffold.training import Batch, Learner, Task
+from scaffold.training.cutting import Finding, find_how_loss_is_cut
+from scaffold.training.evaluation import sets_of
+from scaffold.training.task import generators_of
+
+log = logging.getLogger(__name__)
+SAMPLES_COMPARED = 8
+MICROS_CUT = 3
+
+
+class Guards:
+    def __init__(self, task: Task, data: Data) -> None:
+        self.task = task
+        self.data = data
+        self.cuts_each_launch = False  # as `scaffold check` does. Otherwise only a run's first step is tried.
+        self.cut = Finding.MEAN_OF_SAMPLES  # what that has shown of the loss
+        self._to_cut: list[MicroBatch] = []
+        self._have_replicas_differed = False
+
+    def check_config(self, config: DictConfig, written: dict[str, Any]) -> None:
+        """For a new run, once `config` is resolved."""
+        arguments = flatten({section: written[section] for section in ("task", "model", "optimizer", "schedule")})
+        in_epochs = [key for key, typed in arguments.items() if key.startswith("schedule.") and typed == "${epochs}"]
+        if in_epochs and config.steps != config.epochs and not any("per_epoch" in key for key in arguments):
+            log.warning("%s is the number of epochs, but a schedule counts steps; write ${steps}.", listed(in_epochs))
+        resolved = flatten({section: dict(config[section].items_ex(resolve=False)) for section in ("task", "model")})
+        for key, value in resolved.items():
+            if EPOCHS.fullmatch(str(arguments.get(key))) and isinstance(value, int) and key not in ARGUMENT_TYPES:
+                log.info(
+                    "%s=%s is read as %d steps. Annotate the argument as str if it is text.", key, arguments[key], value
+                )
+        if config.ema and not config.ema_warmup and (share := config.ema**config.steps) > 0.5:
+            log.warning(
+                "With ema=%s, the average that is scored will still be %.0f%% the first weights after all %d steps. "
+                "Set ema_warmup=true, or a lower ema.",
+                *(config.ema, 100 * share, config.steps),
+            )
+
+    def before_reading(self, done: int) -> None:
+        """Once the training data is at its place, and before its first batch is asked for."""
+        source = self.data.train.source
+        if done >= self.data.train.steps:
+            return
+        if world_size() > 1:
+            self._check_same_data("data.train", lambda: source.read_aside(done, SAMPLES_COMPARED), source.length)
+            for batches in sets_of(self.data.val).values():
+                length = None if batches.stream or batches.dataset is None else len(batches.dataset)
+                self._check_same_data(batches.name, partial(batches.read_aside, SAMPLES_COMPARED), length)
+        if not done:
+            for stream in self.data.streams():
+                check_shards(stream)
+        self._to_cut = []
+        if (self.cuts_each_launch or not done) and len(self.data.train.plan.spans[0][0]) == 1:  # too few to be cut
+            self._to_cut = list(filter(None, [source.read_aside(done, 4)]))
+
+    def before_first_step(self, batch: Batch) -> None:
+        if batch.step == 1:
+            self._say_what_is_decided()
+        if batch.step == 1 or self.cuts_each_launch:
+            self._to_cut = self._to_cut or copied(batch.micros[:MICROS_CUT])  # The step may change them.
+
+    def after_first_step(self, batch: Batch) -> None:
+        self.check_replicas(batch.step)
+        micros, self._to_cut = self._to_cut, []
+        if (batch.step == 1 or self.cuts_each_launch) and broadcast_object(batch.has_lone_loss):
+            self._check_cut(micros)
+
+    def check_replicas(self, step: int) -> None:
+        if world_size() == 1 or self._have_replicas_differed:
+            return
+        by_rank = all_gather_object({name: digest(weight) for name, weight in self._trained_weights().items()})
+        if differing := [name for name in by_rank[0] if len({digests.get(name) for digests in by_rank}) > 1]:
+            self._have_replicas_differed = True
+            log.warning(
+                "After step %d, the ranks' copies of %s differ, and `model.pt` has rank 0's. Only a Learner averages "
+                "gradients: give one to each trained module, and change weights by hand only alike on all ranks.",
+                *(step, listed(differing, 3)),
+            )
+
+    def _trained_weights(self) -> dict[str, torch.Tensor]:
+        task = self.task
+        optimizers = [updater.optimizer for learner in task.parts(Learner).values() for updater in learner.updaters]
+        optimizers += task.parts(torch.optim.Optimizer).values()
+        trained = {weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
+        named = {name: value for name, value in vars(task).items() if isinstance(value, torch.Tensor)}
+        for name, module in task.parts(nn.Module).items():
+            named.update(module.named_parameters(name))
+        return {name: weight for name, weight in named.items() if weight in trained and not isinstance(weight, DTensor)}
+
+    def _check_same_data(self, name: str, read: Callable[[], Any], length: int | None) -> None:
+        first, again = digest(read()), digest(read())  # A sample may carry something that differs anyway, as a timing.
+        by_rank = all_gather_object((length, first if first == again else None))
+        if any(samples is None for _, samples in by_rank):
+            by_rank = [(found, None) for found, _ in by_rank]
+        if differing := [rank for rank, found in enumerate(by_rank) if found != by_rank[0]]:
+            log.warning(
+                "%s differs between ranks 0 and %d, so samples are lost or cross between the splits. Every rank must "
+                "build the whole of it alike: sort what comes from a set or a folder, and seed any split.",
+                *(name, differing[0]),
+            )
+
+    def _check_cut(self, micros: list[MicroBatch]) -> None:
+        train = self.data.train
+        if world_size() > 1:
+            try:
+                sent = pickle.dumps(to_device(micros, "cpu"))
+            except Exception:  # An object may refuse in any way.
+                sent = pickle.dumps([])
+            micros = pickle.loads(broadcast_object(sent))
+        self.cut = find_how_loss_is_cut(self.task, [train.move(micro) for micro in micros])
+        is_accumulated = len(train.plan.spans[0]) > 1
+        is_cut = is_accumulated or world_size() > 1 or self.data.val is not None
+        if (self.cut is Finding.OTHER_WEIGHTS and is_cut) or (self.cut is Finding.NO_MEAN and is_accumulated):
+            log.warning("%s", self.cut)
+
+    def _say_what_is_decided(self) -> None:
+        task = self.task
+        learners = task.parts(Learner).values()
+        seeded = [*self.data.train.source.seeded_generators(), *(f"task{name}" for name, _ in generators_of(task).own)]
+        if seeded:
+            names = listed(dict.fromkeys(name.replace("task.model.", "model.", 1) for name in seeded), 4)
+            log.info(
+                "The run's seed and the step decide the draws of %s, so any seed of their own has no effect.", names
+            )
+        for line in dict.fromkeys(filter(None, (learner.rates.describe() for learner in learners))):
+            log.info("%s", line)
+        resting: list[str] = []
+        for name, module in task.parts(nn.Module).items():
+            for inner, layer in (
+                module.named_modules(prefix=name) if any(module is each.module for each in learners) else ()
+            ):
+                if not layer.training and not inner.startswith(tuple(f"{outer}." for outer in resting)):
+                    resting.append(inner)
+        if resting:
+            log.info("%s stays in eval mode, as it was built. Call its `train()` to change that.", listed(resting, 4))
+        if world_size() > 1 and type(task).train_step is not Task.train_step:
+            log.info(
+                "Random draws in `train_step`, before its first update, are alike on all ranks. For each rank's own, "
+                'begin it with: batch.generators.reseed(batch.seed, "own", batch.step, rank())'
+            )

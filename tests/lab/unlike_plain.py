@@ -1,0 +1,110 @@
+"""Code that a run cannot treat as a plain loop would, each beside its correct form."""
+
+import random
+
+import numpy as np
+import parts
+import research
+import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.data import IterableDataset, Subset
+
+from scaffold.distributed import rank, world_size
+from scaffold.training import Task
+
+
+class Lone(Task):
+    def __init__(self, model, recipe, kind):
+        super().__init__(model, recipe)
+        self.kind = kind
+
+    def forward(self, batch):
+        logits, labels = self.model(batch["x"]), batch["y"]
+        losses = {
+            "plain": lambda: cross_entropy(logits, labels),
+            "noisy": lambda: cross_entropy(logits + torch.randn_like(logits), labels),
+            "weighted": lambda: cross_entropy(logits, labels, torch.tensor([1.0, 3, 9])),
+            "contrastive": lambda: cross_entropy(logits @ logits.T, torch.arange(len(labels))),
+        }
+        return {"loss": losses[self.kind]()}
+
+
+class EditsWeights(research.Plain):
+    def train_step(self, batch):
+        self.model.head.bias.data += rank() * (batch.step == 6)
+        return super().train_step(batch)
+
+
+def split_by_rank(**_):
+    """As a split from a set of strings is, when each rank is an interpreter of its own."""
+    rows = random.Random(rank()).sample(range(60), 60)
+    return {"train": Subset(parts.Points(60, 1), rows[:48]), "val": parts.Points(9, 2)}
+
+
+class Files(IterableDataset):
+    def __init__(self, order, files, length):
+        self.order, self.files, self.length = order, files, length
+
+    def __iter__(self):
+        files = list(range(self.files))
+        if self.order == "global":
+            np.random.shuffle(files)
+        elif self.order == "seeded":
+            random.Random(0).shuffle(files)
+        own = files[rank() :: world_size()]
+        if self.order == "own share":
+            random.shuffle(own)
+        for file in own:
+            for row in range(self.length):
+                yield {"x": torch.tensor([file / 99, row / 99] * 4), "y": row % 3}
+
+
+def files(note, **_):
+    return {"train": Files(*note), "val": None, "sharded": True}
+
+
+class Sparse(parts.Net):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.table = torch.nn.Embedding(2, 2, sparse=True)
+
+
+class Slope(Task):
+    def forward(self, batch):
+        x = batch["x"].requires_grad_(True)
+        return {"loss": torch.autograd.grad(self.model(x).sum(), x, create_graph=True)[0] ** 2}
+
+
+class CountsSteps(research.Plain):
+    def train_step(self, batch):
+        self.step = batch.step
+
+
+class HasItsOwnParts(research.Plain):
+    def parts(self):
+        return []
+
+
+class Named(research.Plain):
+    def __init__(self, model, recipe, text: str, by_default="base", length=0):
+        super().__init__(model, recipe)
+        print("given", repr((text, by_default, length)))
+
+
+class KnowsItsSplit(Task):
+    def forward(self, batch, split):
+        return {"loss": self.model(batch["x"]) ** 2, "letters": len(split)}
+
+    def summarize(self, outputs, split):
+        return {"summarized": len(split)}
+
+    def illustrate(self, batch, *, split):
+        return {"illustrated": len(split)}
+
+
+class Scored(Task):
+    def forward(self, batch):
+        return {"loss": (self.model(torch.rand(len(batch), 8)) - 1) ** 2, "made": len(batch)}
+
+    def summarize(self, outputs):
+        return {"error": (self.model(torch.rand(9, 8)) - 1).abs().mean()}

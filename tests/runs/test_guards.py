@@ -1,0 +1,116 @@
+"""What a run cannot do as a plain loop would is named, and correct code gets no warning."""
+
+import pytest
+
+from tests.harness import logged, status
+
+PLAIN = "task._target_=research.Plain"
+TWO = "distributed.nproc=2"
+
+
+def warnings(lab, *args, **options):
+    output = lab.train("name=a", *args, **options).output
+    return [line for line in output.splitlines() if line.startswith("Warning")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "words"),
+    [
+        ("plain", "batch.micro=5", None),
+        ("noisy", "batch.micro=5", None),
+        ("contrastive", "batch.eval=5", None),
+        ("contrastive", "batch.micro=8", "no mean of each sample's own"),
+        ("weighted", "batch.eval=5", "Mean(loss * n, n)"),
+        ("weighted", "batch.micro=1", "Mean(loss * n, n)"),
+        pytest.param("weighted", f"{TWO} distributed=fsdp", "Mean(loss * n, n)", marks=pytest.mark.slow),
+    ],
+)
+def test_a_loss_that_depends_on_how_the_batch_is_cut_is_named(lab, kind, setting, words):
+    found = warnings(lab, "task._target_=unlike_plain.Lone", f"+task.kind={kind}", "steps=2", *setting.split())
+    assert [words in line for line in found] == [True] * bool(words)
+
+
+def test_replicas_that_have_drifted_apart_are_named_once_at_the_next_save(lab):
+    [warning] = warnings(lab, "task._target_=unlike_plain.EditsWeights", TWO, "every.eval=null")
+    assert "After step 8, the ranks' copies of model.head.bias differ" in warning
+
+
+def test_ranks_that_have_built_different_data_are_named(lab):
+    [warning] = warnings(lab, PLAIN, "data._target_=unlike_plain.split_by_rank", TWO, "steps=1")
+    assert "data.train differs between ranks 0 and 1" in warning
+
+
+@pytest.mark.parametrize(
+    ("files", "overlaps"),
+    [
+        ("[global,20,3]", True),
+        pytest.param("[global,200,5000]", True, marks=pytest.mark.slow),
+        pytest.param("[seeded,20,30]", False, marks=pytest.mark.slow),
+        ("['own share',20,30]", False),
+    ],
+)
+def test_shards_that_overlap_are_named(lab, files, overlaps):
+    found = warnings(lab, PLAIN, "data._target_=unlike_plain.files", f"+data.note={files}", TWO, "steps=1")
+    assert ["The shards of data.train overlap" in line for line in found] == [True] * overlaps
+
+
+def test_what_the_library_has_decided_is_said_once(lab):
+    scheduler = "~schedule.warmup", "~schedule.floor", "schedule._target_=torch.optim.lr_scheduler.LinearLR"
+    args = "name=a", "task._target_=research.Gambler", "data._target_=research.shaken_data", *scheduler, TWO
+    output = lab.train(*args, "stop_at=2", expect=75).output + lab.train(*args, "stop_at=3", expect=75).output
+    for words in (
+        "decide the draws of data.collate_fn.rng, data.train.",
+        "LinearLR is stepped once after each",
+        "are alike on all ranks",
+    ):
+        assert output.count(words) == 1
+    assert "Warning" not in output
+
+
+def test_a_schedule_in_epochs_and_an_average_of_the_first_weights_are_warned_of(lab):
+    scheduler = "~schedule.warmup", "~schedule.floor", "schedule._target_=torch.optim.lr_scheduler.CosineAnnealingLR"
+    period, average = warnings(lab, *scheduler, "+schedule.T_max=${epochs}", "steps=null", "epochs=2", "ema=0.99")
+    assert "schedule.T_max is the number of epochs, but a schedule counts steps" in period
+    assert "89% the first weights after all 12 steps. Set ema_warmup=true" in average
+
+
+@pytest.mark.parametrize(
+    ("setting", "code", "words"),
+    [
+        (f"model._target_=unlike_plain.Sparse {TWO}", 2, "table.weight has sparse gradients"),
+        ("task._target_=unlike_plain.Slope", 2, "Put those lines in `with torch.enable_grad():`"),
+        ("task._target_=unlike_plain.CountsSteps", 1, "`step` is taken, so give this int another name. Taken are"),
+        ("task._target_=unlike_plain.HasItsOwnParts", 2, "`parts` is taken, so rename this method"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_cause(lab, setting, code, words):
+    output = lab.train(*setting.split(), expect=code).output
+    assert words in output
+    assert "Traceback" not in output
+
+
+def test_a_length_in_epochs_reaches_an_argument_for_text_as_text(lab):
+    args = "task._target_=unlike_plain.Named", "+task={text:300ep,by_default:2ep,length:2ep}", "steps=1"
+    output = lab.train(*args).output
+    assert "given ('300ep', '2ep', 12)" in output
+    assert "task.length=2ep is read as 12 steps" in output
+
+
+def test_each_method_that_asks_for_its_split_is_told(lab):
+    data = "data._target_=datasets_in_use.make", "+data.note=named_sets", "monitor.metric=val/odd/loss"
+    lab.train("name=a", "task._target_=unlike_plain.KnowsItsSplit", *data, "steps=1")
+    metrics = status(lab["a"])["metrics"]
+    assert metrics["train/letters"] == len("train")
+    for split in ("val/clean", "val/odd", "test/far"):
+        assert [metrics[f"{split}/{name}"] for name in ("letters", "summarized", "illustrated")] == [len(split)] * 3
+
+
+@pytest.mark.parametrize("samples", [0, 7])
+def test_a_task_without_a_dataset_is_evaluated_ranked_and_resumed(lab, resumes, samples):
+    resumes(
+        "task._target_=unlike_plain.Scored", "data=none", f"+data.val_samples={samples}", "monitor.metric=val/error"
+    )
+    errors = {step: value for step, name, value in logged(lab["a"]) if name == "val/error"}
+    assert list(errors) == [5, 10, 15, 20]
+    assert status(lab["a"])["best"]["step"] == min(errors, key=errors.get)
+    assert status(lab["a"])["metrics"].get("val/made", 0) == samples
