@@ -379,9 +379,6 @@ class StreamSource:
     def progress(self, done: int) -> dict[str, float]:
         return {}
 
-    def read_aside(self, done: int, count: int) -> MicroBatch | None:
-        return None
-
     def seeded_generators(self) -> list[str]:
         return self.stream.seeded
 

@@ -7,12 +7,16 @@ import logging
 import pickle
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import torch
 from omegaconf import DictConfig
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.data import IterableDataset
 
 from scaffold.config.resolve import EPOCHS
 from scaffold.config.schema import ARGUMENT_TYPES
@@ -22,6 +26,8 @@ from scaffold.formats import flatten
 from scaffold.loading.overlap import check_shards
 from scaffold.loading.reading import MicroBatch
 from scaffold.nested.digest import digest
+from scaffold.nested.objects import OPAQUE, kind_of
+from scaffold.nested.reachable import reachable
 from scaffold.nested.tree import copied, to_device
 from scaffold.runs.build import Data
 from scaffold.training import Batch, Learner, Task
@@ -64,26 +70,22 @@ class Guards:
 
     def before_reading(self, done: int) -> None:
         """Once the training data is at its place, and before its first batch is asked for."""
-        source = self.data.train.source
+        source: Any = self.data.train.source
         if done >= self.data.train.steps:
             return
         if world_size() > 1:
-            self._check_same_data("data.train", lambda: source.read_aside(done, SAMPLES_COMPARED), source.length)
+            _check_same_data("data.train", self.data.train.dataset, lambda: source.read_aside(done, SAMPLES_COMPARED))
             for batches in sets_of(self.data.val).values():
-                length = None if batches.stream or batches.dataset is None else len(batches.dataset)
-                self._check_same_data(batches.name, partial(batches.read_aside, SAMPLES_COMPARED), length)
+                _check_same_data(batches.name, batches.dataset, partial(batches.read_aside, SAMPLES_COMPARED))
         if not done:
             for stream in self.data.streams():
                 check_shards(stream)
-        self._to_cut = []
-        if (self.cuts_each_launch or not done) and len(self.data.train.plan.spans[0][0]) == 1:  # too few to be cut
-            self._to_cut = list(filter(None, [source.read_aside(done, 4)]))
 
     def before_first_step(self, batch: Batch) -> None:
         if batch.step == 1:
             self._say_what_is_decided()
         if batch.step == 1 or self.cuts_each_launch:
-            self._to_cut = self._to_cut or copied(batch.micros[:MICROS_CUT])  # The step may change them.
+            self._to_cut = copied(batch.micros[:MICROS_CUT])  # The step may change them.
 
     def after_first_step(self, batch: Batch) -> None:
         self.check_replicas(batch.step)
@@ -113,20 +115,10 @@ class Guards:
             named.update(module.named_parameters(name))
         return {name: weight for name, weight in named.items() if weight in trained and not isinstance(weight, DTensor)}
 
-    def _check_same_data(self, name: str, read: Callable[[], Any], length: int | None) -> None:
-        first, again = digest(read()), digest(read())  # A sample may carry something that differs anyway, as a timing.
-        by_rank = all_gather_object((length, first if first == again else None))
-        if any(samples is None for _, samples in by_rank):
-            by_rank = [(found, None) for found, _ in by_rank]
-        if differing := [rank for rank, found in enumerate(by_rank) if found != by_rank[0]]:
-            log.warning(
-                "%s differs between ranks 0 and %d, so samples are lost or cross between the splits. Every rank must "
-                "build the whole of it alike: sort what comes from a set or a folder, and seed any split.",
-                *(name, differing[0]),
-            )
-
     def _check_cut(self, micros: list[MicroBatch]) -> None:
         train = self.data.train
+        if all(micro.size == 1 for micro in micros):  # too few to be cut
+            micros = list(filter(None, (batches.read_aside(4) for batches in sets_of(self.data.val).values())))
         if world_size() > 1:
             try:
                 sent = pickle.dumps(to_device(micros, "cpu"))
@@ -164,3 +156,34 @@ class Guards:
                 "Random draws in `train_step`, before its first update, are alike on all ranks. For each rank's own, "
                 'begin it with: batch.generators.reseed(batch.seed, "own", batch.step, rank())'
             )
+
+
+def _check_same_data(name: str, dataset: Any, read: Callable[[], Any]) -> None:
+    """Samples are read only if what the dataset holds differs, which it may for no more than a path or a handle."""
+    if dataset is None or isinstance(dataset, IterableDataset) or len(set(all_gather_object(_outline(dataset)))) == 1:
+        return
+    first, again = digest(read()), digest(read())  # A sample may carry something that differs anyway, as a timing.
+    by_rank = all_gather_object((len(dataset), first if first == again else None))
+    if any(samples is None for _, samples in by_rank):
+        by_rank = [(length, None) for length, _ in by_rank]
+    if differing := [rank for rank, found in enumerate(by_rank) if found != by_rank[0]]:
+        log.warning(
+            "%s differs between ranks 0 and %d, so samples are lost or cross between the splits. Every rank must "
+            "build the whole of it alike: sort what comes from a set or a folder, and seed any split.",
+            *(name, differing[0]),
+        )
+
+
+def _outline(dataset: Any) -> str:
+    """A digest of its length, and of the first of the numbers, texts and paths that it holds."""
+    values: list[Any] = [len(dataset)]
+    for _, value in islice(reachable(dataset, ""), 20_000):
+        if isinstance(value, np.ndarray):
+            values.append(value.flat[:256])
+        elif type(value) is torch.Tensor and value.layout == torch.strided:
+            values.append(value[(slice(8),) * min(value.ndim, 2)])
+        elif isinstance(value, int | float | str | bytes | range | np.generic | PurePath):
+            values.append(str(value)[:1000])
+        elif kind_of(type(value)) is OPAQUE and hasattr(type(value), "__len__"):  # such as a table of pandas
+            values.append(repr(value)[:1000])
+    return digest(values)

@@ -65,7 +65,7 @@ def test_widening_the_grid_runs_only_the_new_points(lab):
 VALUES = st.one_of(st.text(), st.floats(allow_nan=False), st.integers(), st.lists(st.integers()), st.none())
 
 
-@given(st.text(min_size=1), VALUES, VALUES)
+@given(st.text(min_size=1).filter(lambda key: key != "seed"), VALUES, VALUES)
 def test_job_names_are_safe_short_and_distinct(key, a, b):
     name = job_name({key: a, "seed": 0})
     assert re.fullmatch(r"\w[\w.-]{0,89}", name, re.ASCII)
