@@ -24,11 +24,13 @@ average_over: []            # in a sweep, keys to average over as over seeds, su
 seed: 0                     # null or negative: one is drawn and recorded
 determinism: repeatable     # fast, repeatable or exact; see docs/resuming.md
 
-steps: null                 # the length in optimizer steps; wins over epochs. Any count of steps may be like 3ep
+steps: null                 # the length in optimizer steps; wins over epochs. Other counts may be like 3ep or 10%
 epochs: 30                  # the length in passes over the training data
 
 batch:
   size: 60                  # samples a step, over all processes
+  stages: []                # later sizes, such as [{from_step: 101, size: 512}]
+  per_step: 1               # with a data.batch_sampler, in place of those: its lists a step, over all processes
   micro: null               # samples a forward pass; null: a process's whole share
   eval: null                # samples a forward pass in evaluation; null: as in training
   workers: 0                # loader processes for each split; 0 reads in the training process
@@ -37,6 +39,7 @@ every:                      # in steps; the last step does all three, and null m
   log: 10                   # write the means of the training metrics
   eval: 100                 # evaluate on the validation split
   save: 200                 # save a checkpoint
+evaluate_first: false       # also evaluate before the first step, as steps=0 does
 
 checkpoint:
   keep: 3                   # the newest so many, beside the best

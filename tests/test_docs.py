@@ -181,6 +181,7 @@ def test_adding_a_model_a_dataset_a_task_and_a_writer(lab, project):
 def test_the_data_page(lab, project):
     said = project.follow("data.md")
     assert list(curve(lab["epochs"], "val/loss")) == [20, 40, 60, 80]
+    assert status(lab["ramp"])["steps"] == 20 + math.ceil((4 * 1197 - 20 * 15) / 60)
     assert status(lab["balanced"])["steps"] == 3 * 600 // 60
     assert curve(lab["mixed"], "train/epoch/noisy")[60] == pytest.approx(40 * 45 / 1197)
     assert sum(curve(lab["on_disk"], "train/skipped_samples").values()) in (24, 25)
@@ -216,6 +217,20 @@ def test_the_recipes_for_ppo_and_a_lightning_module_learn_with_no_warning(lab, p
     assert "warning" not in said.lower()
     assert status(lab["cartpole"])["best"]["val/return"] > 100
     assert status(lab["lit"])["best"]["val/f1"] > 0.9
+
+
+@pytest.mark.slow
+def test_a_language_model_goes_from_text_to_a_folder_that_transformers_loads(lab, project):
+    transformers = pytest.importorskip("transformers")
+    (lab.path / "text.txt").write_text("".join(path.read_text("utf-8") for path in sorted(ROOT.glob("docs/*.md"))))
+    assert "warning" not in project.follow("language-model.md").lower()
+    trunk, decayed, tuned = (curve(lab[name], "val/loss") for name in ("trunk", "decayed", "tuned"))
+    assert math.log(512) > trunk[30] > trunk[120] > decayed[160]
+    assert curve(lab["trunk"], "train/tokens")[120] == (20 * 8 + 40 * 16 + 60 * 32) * 63
+    assert tuned[0] > tuned[max(tuned)]
+    assert curve(lab["aligned"], "train/loss")[40] < math.log(2)
+    released = transformers.AutoModelForCausalLM.from_pretrained(lab.path / "released")
+    assert bits(dict(sorted(released.state_dict().items()))) == bits(weights(lab["aligned"], "best"))
 
 
 @pytest.mark.slow

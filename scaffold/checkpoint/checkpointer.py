@@ -161,6 +161,8 @@ class Checkpointer:
         self._store.clear_leftovers()
         if self.saved_step:
             self._prune(self.saved_step, best_step)
+        else:  # A run that has saved only its baseline begins anew.
+            self._store.prune(0)
 
     def add_plain_weights(self, *steps: int | None) -> None:
         """Wait for the save in progress, and see that these steps' checkpoints have a `model.pt`."""

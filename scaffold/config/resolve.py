@@ -1,7 +1,7 @@
 """A config's two forms: as written, and resolved.
 
-As written, it keeps its interpolations and lengths such as `3ep`. That form is stored, shown and compared. The values
-of `${now:…}` and `${hydra:…}` would differ in a later launch, so the first launch pins them.
+As written, it keeps its interpolations and lengths such as `3ep` and `10%`. That form is stored, shown and compared.
+The values of `${now:…}` and `${hydra:…}` would differ in a later launch, so the first launch pins them.
 
 Resolved, each value is in the plain form of its type, and each length is in steps. That needs the data's length, so
 it is done as the run is built, just before each `_target_` is called.
@@ -24,7 +24,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 
-from scaffold.config.schema import KEYS, Type
+from scaffold.config.schema import ARGUMENT_TYPES, KEYS, Type
 from scaffold.errors import Mistake
 from scaffold.formats import flatten
 
@@ -32,10 +32,11 @@ INTERPOLATION = re.compile(r"(?<!\\)\$\{(?:now|hydra):[^${}]*\}")
 WORKING_FOLDER = "${hydra:runtime.cwd}"
 RUN_FOLDER = "${hydra:runtime.output_dir}"
 EPOCHS = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*ep\s*", re.IGNORECASE)
+PERCENT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
 NO_STEPS_INSIDE = ("data", "writers", "hydra", "resume", "branch_from")  # There, "3ep" is text.
 
 Pins = dict[str, Any]  # values, by the text of their interpolation
-ToSteps = Callable[[Any], Any] | None  # from a number of epochs, without rounding. A stream has none.
+ToSteps = Callable[..., Any] | None  # from a number of epochs, without rounding. A stream has none.
 # Hydra 1.4 warns of each target that is not on a list of allowed ones. Here a config may name any of the user's code.
 warnings.filterwarnings("ignore", message=r"(?s).*execution.whitelist")
 
@@ -158,47 +159,68 @@ def escaped(value: Any) -> str:
     return str(value).replace("${", r"\${")
 
 
-def resolve_lengths(config: DictConfig, to_steps: ToSteps) -> dict[str, Fraction]:
-    """Turn each length in epochs into steps, rounded up, and set `steps`, in place.
-
-    Returns the exact number of steps for each such text.
-    """
-    exact = {}
-    for key, node, name, epochs in list(_lengths_in_epochs(config)):
-        if to_steps is None:
-            raise Mistake(f"{key}={node[name]}, but data.train is a stream, which has no length; count in steps.")
-        exact[node[name]] = to_steps(epochs)
-        node[name] = math.ceil(to_steps(epochs))
-    if config.steps is None:
-        if to_steps is None:
-            raise Mistake("data.train is a stream, which has no length to count epochs by; set steps=.")
+def resolve_lengths(config: DictConfig, to_steps: ToSteps) -> None:
+    """Set `steps`, and turn each length in epochs or in percent into steps, rounded up, in place."""
+    lengths = list(_lengths(config))
+    if config.steps is None and to_steps is None:
+        raise Mistake("data.train is a stream, which has no length to count epochs by; set steps=.")
+    if config.steps is None and to_steps:
         config.steps = math.ceil(to_steps(config.epochs))
-    return exact
+    for key, node, name in sorted(lengths, key=lambda length: length[0] != "steps"):
+        node[name] = math.ceil(steps_of(key, node[name], config, to_steps))
+
+
+def steps_of(key: str, text: str, config: DictConfig, to_steps: ToSteps) -> Any:
+    """A length such as 3ep or 10%, not rounded. Epochs count from the run's start, but a decay's from its end."""
+    if match := PERCENT.fullmatch(text):
+        if not isinstance(config.steps, int):
+            raise Mistake(f"{key}={text} needs the run's length in steps; set steps= to a number.")
+        return config.steps * Fraction(match[1]) / 100
+    if to_steps is None:
+        raise Mistake(f"{key}={text}, but data.train is a stream, which has no length; count in steps.")
+    return to_steps(epochs_of(text), config.steps) if key == "schedule.decay" else to_steps(epochs_of(text))
+
+
+def epochs_of(text: Any) -> Fraction | None:
+    return Fraction(match[1]) if (match := EPOCHS.fullmatch(str(text))) else None
 
 
 def with_stand_in_lengths(config: DictConfig) -> DictConfig:
     """A copy with the lengths that it would have if an epoch were 1000 steps, to check or compare it without data."""
     config = copy.deepcopy(config)
-    for _, node, name, epochs in list(_lengths_in_epochs(config)):
-        node[name] = math.ceil(1000 * epochs)
+    lengths = list(_lengths(config))
     plain = dict(config.items_ex(resolve=False))
     if "steps" in plain and plain["steps"] is None and plain.get("epochs") is not None:
         config.steps = math.ceil(1000 * plain["epochs"]) if _is_positive(plain["epochs"]) else 1000
+    for _, node, name in lengths:
+        share = PERCENT.fullmatch(node[name])
+        node[name] = math.ceil(10 * Fraction(share[1]) if share else 1000 * (epochs_of(node[name]) or 0))
     return config
 
 
-def _lengths_in_epochs(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any, Fraction]]:
-    """Each value that is written as epochs: its dotted key, its section, its name there, and the number."""
+def _lengths(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each value that is written in epochs or in percent: its dotted key, its section, and its name there."""
     typed: Any = OmegaConf.to_container(node, resolve=False)
     for name, value in typed.items() if isinstance(typed, dict) else enumerate(typed):
         key = f"{prefix}{name}"
         counts_no_steps = key in NO_STEPS_INSIDE or (key in KEYS and not KEYS[key].type.counts_steps)
-        if counts_no_steps or (EPOCHS.search(str(value)) and _takes_text(typed, name)):
+        if counts_no_steps or (name == "size" and key.startswith("batch.")):
+            continue
+        if EPOCHS.search(str(value)) and _takes_text(typed, name):
             continue
         if isinstance(value, dict | list):
-            yield from _lengths_in_epochs(node[name], f"{key}.")
-        elif isinstance(value, str) and (match := EPOCHS.fullmatch(value)):
-            yield key, node, name, Fraction(match[1])
+            yield from _lengths(node[name], f"{key}.")
+        elif isinstance(value, str) and (
+            EPOCHS.fullmatch(value) or (PERCENT.fullmatch(value) and _is_ours(key, typed))
+        ):
+            yield key, node, name
+
+
+def _is_ours(key: str, section: Any) -> bool:
+    """Whether it is a length of the library's. To the user's own keys, 10% may mean anything."""
+    if key in ARGUMENT_TYPES:
+        return ARGUMENT_TYPES[key].counts_steps and str(section.get("_target_")).startswith("scaffold.training.")
+    return key != "steps" and (key in KEYS or key.startswith(("every.", "skip_steps.", "batch.stages.")))
 
 
 def _takes_text(section: Any, name: Any) -> bool:

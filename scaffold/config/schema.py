@@ -18,7 +18,7 @@ class Type:
 
     description: str  # the end of the sentence "steps must be …"
     parse: Callable[[Any], Any]  # gives the plain form, or raises ValueError
-    counts_steps: bool = False  # If so, its numbers may be written in epochs, which `resolve.py` converts.
+    counts_steps: bool = False  # If so, it may be written in epochs or percent, which `resolve.py` converts.
 
 
 def integer(least: int | None = None, most: int | None = None) -> Type:
@@ -85,13 +85,26 @@ def or_null(inner: Type) -> Type:
 
 
 def steps(inner: Type) -> Type:
-    return Type(f"{inner.description}; or epochs, such as 2ep", inner.parse, counts_steps=True)
+    return Type(
+        f"{inner.description}; or epochs, such as 2ep, or a share of the run, such as 10%",
+        inner.parse,
+        counts_steps=True,
+    )
 
 
 def _must_be(kind: type, value: Any) -> Any:
     if not isinstance(value, kind):
         raise ValueError(value)
     return value
+
+
+def _stages(value: Any) -> list[dict[str, int]]:
+    stages = []
+    for stage in _must_be(list, value):
+        if _must_be(dict, stage).keys() != {"from_step", "size"}:
+            raise ValueError(value)
+        stages.append({"from_step": COUNT.parse(stage["from_step"]), "size": SAMPLES.parse(stage["size"])})
+    return stages
 
 
 def _device(value: Any) -> str:
@@ -141,6 +154,7 @@ COUNT = integer(least=1)
 SAMPLES = integer(least=1, most=10**7)
 MOST_PER_MACHINE = 1024  # threads, workers or processes
 STEPS = steps(or_null(integer(least=1, most=10**12)))
+STAGES = Type("a list such as [{from_step:101,size:512}]", _stages, counts_steps=True)
 POSITIVE = number(above=0)
 NOT_NEGATIVE = number(least=0)
 NAMES = list_of(TEXT, example="[head]")
@@ -155,15 +169,26 @@ KEYS = {
     "average_over": Key(list_of(TEXT, example="[data.fold]"), [], FREE),
     "seed": Key(or_null(integer()), 0, FIXED),
     "determinism": Key(choice("fast", "repeatable", "exact"), "repeatable", WITH_RESUME),
-    "steps": Key(STEPS, None, WITH_RESUME),
+    "steps": Key(
+        Type(
+            "null or a whole number, at least 0 and at most 1e12; or epochs, such as 2ep",
+            or_null(integer(0, 10**12)).parse,
+            True,
+        ),
+        None,
+        WITH_RESUME,
+    ),
     "epochs": Key(or_null(number(above=0, below=10**12)), 30, WITH_RESUME),
-    "batch.size": Key(SAMPLES, 60, FIXED),
+    "batch.size": Key(SAMPLES, 60, WITH_RESUME),
+    "batch.stages": Key(STAGES, [], WITH_RESUME),
+    "batch.per_step": Key(SAMPLES, 1, FIXED),
     "batch.micro": Key(or_null(SAMPLES), None, WITH_RESUME),
     "batch.eval": Key(or_null(SAMPLES), None, WITH_RESUME),
     "batch.workers": Key(integer(least=0, most=MOST_PER_MACHINE), 0, FREE),
     "every.log": Key(STEPS, 10, FREE),
     "every.eval": Key(STEPS, 100, FREE),
     "every.save": Key(STEPS, 200, FREE),
+    "evaluate_first": Key(FLAG, False, FREE),
     "checkpoint.keep": Key(COUNT, 3, FREE),
     "checkpoint.keep_every": Key(STEPS, None, FREE),
     "checkpoint.minutes": Key(or_null(POSITIVE), 30, FREE),

@@ -38,7 +38,7 @@ class CheckpointStore:
         steps = self.steps()
         if not steps:
             raise Mistake(f"{self.folder.parent} has no checkpoint.")
-        name = str(which or ("best" if best else "latest"))
+        name = str(("latest" if best is None else "best") if which is None else which)
         if name == "best" and (self.folder / name).is_symlink():  # In a live run, the link is ahead of `best`.
             name = (self.folder / name).readlink().name
         number = str({"best": best, "latest": steps[-1]}.get(name, name.removeprefix("step_")))

@@ -55,6 +55,7 @@ class Launch(_Fields):
     gpu: str | None = None
     environment: dict[str, str] = {}  # digests of the variables that the config reads
     drift: list[str] = []  # what it found changed in the code and on the machine
+    sizes: list[list[int]] = []  # of its batches from step 1 on, each after the step that it holds from
     verified: bool | None = None
     buffers_differ: bool = False  # from those that another number of processes gave, though the weights are the same
     lost: list[str] = []  # what its checkpoint did not bring back
@@ -146,6 +147,11 @@ class Status(_Fields):
         return self.launches[self.parent.launches if self.parent else 0 :]
 
     @property
+    def sizes(self) -> list[list[int]]:
+        """Of the batches, as the last launch had them. Earlier releases did not record them."""
+        return self.launches[-1].sizes if self.launches else []
+
+    @property
     def latest_code(self) -> str:
         return self.launches[-1].code if self.launches else "code"
 
@@ -187,6 +193,7 @@ class History:
     earlier: list[Launch]
     changes: Changes  # since the last of those
     processes: int
+    sizes: list[list[int]]  # of the last one's batches
 
     @property
     def number(self) -> int:

@@ -35,6 +35,7 @@ from scaffold.config.schema import KEYS
 from scaffold.distributed.rendezvous import RankInfo, local_ranks
 from scaffold.env import packages
 from scaffold.folder.status import Status
+from scaffold.launch.compose import path_override
 from scaffold.runs.job import FAILED, REFUSED, Job, Outcome, append_to_log, execute, record_failure
 from scaffold.runs.run import Run
 from scaffold.runs.stored import add_import_paths
@@ -267,6 +268,8 @@ class JobLauncher:
             record_failure(job, outcome.message)
         if self.is_main and outcome.message:
             say(outcome.message, error=True)
+        if outcome.overrides_to_try:
+            self.say_how_to_continue(path_override("resume", job.folder), *outcome.overrides_to_try)
         return outcome
 
 

@@ -38,7 +38,7 @@ from scaffold.launch.hydra_adapter import FORGET_JOBS, grid_points, register_res
 from scaffold.launch.processes import JobLauncher, distributed_timeout, prepare_to_fork, supervise
 from scaffold.reports.records import find_runs
 from scaffold.reports.summary import Summary
-from scaffold.runs.build import build, check_before_training, choose_device, plan_batches
+from scaffold.runs.build import build, check_batches_can_be_dealt, check_before_training, choose_device
 from scaffold.runs.job import FAILED, REFUSED, Outcome
 from scaffold.runs.loop import PAUSED
 from scaffold.runs.resume import Parent
@@ -304,7 +304,7 @@ def _check_points(
         try:
             config = as_job(composer.compose_job(sweep, point), Path.cwd(), number)
             config = checked(config, launcher.own_keys, launcher.processes(config))
-            plan_batches(config, launcher.processes(config))
+            check_batches_can_be_dealt(config, launcher.processes(config))
             build_values = tuple(str(OmegaConf.select(config, key)) for key in BUILD_KEYS)
             if jobs_run_here and build_values not in built:
                 built.add(build_values)

@@ -1,9 +1,11 @@
-"""Which sample stands at each position: by a shuffle, a sampler, or a mixture of several datasets."""
+"""Which sample stands at each position: by a shuffle, a sampler, a batch sampler, or a mixture of several datasets."""
 
 import math
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
@@ -39,8 +41,18 @@ class Order:
     def start_at(self, position: int) -> None:
         self.start = position
 
+    def length_of(self, epochs: Any) -> Any:
+        """How many positions the first so many epochs have. It may be a fraction."""
+        return epochs * self.epoch_length
+
+    def epochs_in(self, length: int) -> Fraction:
+        return Fraction(length, self.epoch_length)
+
+    def epoch_at(self, position: int) -> int:
+        return (position - self.start) // self.epoch_length
+
     def progress(self, position: int) -> dict[str, float]:
-        return {"epoch": (position - self.start) / self.epoch_length}
+        return {"epoch": float(self.epochs_in(position - self.start))}
 
     def state_dict(self, position: int) -> dict[str, Any]:
         return {"kind": type(self).__name__, "start": self.start}
@@ -97,7 +109,7 @@ class SamplerOrder(Order):
         if len(keys) > most:
             raise Mistake(f"data.sampler does not end within {most} indices; make it stop after one epoch.")
         if keys and isinstance(keys[0], list):
-            raise Mistake("data.sampler gives lists, as a batch sampler does; give it the indices one by one.")
+            raise Mistake("data.sampler gives lists, as a batch sampler does; name it `batch_sampler`.")
         if keys and isinstance(keys[0], tuple | str):  # The dataset has keys of its own, such as (index, resolution).
             return np.fromiter(keys, dtype=object)
         indices = np.fromiter(map(operator.index, keys), dtype=np.int64)
@@ -107,14 +119,99 @@ class SamplerOrder(Order):
         return indices
 
 
-def make_order(dataset: Any, sampler: Any, plan: BatchPlan, seed: int) -> Order:
+class ListOrder(Order):
+    """The lists of a batch sampler's passes, laid end to end. A pass may have any number. Every rank must make one."""
+
+    def __init__(self, sampler: Any, dataset_length: int, seed: int) -> None:
+        self.sampler = sampler
+        self.dataset_length = dataset_length
+        self.seed = seed
+        self.generators = Generators(sampler)
+        self.drawn: tuple[int, list[np.ndarray]] = (-1, [])  # the latest epoch's
+        self.epoch_ends = [len(self._pass(0))]  # as far as they are known
+        super().__init__(self.epoch_ends[0], seed)
+
+    def lists_at(self, position: int, count: int) -> Iterator[tuple[np.ndarray, int]]:
+        """The next lists of indices, each with its epoch."""
+        for each in range(position, position + count):
+            epoch = self.epoch_at(each)
+            lists = self._pass(epoch)  # A sampler that has changed in this epoch may have fewer now.
+            yield lists[(each - self.start - self.length_of(epoch)) % len(lists)], epoch
+
+    def samples_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the first position's list."""
+        [(indices, epoch)] = self.lists_at(int(positions[0]), 1)
+        return indices, np.full(len(indices), epoch)
+
+    def length_of(self, epochs: Any) -> Any:
+        whole = math.floor(epochs)
+        while len(self.epoch_ends) < math.ceil(epochs):
+            self._add_epoch()
+        before = self.epoch_ends[whole - 1] if whole else 0
+        return before if whole == epochs else before + (epochs - whole) * (self.epoch_ends[whole] - before)
+
+    def epochs_in(self, length: int) -> Fraction:
+        while self.epoch_ends[-1] < length:
+            self._add_epoch()
+        whole = bisect_right(self.epoch_ends, length)
+        before = self.length_of(whole)
+        return whole + (Fraction(length - before, self.epoch_ends[whole] - before) if length > before else Fraction())
+
+    def epoch_at(self, position: int) -> int:
+        return math.ceil(self.epochs_in(position - self.start + 1)) - 1
+
+    def state_dict(self, position: int) -> dict[str, Any]:
+        """With the ends of the epochs so far, a resume need not draw those again."""
+        return super().state_dict(position) | {"epoch_ends": self.epoch_ends[: self.epoch_at(position - 1) + 1]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The saved ends hold, even if the sampler has changed since."""
+        super().load_state_dict(state)
+        saved = state.get("epoch_ends", [])
+        if saved != self.epoch_ends[: len(saved)]:
+            self.epoch_ends = list(saved)
+
+    def _add_epoch(self) -> None:
+        self.epoch_ends.append(self.epoch_ends[-1] + len(self._pass(len(self.epoch_ends))))
+
+    def _pass(self, epoch: int) -> list[np.ndarray]:
+        if epoch != self.drawn[0]:
+            self.generators.reseed(self.seed, "sampler", epoch)
+            for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
+                if hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(epoch)  # type: ignore[union-attr]
+            self.drawn = epoch, lists_of(self.sampler, self.dataset_length, "data.batch_sampler", compare=not epoch)
+        return self.drawn[1]
+
+
+def lists_of(sampler: Any, dataset_length: int, name: str, compare: bool = True) -> list[np.ndarray]:
+    """One pass over a batch sampler. To `compare` it between the ranks, every rank must call it."""
+    if not hasattr(sampler, "__iter__") or hasattr(sampler, "__next__"):
+        raise Mistake(f"{name} is a {type(sampler).__name__}; it must give a new pass each time it is iterated.")
+    most = LONGEST_PASS_WITHOUT_LENGTH * dataset_length + 10**4
+    try:
+        lists = [np.fromiter(map(operator.index, indices), np.int64) for indices in islice(sampler, most + 1)]
+    except TypeError as error:
+        raise Mistake(f"{name} must give lists of indices: {error}") from error
+    lists = [indices for indices in lists if len(indices)]
+    if not 0 < len(lists) <= most:
+        raise Mistake(f"{name} gives no lists, or does not end; one pass over it must be one epoch.")
+    joined = np.concatenate(lists)
+    if not 0 <= joined.min() <= joined.max() < dataset_length:
+        raise Mistake(f"{name} gives indices from {joined.min()} to {joined.max()}, for {dataset_length} samples.")
+    if compare and len(set(all_gather_object(digest([joined, np.array(list(map(len, lists)))])))) > 1:
+        raise Mistake(f"{name} gives each rank other lists. Give it all of them: they are dealt to the ranks for you.")
+    return lists
+
+
+def make_order(dataset: Any, sampler: Any, plan: BatchPlan, seed: int, gives_lists: bool = False) -> Order:
     is_mixture = isinstance(dataset, Mixture)
     if is_mixture and sampler is not None:
-        raise Mistake("data.train is a Mixture, which sets its own order, so it cannot have a data.sampler too.")
+        raise Mistake("data.train is a Mixture, which sets its own order, so it cannot have a sampler too.")
     if is_mixture:
         return MixtureOrder(dataset, plan, seed)
     if sampler is not None:
-        return SamplerOrder(sampler, len(dataset), seed)
+        return (ListOrder if gives_lists else SamplerOrder)(sampler, len(dataset), seed)
     inner = (name for name, value in reachable(dataset, "data.train") if isinstance(value, Mixture))
     if name := next((name for name in inner if name.startswith("data.train.") and "__" not in name), None):
         raise Mistake(f"{name} is a Mixture, whose weights act only if it is data.train itself; wrap its sources.")

@@ -1,26 +1,31 @@
 """All arithmetic between steps and samples.
 
 A run's samples stand at positions 0, 1, 2 and so on, with its epochs laid end to end. Each step takes the next ones.
+Under a batch sampler, what stands at a position is one of its lists, and so a whole micro-batch.
 """
 
 import math
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from itertools import pairwise
-from typing import Any, Self
+from itertools import groupby, pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple, Self
 
 from scaffold.errors import Mistake
 
+Sizes = Sequence[Sequence[int]]  # each size after the step that it holds from, such as [(1, 64), (101, 512)]
+
 
 class Period(int):
-    """A number of steps that need not be whole, such as an epoch's. As an int, it is rounded up."""
+    """A number of steps that need not be whole or stay the same, as an epoch's. As an int, it is the first one's."""
 
-    exact: Fraction
+    completed: Callable[[int], int]  # how many of them so many steps complete
 
-    def __new__(cls, exact: Fraction) -> Self:
-        period = super().__new__(cls, math.ceil(exact))
-        period.exact = Fraction(exact)
+    def __new__(cls, first: Fraction, completed: Callable[[int], int] | None = None) -> Self:
+        period = super().__new__(cls, math.ceil(first))
+        period.completed = completed or (lambda done: done // first)
         return period
 
 
@@ -33,32 +38,61 @@ class Step(int):
     def due(self, every: int | None) -> bool:
         """Whether to do now what is done `every` so many steps. The last step does everything."""
         if type(every) is Period:  # It is due on each step that completes one, so rounding does not add up.
-            return self.last or self // every.exact > (self - 1) // every.exact
+            return self.last or every.completed(self) > every.completed(self - 1)
         return self.last or (every is not None and self % every == 0)
+
+
+class Stage(NamedTuple):
+    """Steps that have the same size."""
+
+    first_step: int
+    size: int
+    position: int  # of its first sample
+    spans: list[list[range]]  # what `deal` gives
+    starts: tuple[tuple[int, ...], ...]  # where each of those begins
 
 
 @dataclass(frozen=True)
 class BatchPlan:
     """How many samples each step takes, and how they are cut into micro-batches and divided among the processes."""
 
-    size: int
+    sizes: Sizes
     micro: int | None = None
     processes: int = 1
     whole_micros: bool = False  # see `deal`
-    spans: list[list[range]] = field(init=False)  # what `deal` gives
+    stages: list[Stage] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "spans", deal(self.size, self.micro, self.processes, self.whole_micros))
+        for first_step, size in self.sizes:
+            position = self.position(first_step - 1) if self.stages else 0
+            spans = deal(size, self.micro, self.processes, self.whole_micros)
+            starts = tuple(tuple(span.start for span in own) for own in spans)
+            self.stages.append(Stage(first_step, size, position, spans, starts))
 
-    def position(self, done: Any) -> Any:
-        """How many samples so many steps take, which is the position of the next step's first. It may be an array."""
-        return done * self.size
+    def at(self, step: int) -> Stage:
+        return self.stages[max(bisect_right(self.stages, step, key=itemgetter(0)) - 1, 0)]
 
-    def epochs_to_steps(self, epoch_length: int | None) -> Callable[[Any], Any] | None:
-        """A function that gives the steps of so many epochs, not rounded. A stream has no epoch length, and so none."""
-        if epoch_length is None:
-            return None
-        return lambda epochs: epochs * epoch_length / self.size
+    def end_of_stage(self, step: int) -> float:
+        """The last step that is of the same stage."""
+        return next((stage.first_step - 1 for stage in self.stages if stage.first_step > step), math.inf)
+
+    def position(self, done: int) -> int:
+        """How many samples so many steps take, which is the position of the next step's first."""
+        stage = self.at(done + 1)
+        return stage.position + (done + 1 - stage.first_step) * stage.size
+
+    def steps_to(self, position: Any) -> Any:
+        """How many steps it takes to reach a position, not rounded."""
+        stage = self.stages[max(bisect_right(self.stages, position, key=itemgetter(2)) - 1, 0)]
+        return stage.first_step - 1 + (position - stage.position) / stage.size
+
+
+def sizes_after(past: Sizes, done: int, asked: Sizes, is_new_size: bool) -> Sizes:
+    """The steps done keep their sizes, and the others get those asked for. A new size holds from the next step."""
+    next_size = asked[0][1] if is_new_size else [size for step, size in asked if step <= done + 1][-1]
+    sizes = {step: size for step, size in past if step <= done} | {done + 1: next_size}
+    sizes |= {step: size for step, size in asked[1:] if step > done}
+    return [next(same) for _, same in groupby(sizes.items(), key=itemgetter(1))]
 
 
 def deal(size: int, micro: int | None, processes: int, whole_micros: bool) -> list[list[range]]:

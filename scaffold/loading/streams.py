@@ -9,7 +9,7 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from torch.utils.data import Dataset, get_worker_info
 from scaffold.distributed.collectives import all_gather_object, rank, world_size
 from scaffold.errors import Failure, Mistake
 from scaffold.loading.generators import Generators
-from scaffold.loading.plan import BatchPlan
+from scaffold.loading.plan import BatchPlan, Stage
 from scaffold.loading.reading import Collate, Loader, LoaderOptions, MicroBatch, collated
 from scaffold.nested.digest import digest
 from scaffold.nested.objects import set_state, state_of
@@ -27,6 +27,8 @@ from scaffold.seeding import reseed
 
 log = logging.getLogger(__name__)
 SeedKey = tuple[int | str, ...]
+# A step's number, its epoch, its size, the starts of each rank's micro-batches, and this rank's micro-batches.
+StepRead = tuple[int, int, int, tuple[tuple[int, ...], ...], list[MicroBatch]]
 PEEKS = (2, 256)  # How many samples to compare, first and, if those are the same, then.
 # A Hugging Face stream leaves its shuffle buffer out of its state, so only a replay brings it back exactly.
 SHUFFLE_BUFFER = "BufferShuffledExamplesIterable"
@@ -332,6 +334,7 @@ class _ReaderState:
     answers: Iterator[Chunk | None] | None = None
     upcoming: Chunk | None = None
     is_empty: bool = False
+    stages: list[tuple[int, Stage]] = field(default_factory=list)  # each after the first of its chunks in that stage
 
 
 class StreamSource:
@@ -339,6 +342,7 @@ class StreamSource:
 
     length = None
     epoch_length = None
+    steps_in = None
 
     def __init__(self, stream: Stream, plan: BatchPlan) -> None:
         self.stream = stream
@@ -347,6 +351,8 @@ class StreamSource:
         self.readers: list[_ReaderState] = []
         self.steps_read = 0
         self.steps_to_replay = 0
+        self.steps_before = 0  # of the run, before this stream began. A branch may have gone on to it.
+        self.can_replay = True  # from the stream's start to where it is
         self.epoch = 0  # the pass that the latest step began in
         self.identity: str | None = None  # a digest from its first step, by which another stream is told from it
         self.seeds_own_generators = True  # False for a run of the first release, whose order rests on that
@@ -359,6 +365,7 @@ class StreamSource:
         if self.stateful:  # The caller has put it where it should be.
             self.readers[0].chunks = done if len(self.readers) == 1 else 0
             self.stream.call_all("seek", {"epoch": 0, "taken": 0, "place": None})
+            self.steps_read = done
         else:
             self.steps_to_replay = done
 
@@ -369,12 +376,13 @@ class StreamSource:
             self.next_step()
             yield
 
-    def read(self, done: int, last: int) -> Iterator[tuple[int, int, list[MicroBatch]]]:
+    def read(self, done: int, last: int) -> Iterator[StepRead]:
         for _ in self.replay(done):
             pass
         for step in range(done + 1, last + 1):
             micros = self.next_step()
-            yield step, self.epoch, micros
+            stage = self.plan.at(step)
+            yield step, self.epoch, stage.size, stage.starts, micros
 
     def progress(self, done: int) -> dict[str, float]:
         return {}
@@ -386,6 +394,7 @@ class StreamSource:
         """A stream's end can be reached only by reading it."""
 
     def start_after(self, done: int) -> None:
+        self.steps_before = done
         self.restart(readers=None)
 
     def close(self) -> None:
@@ -393,10 +402,13 @@ class StreamSource:
 
     def next_step(self) -> list[MicroBatch]:
         """The readers take turns. One that has begun another pass waits until the others have ended theirs."""
+        stage = self.plan.at(self.steps_before + self.steps_read + 1)
         for number, reader in enumerate(self.readers):
+            if len(self.readers) > 1 and (not reader.stages or reader.stages[-1][1] is not stage):
+                self._begin_stage(number, stage)
             if reader.upcoming is None and not reader.is_empty:
                 if reader.answers is None:
-                    reader.answers = self.stream.loaders[number].read(self._requests(number))
+                    reader.answers = self.stream.loaders[number].read(self._requests(number, reader.chunks + 1))
                 reader.upcoming = next(reader.answers)
                 reader.is_empty = reader.upcoming is None
         ready = [(reader.upcoming, reader) for reader in self.readers if reader.upcoming is not None]
@@ -440,6 +452,8 @@ class StreamSource:
         if "readers" not in saved:  # The first release had one reader, and saved only its position.
             saved = {"readers": [{"chunks": done, "latest_step": done, "position": saved}], "identity": None}
         readers = saved["readers"]
+        steps = sum(reader["chunks"] for reader in readers)
+        self.steps_before = done - steps
         self.seeds_own_generators = state.get("seeds_own_generators", False)
         self.restart(len(readers))
         if may_be_another and not self._begins_with(saved["identity"]):
@@ -448,7 +462,7 @@ class StreamSource:
             )
             self.seeds_own_generators = True
             self.stream.close()
-            self.restart(readers=None)
+            self.start_after(done)
             return
         shards = 1 if self.stream.shared else world_size()
         if len(state["ranks"]) != shards:
@@ -458,11 +472,11 @@ class StreamSource:
             )
         if len(readers) not in (1, self.stream.options.workers):
             log.info("data.train goes on with the %d workers that it began with, which set its order.", len(readers))
-        steps = sum(reader["chunks"] for reader in readers)
         if not self._can_seek(steps):
             self.steps_to_replay = steps
             return
         self.steps_read = steps
+        self.can_replay = False
         self.identity = saved["identity"]
         self.readers = [_ReaderState(**reader) for reader in readers]
         for reader, loader in zip(self.readers, self.stream.loaders, strict=True):
@@ -478,6 +492,7 @@ class StreamSource:
         self.readers = [_ReaderState() for _ in self.stream.loaders]
         self.steps_read = 0
         self.identity = None
+        self.can_replay = True
 
     def _begins_with(self, identity: str | None) -> bool:
         self.next_step()
@@ -491,9 +506,12 @@ class StreamSource:
         if not self.stateful:
             log.info("data.train has no state_dict, so it is replayed from its start to its place.")
             return False
-        if all(type(value).__name__ != SHUFFLE_BUFFER for _, value in reachable(self.stream.dataset, "")):
+        if not self._has_shuffle_buffer():
             return True
-        if self.plan.position(steps) <= LONGEST_CHOSEN_REPLAY:
+        if (
+            self.plan.position(self.steps_before + steps) - self.plan.position(self.steps_before)
+            <= LONGEST_CHOSEN_REPLAY
+        ):
             log.info("data.train does not save its shuffle buffer, so it is replayed from its start to its place.")
             return False
         log.warning(
@@ -502,17 +520,44 @@ class StreamSource:
         )
         return True
 
-    def _requests(self, reader: int) -> Iterator[tuple[str, list[Piece]]]:
-        # Where all ranks see one stream, each reads the other ranks' samples too, and drops them.
-        own_spans = self.plan.spans[rank()]
-        spans = [span for rank_spans in self.plan.spans for span in rank_spans] if self.stream.shared else own_spans
-        purpose = "read" if len(self.readers) == 1 else f"read by {reader}"
-        for number in itertools.count(self.readers[reader].chunks + 1):
+    def _has_shuffle_buffer(self) -> bool:
+        return any(type(value).__name__ == SHUFFLE_BUFFER for _, value in reachable(self.stream.dataset, ""))
+
+    def _begin_stage(self, number: int, stage: Stage) -> None:
+        """Several readers cannot know which steps their chunks will be, and have read ahead in the last stage's size.
+
+        So each goes back to the end of the last chunk that was taken from it: by its state, or else by a replay.
+        """
+        reader = self.readers[number]
+        loader = self.stream.loaders[number]
+        reader.stages.append((reader.chunks + 1, stage))
+        if reader.answers is None:
+            return
+        must_replay = not self.stateful or (self.can_replay and self._has_shuffle_buffer())
+        first_chunk = 1 if must_replay else reader.chunks + 1
+        seek = ("seek", None if must_replay else reader.position)
+        reader.answers = loader.read(itertools.chain([seek], self._requests(number, first_chunk)))
+        for _ in range(first_chunk - 1, reader.chunks + 1):
+            next(reader.answers)
+        reader.upcoming = None
+
+    def _requests(self, reader: int, first_chunk: int) -> Iterator[tuple[str, list[Piece]]]:
+        state = self.readers[reader]
+        is_alone = len(self.readers) == 1
+        purpose = "read" if is_alone else f"read by {reader}"
+        # With several readers, it is not known ahead which of a reader's chunks a resume will replay.
+        replayed = self.steps_to_replay if is_alone else state.chunks
+        for number in itertools.count(first_chunk):
+            if is_alone:
+                stage = self.plan.at(self.steps_before + number)
+            else:
+                stage = [stage for first, stage in state.stages if first <= number][-1]
+            # Where all ranks see one stream, each reads the other ranks' samples too, and drops them.
+            own_spans = stage.spans[rank()]
+            spans = [span for rank_spans in stage.spans for span in rank_spans] if self.stream.shared else own_spans
             key = self.stream.options.seed, purpose, number
-            # With several readers, it is not known ahead which of a reader's chunks will be replayed.
-            is_replayed = len(self.readers) == 1 and number <= self.steps_to_replay
             pieces = [
-                Piece((*key, span.start), span.start, len(span), span in own_spans and not is_replayed)
+                Piece((*key, span.start), span.start, len(span), span in own_spans and number > replayed)
                 for span in spans
             ]
             yield "read_on", pieces

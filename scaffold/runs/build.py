@@ -1,10 +1,12 @@
 """From a config to a device, a task and its data, and the checks that can be made before the first step."""
 
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
+from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from scaffold.checkpoint.pretrained import FOLDER_FILES, load_initial_weights, weight_file_in
 from scaffold.config.check import convert_values
-from scaffold.config.resolve import bind_target, build_target, resolve_lengths, typed_path
+from scaffold.config.resolve import PERCENT, bind_target, build_target, epochs_of, resolve_lengths, steps_of, typed_path
 from scaffold.config.schema import KEYS
 from scaffold.distributed.collectives import all_gather_object, world_size
 from scaffold.distributed.layout import Layout, move_module
@@ -25,9 +27,9 @@ from scaffold.distributed.sharded import ShardedLayout
 from scaffold.errors import Mistake, listed, nearest
 from scaffold.folder.checkpoints import MANIFEST
 from scaffold.folder.folder import RunFolder
-from scaffold.loading.batches import IndexedSource
+from scaffold.loading.batches import IndexedSource, plan_of_lists
 from scaffold.loading.no_data import NoData
-from scaffold.loading.plan import BatchPlan, Period
+from scaffold.loading.plan import BatchPlan, Period, Sizes, deal
 from scaffold.loading.streams import Stream
 from scaffold.patterns import matches, matches_any
 from scaffold.seeding import reseed, set_determinism
@@ -47,10 +49,12 @@ from scaffold.training.task import check_names, generators_of
 
 log = logging.getLogger(__name__)
 
+SizesFor = Callable[[Sizes], Sizes]  # from the batch sizes that a config asks for, to those that its run has
 LAYOUTS = {"ddp": Layout, "fsdp": ShardedLayout}
 # Attributes that a data object may have been given in the belief that they act, each with what to do instead.
 REFUSED_ATTRIBUTES = {
-    "batch_sampler": "give data.sampler the indices one by one, and set batch.size",
+    "train_batch_sampler": "name it `batch_sampler`",
+    **dict.fromkeys(("val_batch_sampler", "test_batch_sampler"), "name it `eval_batch_sampler`"),
     "train_sampler": "name it `sampler`",
     **dict.fromkeys(
         ("val_sampler", "test_sampler", "eval_sampler"), "an evaluation reads every sample, so use a Subset"
@@ -95,9 +99,14 @@ def layout_of(config: DictConfig) -> Layout:
     return layout(**{field.name: distributed[field.name] for field in fields(layout)})
 
 
-def plan_batches(config: DictConfig, processes: int) -> BatchPlan:
-    """It raises a Mistake if the batch cannot be divided among so many processes, and needs no data for that."""
-    return BatchPlan(config.batch.size, config.batch.micro, processes, whole_micros=config.determinism == "exact")
+def check_batches_can_be_dealt(config: DictConfig, processes: int) -> None:
+    """Raise a Mistake if a batch cannot be divided among so many processes. It needs no data."""
+    batch = config.batch
+    if batch.per_step > 1:
+        plan_of_lists(batch.per_step, processes)
+        return
+    for size in (batch.size, *(stage.size for stage in batch.stages)):
+        deal(size, batch.micro, processes, whole_micros=config.determinism == "exact")
 
 
 def build_source(config: DictConfig) -> Any:
@@ -110,28 +119,35 @@ def build_source(config: DictConfig) -> Any:
     return SimpleNamespace(**source) if isinstance(source, dict) else source
 
 
-def build_batches(source: Any, config: DictConfig, device: torch.device) -> Data:
+def build_batches(source: Any, config: DictConfig, device: torch.device, sizes_for: SizesFor) -> Data:
     """Cut the data object's splits into batches. This also resolves `config`, in place."""
     if getattr(source, "train", None) is None or not hasattr(source, "val"):
         absent = "train" if getattr(source, "train", None) is None else "val"
         raise Mistake(f"data has no `{absent}`; it needs `train` and `val`, which may be None, and may have `test`.")
     _check_attributes(source)
     dataset = _checked_dataset(source.train, "train")
+    sampler, batch_sampler = (_sampler(source, name, dataset) for name in ("sampler", "batch_sampler"))
+    _check_batch_keys(config, sampler, batch_sampler)
     train = TrainBatches(
         dataset,
-        config.batch.size,
+        config.batch.size if batch_sampler is None else config.batch.per_step,
         steps=0,
         micro=config.batch.micro,
         whole_micros=config.determinism == "exact",
-        sampler=_sampler(source),
+        sampler=sampler,
+        batch_sampler=batch_sampler,
         collate_fn=getattr(source, "collate_fn", None),
         **_loader_options(source, config, device),
     )
+    if batch_sampler is None:
+        train = _with_stages(train, config, sizes_for)
     periods = _resolve(config, train)
     train.steps = config.steps
     if config.diagnose.overfit:
         one_batch = _first_batch(train)
-        train = replace(train, dataset=one_batch, sampler=range(len(one_batch)))
+        in_order = range(len(one_batch))
+        lists = None if batch_sampler is None else [in_order]
+        train = replace(train, dataset=one_batch, sampler=in_order, batch_sampler=lists, stages=())
         return Data(train, build_split(one_batch, "val", source, config, device), None, periods)
     val = build_split(source.val, "val", source, config, device)
     test = build_split(getattr(source, "test", None), "test", source, config, device)
@@ -152,17 +168,44 @@ def build_split(dataset: Any, name: str, source: Any, config: DictConfig, device
         collate_fn=getattr(source, "eval_collate_fn", getattr(source, "collate_fn", None)),
         name=f"data.{name}".replace("/", "."),
         split=name,
+        batch_sampler=_sampler(source, "eval_batch_sampler", dataset),
         **_loader_options(source, config, device),
     )
 
 
+def _with_stages(train: TrainBatches, config: DictConfig, sizes_for: SizesFor) -> TrainBatches:
+    """A stage may begin after so many epochs, whose steps rest on the stages before it."""
+    asked = [(1, config.batch.size)]
+
+    def planned() -> BatchPlan:
+        return replace(train.plan, sizes=sizes_for(asked))
+
+    def to_steps(epochs: Fraction) -> Any:
+        return planned().steps_to(epochs * (train.source.epoch_length or 0))
+
+    for stage in config.batch.stages:
+        if isinstance(stage.from_step, str):
+            length = steps_of("batch.stages", stage.from_step, config, to_steps if train.source.epoch_length else None)
+            stage.from_step = math.ceil(length) + 1
+        if stage.from_step <= asked[-1][0]:
+            raise Mistake(
+                f"batch.stages must begin after step 1 and rise, but {stage.from_step} follows {asked[-1][0]}."
+            )
+        asked.append((stage.from_step, stage.size))
+    (_, size), *stages = sizes_for(asked)
+    return replace(train, size=size, stages=stages) if stages or size != train.size else train
+
+
 def _resolve(config: DictConfig, train: TrainBatches) -> dict[str, Period]:
-    """Give `config` its lengths in steps. Returns the periods that were written in epochs, which are not rounded."""
+    """Give `config` its lengths in steps. Returns the periods that were in epochs or percent, which are not rounded."""
     keys = ["checkpoint.keep_every", *(f"every.{name!s}" for name in config.every)]
     texts = {key: str(OmegaConf.select(config, key, throw_on_resolution_failure=False)) for key in keys}
-    exact = resolve_lengths(config, train.plan.epochs_to_steps(train.source.epoch_length))
+    source: Any = train.source
+    resolve_lengths(config, source.steps_in)
     convert_values(config)  # Those that depend on a length could not be converted before.
-    return {key: Period(exact[text]) for key, text in texts.items() if text in exact}
+    periods = {key: source.period_of(epochs) for key, text in texts.items() if (epochs := epochs_of(text))}
+    shares = {key: steps_of(key, text, config, None) for key, text in texts.items() if PERCENT.fullmatch(text)}
+    return periods | {key: Period(steps) for key, steps in shares.items() if steps}
 
 
 def _loader_options(source: Any, config: DictConfig, device: torch.device) -> dict[str, Any]:
@@ -178,10 +221,22 @@ def _loader_options(source: Any, config: DictConfig, device: torch.device) -> di
     }
 
 
-def _sampler(source: Any) -> Any:
-    """A sampler that the config leaves `_partial_` is given the training set."""
-    sampler: Any = getattr(source, "sampler", None)
-    return sampler(source.train) if hasattr(sampler, "func") and not isinstance(sampler, Iterable) else sampler
+def _sampler(source: Any, name: str, dataset: Any) -> Any:
+    """One that the config leaves `_partial_`, or that is a function, is given the dataset."""
+    sampler: Any = getattr(source, name, None)
+    is_factory = hasattr(sampler, "func") if name == "sampler" else callable(sampler)
+    return (
+        sampler(dataset) if is_factory and (isinstance(sampler, type) or not isinstance(sampler, Iterable)) else sampler
+    )
+
+
+def _check_batch_keys(config: DictConfig, sampler: Any, batch_sampler: Any) -> None:
+    if batch_sampler is None and config.batch.per_step > 1:
+        raise Mistake("batch.per_step counts the lists of a data.batch_sampler, but there is none; set batch.size.")
+    if batch_sampler is not None and config.batch.stages:
+        raise Mistake("batch.stages has no effect under data.batch_sampler, whose lists set the sizes.")
+    if batch_sampler is not None and sampler is not None and getattr(batch_sampler, "sampler", None) is not sampler:
+        raise Mistake("data.sampler has no effect beside data.batch_sampler, which sets the order.")
 
 
 def _checked_dataset(dataset: Any, name: str) -> Any:
@@ -199,7 +254,10 @@ def _checked_dataset(dataset: Any, name: str) -> Any:
 
 
 def _check_attributes(source: Any) -> None:
-    in_use = [getattr(source, name, None) for name in ("sampler", "collate_fn", "eval_collate_fn")]
+    in_use = [
+        getattr(source, name, None)
+        for name in ("sampler", "batch_sampler", "eval_batch_sampler", "collate_fn", "eval_collate_fn")
+    ]
     for name, advice in (REFUSED_ATTRIBUTES | IGNORED_ATTRIBUTES).items():
         value = getattr(source, name, None)
         if value is None or any(value is used for used in in_use):
@@ -222,10 +280,12 @@ def _first_batch(train: TrainBatches) -> Any:
     return [sample for samples in by_rank for sample in samples]
 
 
-def build(config: DictConfig, device: torch.device, fresh: bool, source: Any = None) -> tuple[Task, Data]:
+def build(
+    config: DictConfig, device: torch.device, fresh: bool, sizes_for: SizesFor = list, source: Any = None
+) -> tuple[Task, Data]:
     """The task and its data. Only a `fresh` run reads `init_from`: any other is about to load a checkpoint."""
     source = build_source(config) if source is None else source
-    data = build_batches(source, config, device)
+    data = build_batches(source, config, device, sizes_for)
     if data.val is None and isinstance(source, NoData) and _ranks_by_own_score(config):
         data.val = EvalBatches(None, 1, seed=config.seed, device=device)
     elif data.val is None:

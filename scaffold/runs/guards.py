@@ -61,7 +61,7 @@ class Guards:
                 log.info(
                     "%s=%s is read as %d steps. Annotate the argument as str if it is text.", key, arguments[key], value
                 )
-        if config.ema and not config.ema_warmup and (share := config.ema**config.steps) > 0.5:
+        if config.ema and config.steps and not config.ema_warmup and (share := config.ema**config.steps) > 0.5:
             log.warning(
                 "With ema=%s, the average that is scored will still be %.0f%% the first weights after all %d steps. "
                 "Set ema_warmup=true, or a lower ema.",
@@ -126,7 +126,7 @@ class Guards:
                 sent = pickle.dumps([])
             micros = pickle.loads(broadcast_object(sent))
         self.cut = find_how_loss_is_cut(self.task, [train.move(micro) for micro in micros])
-        is_accumulated = len(train.plan.spans[0]) > 1
+        is_accumulated = any(len(stage.spans[0]) > 1 for stage in train.plan.stages)
         is_cut = is_accumulated or world_size() > 1 or self.data.val is not None
         if (self.cut is Finding.OTHER_WEIGHTS and is_cut) or (self.cut is Finding.NO_MEAN and is_accumulated):
             log.warning("%s", self.cut)

@@ -26,8 +26,9 @@ from scaffold.files import write_text
 from scaffold.folder.folder import RunFolder, lock_folder
 from scaffold.folder.status import Status
 from scaffold.formats import flatten
-from scaffold.runs.build import layout_of, plan_batches, set_up_torch
+from scaffold.runs.build import check_batches_can_be_dealt, layout_of, set_up_torch
 from scaffold.runs.loop import Interrupted, StopSignals, describe_early_end
+from scaffold.runs.memory import advice_on_memory, is_out_of_memory
 from scaffold.runs.recorder import Recorder
 from scaffold.runs.resume import ResumePlan
 from scaffold.runs.run import Run
@@ -63,6 +64,7 @@ class Outcome:
     message: str = ""
     interrupted: bool = False
     out_of_time: bool = False
+    overrides_to_try: list[str] = field(default_factory=list)  # after a failure that they may cure
 
 
 def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
@@ -78,6 +80,9 @@ def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
     except Failure as error:
         return Outcome(FAILED, message=str(error))
     except Exception as error:
+        if is_out_of_memory(error):
+            message, overrides = advice_on_memory(error, job.config)
+            return Outcome(FAILED, message=message, overrides_to_try=overrides)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return Outcome(FAILED, message=f"Could not write in {job.folder}: {error}")
         return Outcome(FAILED, message=traceback.format_exc().rstrip())
@@ -107,7 +112,7 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
     open_log_file = stack.enter_context(logging_to(job.folder, rank))
     secret_keys = remember_secrets(flatten(as_written(job.config)))
     config = checked(job.config, job.own_keys, processes)
-    plan_batches(config, processes)  # for its Mistake, before any data is built
+    check_batches_can_be_dealt(config, processes)
     _warn_of_likely_mistakes(config, secret_keys)
     preload_compiler()
     layout = layout_of(config)

@@ -109,6 +109,8 @@ class Loop:
     @property
     def owes_evaluation(self) -> bool:
         progress = self._metrics.progress
+        if self.step == 0:
+            return (self._config.evaluate_first or self._state.train.steps == 0) and "val" not in self._reported
         return progress.cut_short or progress.evaluated < self.step == self._state.train.steps
 
     @property
@@ -179,7 +181,9 @@ class Loop:
             raise self._stop_in_evaluation(split)
         self._metrics.write_evaluation(split, results, self.step)
         self._reported.append(split)
-        if split == "val" and self._state.is_saved(self.step):
+        if split == "val" and self._metrics.progress.best_step == self.step == 0:
+            self._state.save_baseline()
+        if split == "val" and self._state.is_saved(self.step) and (self.step or self._state.has_baseline):
             self._state.point_to_best()
 
     def should_stop_evaluating(self) -> bool:
@@ -200,6 +204,8 @@ class Loop:
         self._record_early_end()
         self._enter(ENDED)
         self.save()
+        if self._state.train.steps == 0:
+            self._state.save_baseline()
         self.seed_draws("end")
 
     def raise_if_stopping(self) -> None:

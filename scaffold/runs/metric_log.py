@@ -151,7 +151,7 @@ class MetricLog:
             progress.stale = 0
         else:
             progress.stale += 1
-        for learner in self.learners:
+        for learner in self.learners if step else ():  # A score before training must not change that.
             learner.observe(score)
 
 

@@ -25,6 +25,7 @@ from scaffold.folder.folder import LAUNCH_RECORD, LEFT_OUT, Code, RunFolder, des
 from scaffold.folder.status import History, Launch, Status
 from scaffold.formats import flatten
 from scaffold.imports import is_installed
+from scaffold.loading.plan import Sizes
 from scaffold.runs.build import gpu_name
 from scaffold.secrecy import environment_variables, holds_secret
 
@@ -56,7 +57,7 @@ class Recorder:
         self._thread = ThreadPoolExecutor(1, "status")
 
     @main_only
-    def begin_launch(self, config: dict[str, Any], device: torch.device, progress: Status) -> None:
+    def begin_launch(self, config: dict[str, Any], device: torch.device, progress: Status, sizes: Sizes) -> None:
         """Record this launch's config, environment and code, and warn of what differs from the last launch's."""
         history = self.history
         launch_folder = self.folder.launch(history.number)
@@ -70,6 +71,7 @@ class Recorder:
             gpu=gpu_name(device),
             environment=_environment_digests(config, self.status.salt),
             changes=masked_changes(history.changes),
+            sizes=[list(pair) for pair in sizes],
             verified=None,
         )
         launch = self._with_code_recorded(launch)

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hydra.utils import get_object
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from scaffold.checkpoint.checkpointer import Checkpointer, SaveRequest
@@ -35,7 +35,8 @@ from scaffold.folder.checkpoints import KEEP, MANIFEST, NEXT_STEP
 from scaffold.folder.folder import CONTENTS, RunFolder
 from scaffold.folder.status import History, Status
 from scaffold.formats import read_record
-from scaffold.patterns import matches
+from scaffold.loading.plan import BatchPlan, Sizes, sizes_after
+from scaffold.patterns import matches, matches_any
 from scaffold.runs.build import Data
 from scaffold.runs.guards import Guards
 from scaffold.runs.metric_log import MetricLog
@@ -46,6 +47,7 @@ from scaffold.training.rates import is_scheduler
 from scaffold.training.state import TaskState, of_kind, saved_parts
 
 log = logging.getLogger(__name__)
+LARGEST_QUIET_JUMP = 0.05  # of the learning rate
 
 
 @dataclass(frozen=True)
@@ -86,14 +88,23 @@ class ResumePlan:
             config.seed = stored["seed"] if stored else draw_seed()
         changes = {}
         if stored:
-            starts_branch = parent is not None
-            allowed = _allowed_changes(stored, config, starts_branch)
+            # A run that has died before its first save has nothing that a correction could be at odds with.
+            first_step = status.parent.step if status.parent else 0
+            is_void = (
+                status.status in ("failed", "running")
+                and max([status.saved, *folder.checkpoints.steps()]) <= first_step
+            )
+            is_void = is_void and stored["branch_from"] == as_written(config)["branch_from"]
+            starts_branch = parent is not None or (is_void and first_step > 0)
+            allowed = (
+                set(OnResume) if is_void and not starts_branch else _allowed_changes(stored, config, starts_branch)
+            )
             changes = accepted_changes(stored, config, own_keys, folder.path, starts_branch, allowed)
         goes_past_early_end = status.loop_left_at is not None and config.resume is not None
         return cls(
             seed=config.seed,
             status=(status | origin).identified(folder.path),
-            history=History(status.launches, changes, world_size()),
+            history=History(status.launches, changes, world_size(), status.sizes or _first_size(stored)),
             is_finished=status.status == "finished" and not asks_for_more(changes) and not goes_past_early_end,
             parent=parent,
         )
@@ -196,6 +207,28 @@ def parent_folder(branch_from: Any) -> RunFolder:
     return RunFolder.existing(path.parents[1] if path.parent.name == "checkpoints" else path)
 
 
+def _first_size(stored: dict[str, Any]) -> list[list[int]]:
+    """For a run of an earlier release, whose batch size never changed."""
+    size = OmegaConf.select(OmegaConf.create({"batch": {}} | stored), "batch.size", throw_on_resolution_failure=False)
+    return [[1, int(size)]] if size else []
+
+
+def sizes_to_go_on_with(history: History, done: int, asked: Sizes) -> Sizes:
+    """The batch sizes of a launch that begins after step `done`, given those that its config asks for."""
+    if not done or not history.sizes:
+        return asked
+    if not history.changes.keys() & {"batch.size", "batch.stages"}:
+        return history.sizes
+    past = BatchPlan(history.sizes)
+    for step, size in asked[1:] if "batch.stages" in history.changes else ():
+        if step <= done and past.at(step).size != size and [step, size] not in history.sizes:
+            raise Mistake(f"This batch.stages would change step {step}, but the run is at step {done}.")
+    is_new_size = "batch.size" in history.changes
+    if not is_new_size:  # An earlier launch's change of batch.size still holds.
+        asked = [(1, past.at(done).size), *(stage for stage in asked[1:] if stage[0] > done)]
+    return sizes_after(history.sizes, done, asked, is_new_size)
+
+
 def _allowed_changes(stored: dict[str, Any], config: DictConfig, starts_branch: bool) -> set[OnResume]:
     if config.resume is None and not starts_branch:
         return {FREE}
@@ -225,6 +258,7 @@ class RunState:
         self.metrics = metrics
         self.recorder = recorder
         self.ranks_differed = False  # in the checkpoint that was restored
+        self.has_baseline = False  # whether step 0 is saved, as it is if it may be the best. No launch resumes from it.
         self.lost: list[str] = []  # the names of what that did not bring back
         self.checkpointer = Checkpointer(
             recorder.folder.checkpoints,
@@ -267,6 +301,11 @@ class RunState:
         )
         self.checkpointer.save(self.task_state.state_dict() | {"data": data, "progress": progress}, request)
 
+    def save_baseline(self) -> None:
+        if not self.has_baseline:
+            self.has_baseline = True
+            self.save(0)
+
     def warn_of_changes_since_save(self, step: int) -> None:
         """A checkpoint is never written again: a repeat of the command would then make such a change twice."""
         state = self.task_state.state_dict()
@@ -297,6 +336,7 @@ class RunState:
             self._restore_branch_point(state, step, saved_by=branch.launches)
         else:
             self._load(state, step, self._checked_changes(step, saved_by))
+        self._tell_of_jump_in_rate(state, step, is_branch=bool(branch and branch.step == step))
         self.ranks_differed = any(state["ranks"])
         if step == self.train.steps or self.metrics.is_out_of_patience:
             self._check_changes_are_used(step, saved_by)
@@ -304,8 +344,8 @@ class RunState:
     def load_best(self, step: int) -> bool:
         """Give the task the state of the best step, unless that is this one. False if it is lost."""
         self.checkpointer.wait()
-        best_step = self.metrics.progress.best_step or step
-        if best_step == step:
+        best_step = self.metrics.progress.best_step
+        if best_step is None or best_step == step:
             return True
         if damage := self.checkpointer.damage_of(best_step):
             log.warning("The weights of step %d are lost, so they cannot be scored: %s", best_step, damage)
@@ -348,13 +388,31 @@ class RunState:
             progress.best = {}
             progress.stale = 0
 
+    def _tell_of_jump_in_rate(self, state: dict[str, Any], step: int, is_branch: bool) -> None:
+        """Compare the last step's rate with what the schedule would give it now, as shares of `optimizer.lr`."""
+        changed_keys = self.recorder.history.changed_keys_since(state["progress"]["launch"])
+        saved = state["task"].get("learner")
+        if not saved or not any(matches_any(key, ("schedule", "steps", "epochs")) for key in changed_keys):
+            return
+        learner = self.task.learner
+        then = saved["lr"] / (saved["configured"][0]["lr"] or 1)
+        now = learner.rates.rate_at(step) / (learner.updaters[0].configured[0]["lr"] or 1)
+        if abs(now - then) > LARGEST_QUIET_JUMP * max(now, then):
+            message = "The new schedule makes the learning rate jump after step %d, from %.3g to %.3g of optimizer.lr."
+            advice = " A decay should begin after the branch: shorten it, or branch from an earlier checkpoint."
+            log.log(
+                logging.WARNING if is_branch else logging.INFO,
+                message + advice * (is_branch and now < then),
+                step,
+                then,
+                now,
+            )
+
     def _checked_changes(self, step: int, saved_by: int) -> list[str]:
         changed_keys = self.recorder.history.changed_keys_since(saved_by)
-        if {"skip_steps", "freeze_until"} & set(changed_keys):
+        if {"skip_steps", "freeze_until", "steps", "epochs", "batch.size", "batch.stages"} & set(changed_keys):
             earlier = broadcast_object(self.recorder.folder.whole_config(saved_by or 1) if is_main() else None)
-            check_past_steps(
-                earlier, self.config, step, self.train.plan.epochs_to_steps(self.train.source.epoch_length)
-            )
+            check_past_steps(earlier, self.config, step, self.train.source.steps_in)
         return changed_keys
 
     def _check_changes_are_used(self, step: int, saved_by: int) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
@@ -19,7 +20,7 @@ from scaffold.runs.build import Data, build, check_before_training, layout_of, m
 from scaffold.runs.loop import ENDED, STOPPING, Interrupted, Loop, StopSignals
 from scaffold.runs.metric_log import MetricLog
 from scaffold.runs.recorder import Recorder
-from scaffold.runs.resume import RunState
+from scaffold.runs.resume import RunState, sizes_to_go_on_with
 from scaffold.runs.verify import Trace, Verifier
 from scaffold.secrecy import masked_value
 from scaffold.training import Batch, Learner, Step, Task
@@ -58,7 +59,7 @@ class Run:
         config = self.config
         written = as_stored(config)  # taken before building resolves its lengths
         step = newest_sound_step(self._recorder.folder.checkpoints, layout_of(config), self._recorder.status.saved)
-        task, data = build(config, self.device, fresh=not step)
+        task, data = build(config, self.device, not step, partial(sizes_to_go_on_with, self._recorder.history, step))
         self._cleanup.callback(data.close)
         for name, typed in written["every"].items():
             if isinstance(typed, str):  # a length in epochs, or an interpolation
@@ -104,7 +105,7 @@ class Run:
 
     @property
     def owes_evaluation(self) -> bool:
-        """Whether the restored step lacks its evaluation: a signal cut it short, or it has become the last step."""
+        """Whether to validate before the loop: for `evaluate_first`, or as the restored step lacks its validation."""
         return self._loop.owes_evaluation
 
     @property
@@ -173,7 +174,9 @@ class Run:
         status = progress.summary(self.step).replace(steps=train.steps, samples_per_epoch=train.source.epoch_length)
         if self._recorder.status.loop_left_at is not None and not self._loop.was_left_here:
             status = status.replace(loop_left_at=None)
-        self._recorder.begin_launch(written, self.device, status)
+        self._recorder.begin_launch(
+            written, self.device, status, train.plan.sizes if train.batch_sampler is None else ()
+        )
         if self.step:
             self._state.point_to_best()
         self._state.checkpointer.tidy(progress.best_step)

@@ -25,7 +25,8 @@ from scaffold.folder.folder import RunFolder
 from scaffold.folder.status import Status
 from scaffold.formats import read_record
 from scaffold.imports import replaced
-from scaffold.runs.build import build, build_model, build_source, build_split, plan_batches, set_up_torch
+from scaffold.loading.plan import BatchPlan
+from scaffold.runs.build import build, build_model, build_source, build_split, set_up_torch
 from scaffold.seeding import generators_kept
 from scaffold.training.evaluation import Evaluation, evaluate_set, sets_of
 from scaffold.training.state import TaskState
@@ -42,8 +43,7 @@ def load_model(folder: str | Path, checkpoint: str | int | None = None, ema: boo
     config = OmegaConf.create(run.whole_config())
     weights = read_checkpoint(run, checkpoint, lambda path: decode(read_weights(path, ema)))
     with surroundings_of(run, config) as config, generators_kept():
-        if epoch_length := run.status().samples_per_epoch:  # The model's arguments may count steps.
-            resolve_lengths(config, plan_batches(config, 1).epochs_to_steps(epoch_length))
+        _resolve_lengths_as_recorded(config, run.status())  # The model's arguments may count steps.
         needs_data = any(OmegaConf.is_missing(config.model, name) for name in config.model)
         model = offline_if_possible(lambda: build_model(config, build_source(config) if needs_data else None))
     try:
@@ -53,17 +53,25 @@ def load_model(folder: str | Path, checkpoint: str | int | None = None, ema: boo
     return model.eval()
 
 
+def _resolve_lengths_as_recorded(config: DictConfig, status: Status) -> None:
+    plan = BatchPlan(status.sizes or [(1, config.batch.size)])
+    config.steps = status.steps or config.steps
+    if epoch_length := status.samples_per_epoch:
+        resolve_lengths(config, lambda epochs, *_: plan.steps_to(epochs * epoch_length))
+
+
 def score(
     run: RunFolder, config: DictConfig, own_keys: OwnKeys, checkpoint: str | None, splits: list[str]
 ) -> tuple[int, dict[str, Evaluation]]:
     """The step of a checkpoint, and its evaluation on each set of these splits, by a prefix such as `val/`."""
     state = read_checkpoint(run, checkpoint, read_checked)
+    sizes = run.status().sizes
     follow_config = config.init_from is None and as_stored(config) != run.config()
     with surroundings_of(run, config) as config:
         config = checked(for_one_process(config), own_keys, processes=1)
         device = set_up_torch(config, torch.get_num_threads())
         source = offline_if_possible(lambda: build_source(config))
-        task, data = offline_if_possible(lambda: build(config, device, fresh=False, source=source))
+        task, data = offline_if_possible(lambda: build(config, device, False, lambda asked: sizes or asked, source))
         state["ranks"] = [[]]  # Rank 0's state is scored.
         if config.ema is None:  # `ema=null` asks for the raw weights.
             state["task"].pop("ema", None)

@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 
 # These keys are FREE to change, but a step may then round differently.
 LAYOUT_KEYS = tuple(f"distributed.{name}" for name in ("strategy", "blocks", "activation_checkpointing", "shard_size"))
-BATCH_KEYS = ("data", "batch.micro")  # A change of these may alter its batch too.
+BATCH_KEYS = ("data", "batch.size", "batch.stages", "batch.micro")  # A change of these may alter its batch too.
 
 BUFFERS_DIFFER = (
     "Step %d was redone with the same weights, but the buffers differ. Buffers, such as BatchNorm's running "

@@ -111,6 +111,8 @@ def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = ne
                 outputs.append(_MicroOutputs.of(micro, values[OUTPUTS]))
         batches.check_pass()
         all_outputs = _gather_outputs(outputs, device)
+        if batches.lists:
+            all_outputs = _reordered(all_outputs, np.argsort(np.concatenate(list(batches.lists.values()))).tolist())
         pictures = evaluator.illustrate()
         with torch.autocast(device.type, enabled=False), buffers.undone_after(), metrics.summarizing():
             summary = with_split(task.summarize, batches.split)(all_outputs)
@@ -283,6 +285,16 @@ def _gather_outputs(own: list[_MicroOutputs], device: torch.device) -> Any:
         return None
     values = [back_to_device(micro.value, micro.on_device, device) for micro in micros]
     return _join(values, [micro.samples for micro in micros], device)
+
+
+def _reordered(outputs: Any, order: list[int]) -> Any:
+    """From a batch sampler's order into the set's, wherever there is an entry for each sample."""
+    if isinstance(outputs, torch.Tensor | np.ndarray):
+        return outputs[order] if outputs.shape[:1] == (len(order),) else outputs
+    if isinstance(outputs, list) and len(outputs) == len(order):
+        return [outputs[place] for place in order]
+    node = split(outputs)
+    return node.rebuild({key: _reordered(child, order) for key, child in node.children.items()}) if node else outputs
 
 
 def _join(values: list[Any], sizes: list[int], device: torch.device) -> Any:

@@ -177,6 +177,8 @@ class Learner:
             with warnings.catch_warnings(action="ignore"):  # Schedulers warn of steps that no update has come before.
                 for step in range(1, done + 1):
                     self.rates.begin_step(step)
+                self.rates.apply()  # for the log
+                self.rates.withdraw()
                 self.rates.end_step()
 
     def state_dict(self) -> dict[str, Any]:

@@ -111,6 +111,10 @@ class Rates:
         if is_first and self.by_hand:
             self._warn_of_clash()
 
+    def rate_at(self, step: int) -> float:
+        """The first group's. Of a scheduler, only that of its latest step is known."""
+        return float(self.latest[0] if self.scheduler else self._rates(step)[0])
+
     def describe(self) -> str | None:
         if self.scheduler is None:
             return None

@@ -86,8 +86,23 @@ def per_rank_sampler():
     return {"sampler": DistributedSampler(range(60))}
 
 
-def batch_sampler():
-    return {"batch_sampler": BatchSampler(SequentialSampler(range(60)), 4, False)}
+def val_batch_sampler():
+    return {"val_batch_sampler": BatchSampler(SequentialSampler(range(31)), 4, False)}
+
+
+class ByBudget:
+    """Lists of random lengths, and so a random number of them in each pass."""
+
+    def __init__(self, dataset):
+        self.length = len(dataset)
+
+    def __iter__(self):
+        edges = torch.randint(1, 12, (self.length,)).cumsum(0)
+        return (part.tolist() for part in torch.randperm(self.length).tensor_split(edges[edges < self.length]))
+
+
+def by_budget(**options):
+    return vars(parts.Noisy(**options)) | {"batch_sampler": ByBudget, "eval_batch_sampler": ByBudget}
 
 
 def mixture():

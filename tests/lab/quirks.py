@@ -93,3 +93,12 @@ def lazy(**_):
 
 def loaders(**_):
     return dict.fromkeys(["train", "val"], torch.utils.data.DataLoader([1]))
+
+
+class Hungry(parts.Tripwire):
+    """It runs out of memory where WHERE says, on more than 6 samples."""
+
+    def forward(self, batch):
+        if len(batch["y"]) > 6 and os.environ["WHERE"] == ("training" if self.model.training else "evaluation"):
+            torch.empty(2**60)
+        return super().forward(batch)

@@ -75,7 +75,7 @@ def test_a_sampler_that_cannot_give_an_order_is_refused(sampler, message):
     ("data", "message"),
     [
         ("per_rank_sampler", "data.sampler gives each rank other indices"),
-        ("batch_sampler", "data.batch_sampler would have no effect"),
+        ("val_batch_sampler", "data.val_batch_sampler would have no effect; name it `eval_batch_sampler`"),
         ("wrapped_mixture", "data.train.dataset is a Mixture, whose weights act only"),
     ],
 )

@@ -141,7 +141,8 @@ def test_a_finished_run_says_so_and_a_different_one_is_refused_untouched(lab):
     assert "already finished" in lab.train("name=a", "seed=-1", "every.log=1", "writers=[console]").output
     refusal = lab.train("name=a", "seed=null", "optimizer.lr=0.5", "model.width=8", expect=2).output
     assert all(words in refusal for words in ("different run", "optimizer.lr (0.02 -> 0.5)", "model.width (16 -> 8)"))
-    assert "cannot change batch.size" in lab.resume("a", "batch.size=12", expect=2).output
+    assert "cannot change precision" in lab.resume("a", "precision=bf16", expect=2).output
+    assert "No step is left to use batch.size" in lab.resume("a", "batch.size=12", expect=2).output
     assert "model._target_" in lab.resume("a", "model=mlp", expect=2).output
     assert "fewer than the 20" in lab.resume("a", "steps=10", expect=2).output
     assert "no effect while steps=20" in lab.resume("a", "epochs=99", expect=2).output
