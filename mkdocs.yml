@@ -9,7 +9,7 @@ nav:
       - Data and evaluation: data.md
       - Training options: training.md
       - Recipes: recipes.md
-      - language-model.md
+      - A language model: language-model.md
       - Sweeps and tools: sweeps.md
       - From one GPU to a cluster: distributed.md
       - Making the project your own: own-project.md

@@ -82,8 +82,8 @@ class Alone:
         if isinstance(count, Tensor) or count != passes.size:
             self._rescale(self._local_gradients(), torch.ones((), device=self.device) * count, passes)
 
-    def average_after_backward(self, is_on: bool) -> None:
-        """While it is on, each backward pass ends with the gradients averaged over the ranks, as under torch's DDP."""
+    def average_after_backward(self, when: Callable[[], bool] | None) -> None:
+        """Have such backward passes end with the gradients averaged over the ranks, as under torch's DDP; or none."""
 
     def average_unless_done(self) -> None:
         """Call it before an optimizer step on the gradients of the user's own backward passes."""
@@ -162,19 +162,20 @@ class Replicated(Alone):
             self.reducer.finish(has_samples=bool(passes.micros))
         self._rescale(self.reducer.flat_gradients, self.reducer.summed_count, passes)
 
-    def average_after_backward(self, is_on: bool) -> None:
+    def average_after_backward(self, when: Callable[[], bool] | None) -> None:
         for hook in self._backward_hooks:
             hook.remove()
         # Under `exact` the ranks may have unequal numbers of micro-batches, and so of backward passes.
-        watched = self.parameters if is_on and not self.exact else []
-        self._backward_hooks = [each.register_post_accumulate_grad_hook(self._queue_average) for each in watched]
+        watched = self.parameters if when and not self.exact else []
+        queue = partial(self._queue_average, when)
+        self._backward_hooks = [each.register_post_accumulate_grad_hook(queue) for each in watched]
 
     def average_unless_done(self) -> None:
         if not self._backward_hooks:
             self._average()
 
-    def _queue_average(self, _parameter: Tensor) -> None:
-        if not self._is_average_queued:
+    def _queue_average(self, when: Any, _parameter: Tensor) -> None:
+        if when() and not self._is_average_queued:
             self._is_average_queued = True
             call_after_backward(self._average)
 

@@ -135,7 +135,7 @@ class Sharded(Replicated):
         dist.all_reduce(count)
         self._rescale(self._local_gradients(), count, passes)
 
-    def average_after_backward(self, is_on: bool) -> None:
+    def average_after_backward(self, when: Callable[[], bool] | None) -> None:
         """FSDP does so anyway."""
 
     def average_unless_done(self) -> None:

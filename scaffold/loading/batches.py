@@ -42,6 +42,7 @@ class Batch:
     stepped: bool = False  # whether `Task.step` has been through it
     after_step: Callable[[Mapping[str, Any]], None] | None = None  # for `Task.step` to call, with its values
     has_lone_loss: bool = False  # whether a pass has returned one number as its loss, which is taken for a mean
+    is_in_update: bool = False  # whether a learner's `update` is at work on it
     has_own_sizes: bool = False  # whether a batch sampler has made its micro-batches
 
 

@@ -254,9 +254,9 @@ def _fingerprint(task: Task, micro_digests: dict[str, str], values: Mapping[str,
         for tensor in module.state_dict(keep_vars=True).values():
             if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
                 (weights if isinstance(tensor, nn.Parameter) else buffers).append(tensor)
-    optimizers = [updater.optimizer for learner in task.parts(Learner).values() for updater in learner.updaters]
-    optimizers += task.parts(torch.optim.Optimizer).values()
-    for optimizer in optimizers:  # by index, because a restored optimizer may list its state in another order
+    for learner in task.parts(Learner).values():
+        weights += learner.moments()
+    for optimizer in task.parts(torch.optim.Optimizer).values():  # by index, since a restored one has another order
         weights += sorted(optimizer.state_dict().get("state", {}).items(), key=lambda item: str(item[0]))
     losses = {name: value for name, value in values.items() if name.endswith("loss")}
     own: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""How one module is updated: gradients, clipping, optimizer, schedule and EMA. Read `Learner.update` first.
+"""How one module is updated: gradients, clipping, optimizer, schedule and EMA. Read `Learner._update` first.
 
 The learner's strategy, from `distributed/`, puts the passes in order and sums the gradients over the ranks.
 `optimizers.py` steps each kind of optimizer, and `rates.py` sets the learning rates.
@@ -11,17 +11,19 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from scaffold.distributed import is_main, reduce_scalars, world_size
+from scaffold.distributed import is_main, reduce_scalars
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max, full_tensor, local_part, shard_like
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.loading.batches import Batch
 from scaffold.loading.reading import MicroBatch
+from scaffold.training.by_hand import StepsByHand
 from scaffold.training.metrics import SKIPPED_UPDATES, Mean, TokenMean, as_means
 from scaffold.training.optimizers import Updater
 from scaffold.training.rates import Rates
@@ -40,6 +42,7 @@ class Learner:
         self.module = module
         self.recipe = recipe
         self.prefix = f"{name}_" if name else ""
+        self.by_hand = StepsByHand(self)
         self._named = dict(module.named_parameters())
         self._trainable_at_first = self._trainable_flags()
         self._trainable = self._trainable_flags()
@@ -54,11 +57,6 @@ class Learner:
         self.scaler = torch.amp.GradScaler(recipe.device.type) if recipe.precision == "fp16" else None
         self.strategy = recipe.parallel.strategy_for(module, recipe.device, recipe.exact)
         self.skips_in_a_row = 0
-        self._batch: Batch | None = None  # of the step in progress
-        self._has_updated = False  # by `update`, in this run. Until then, a backward pass may be for a step by hand.
-        self._is_updating = False
-        self._has_autocast = False
-        self._has_stepped_by_hand = False
 
     @property
     def optimizer(self) -> Any:
@@ -72,7 +70,7 @@ class Learner:
     @optimizer.setter
     def optimizer(self, optimizer: Any) -> None:
         self.updaters[0] = Updater(optimizer, factors=[1] * len(optimizer.param_groups))
-        self.updaters[0].around_each_step(self._before_step_by_hand, self._after_step_by_hand)
+        self.updaters[0].around_each_step(self.by_hand.before_optimizer_step, self.by_hand.after_optimizer_step)
         self.rates.note_groups()
 
     @property
@@ -92,39 +90,40 @@ class Learner:
 
     def update(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
         """One optimizer step on the mean of `forward(micro_batch)["loss"]` over every process's samples."""
-        if not self._has_updated:
-            self._has_updated = True
-            self.strategy.average_after_backward(False)
+        self.by_hand.give_way_to_update()
         self.begin_step(batch)
         batch.updates += 1
         if skip_if_listed(batch, self.recipe, [self]):
             return {}
-        self._follow_freezing()
-        forward = with_split(forward, "train")
+        self.follow_freezing()
+        batch.is_in_update = True
+        means = self._update(with_split(forward, "train"), batch)
+        batch.is_in_update = False
+        return {self.prefix + name: mean for name, mean in means.items()} if self.prefix else means
+
+    def _update(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
         buffers = [buffer.clone() for buffer in self.module.buffers()] if self.recipe.skip_nonfinite else []
         means = self._compute_gradients(forward, batch)
         if self.recipe.skip_nonfinite and not self._is_finite(means):
-            return self._prefixed(self._skip_nonfinite(batch, buffers))
+            return self._skip_nonfinite(batch, buffers)
         self.skips_in_a_row = 0
         if not batch.micros and all(parameter.grad is None for parameter in self.parameters):  # Each sample was None.
             self.skip(batch)
-            return self._prefixed(means)
+            return means
 
         if self.scaler:
             for updater in self.updaters:
                 self.scaler.unscale_(updater.optimizer)
-        norm = self._clip()
+        norm = self.clip()
         if norm is not None and is_main():  # It counts once a step, not once a rank, and not at all if fp16 overflowed.
             means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())
         self.rates.apply()
-        self._is_updating = True
         for updater in self.updaters:
             updater.step(lambda: self._recompute(forward, batch), self.scaler)
-        self._is_updating = False
         self.rates.withdraw()
         if self.scaler:
             self.scaler.update()
-        return self._prefixed(means)
+        return means
 
     def skip(self, batch: Batch) -> None:
         """Leave out a step's update. The schedule moves on all the same."""
@@ -134,24 +133,16 @@ class Learner:
         self.rates.withdraw()
 
     def begin_step(self, batch: Batch) -> None:
-        if batch is self._batch:
-            return
-        self._batch = batch
         self.rates.begin_step(batch.step)
-        if not self._has_updated:
-            self._has_autocast = False
-            self._follow_freezing()
-            self.strategy.average_after_backward(True)
+        self.by_hand.begin_step(batch)
 
     def end_step(self) -> None:
-        self._batch = None
         self.rates.end_step()
-        if not self._has_updated:
-            self.strategy.average_after_backward(False)
+        self.by_hand.end_step()
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context in which a forward pass has the recipe's precision."""
-        self._has_autocast = True
+        self.by_hand.has_autocast = True
         dtype = PRECISIONS[self.recipe.precision]
         return nullcontext() if dtype is None else torch.autocast(self.recipe.device.type, dtype)
 
@@ -166,6 +157,18 @@ class Learner:
     def observe(self, score: float) -> None:
         """Give the monitored metric to a schedule that depends on it."""
         self.rates.observe(score)
+
+    def moments(self) -> list[tuple[Any, Any]]:
+        """The optimizers' state, for a fingerprint. As in stored ones, an index counts within each unfreezing."""
+        stage_of = {self._named[key]: stage for stage, keys in enumerate(self._stages) for key in keys}
+        entries = []
+        for number, updater in enumerate(self.updaters):
+            stages = [stage_of.get(parameter, 0) for parameter in updater.parameters]
+            for index, moments in updater.optimizer.state_dict().get("state", {}).items():
+                stage = stages[index] if index in range(len(stages)) else 0
+                own_index = index - stages.index(stage) if stage else index
+                entries.append(((stage, number, str(own_index)), (own_index, moments)))
+        return [entry for _, entry in sorted(entries, key=itemgetter(0))]
 
     def restart_schedule(self, done: int) -> None:
         for updater in self.updaters:
@@ -183,14 +186,14 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         """Everything but the module's weights, which its owner saves."""
-        if self._batch is None or self._batch.updates:  # A loop that does not use `Task.step` has not ended the step.
+        if self.by_hand.batch is None or self.by_hand.batch.updates:  # A loop without `Task.step` has not ended it.
             self.rates.end_step()
         self.rates.take_rates_set_by_hand()
         flags = zip(self._named, self._trainable_flags(), self._trainable_at_first, strict=True)
         rare = {
             "rates_by_hand": self.rates.by_hand,
             "stages_join": len(self._stages) > 1,
-            "never_updated": not self._has_updated,
+            "never_updated": self.by_hand.is_expected,
         }
         state = self.updaters[0].state_dict() | {key: value for key, value in rare.items() if value}
         return state | {
@@ -227,54 +230,19 @@ class Learner:
         has_same_rate = state["configured"][0]["lr"] == self.updaters[0].configured[0]["lr"]
         self.rates.by_hand = dict(state.get("rates_by_hand", {})) if has_same_rate else {}
         self.skips_in_a_row = state.get("skips_in_a_row", 0)
-        self._has_updated = not state.get("never_updated")
+        self.by_hand.is_expected = state.get("never_updated", False)
         if has_scheduler:
             self.scheduler.load_state_dict(state["scheduler"])
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
         self.rates.note_groups()
 
-    def _before_step_by_hand(self, *_hook_arguments: Any) -> None:
-        """If the user steps the optimizer by hand, do what `update` does between the backward pass and the step."""
-        if self._is_updating or self._batch is None:
-            return
-        if not self._has_stepped_by_hand:
-            self._has_stepped_by_hand = True
-            self._check_options_by_hand()
-        self._batch.updates += 1
-        self.strategy.average_unless_done()
-        self._clip()
-        self.rates.apply()
-
-    def _after_step_by_hand(self, *_hook_arguments: Any) -> None:
-        if not self._is_updating:
-            self.rates.withdraw()
-
-    def _check_options_by_hand(self) -> None:
-        recipe = self.recipe
-        if len(self.updaters) > 1:
-            raise Mistake("`learner.optimizer` is only the first of several optimizers; use `learner.update` instead.")
-        ignored = {
-            "precision=fp16's scaling of the loss": self.scaler,
-            f"precision={recipe.precision}, outside `with learner.autocast():`": PRECISIONS[recipe.precision]
-            and not self._has_autocast,
-            "on_nonfinite=skip": recipe.skip_nonfinite,
-            "determinism=exact's promise across numbers of processes": recipe.exact and world_size() > 1,
-        }
-        if names := [name for name, is_asked_for in ignored.items() if is_asked_for]:
-            log.warning(
-                "An optimizer that is stepped by hand goes without %s. `learner.update` has all.", "; ".join(names)
-            )
-
     def _compute_gradients(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
         passes = _Passes(self, forward, batch)
         self.strategy.compute_gradients(passes)
         return passes.means
 
-    def _prefixed(self, means: dict[str, Mean]) -> dict[str, Mean]:
-        return {self.prefix + name: mean for name, mean in means.items()} if self.prefix else means
-
-    def _clip(self) -> Tensor | None:
+    def clip(self) -> Tensor | None:
         """Returns the norm before clipping, if there is a limit."""
         if self.recipe.clip_norm is None:
             return None
@@ -285,7 +253,7 @@ class Learner:
         with torch.enable_grad():
             loss = self._compute_gradients(forward, batch).get("loss", Mean(0, 0))
         if not self.updaters[0].has_line_search:
-            self._clip()
+            self.clip()
         sums = reduce_scalars({"total": loss.total, "count": loss.count}, "sum")
         return torch.tensor(sums["total"] / sums["count"], dtype=torch.float64)
 
@@ -312,7 +280,7 @@ class Learner:
     def _trainable_flags(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._named.values()]
 
-    def _follow_freezing(self) -> None:
+    def follow_freezing(self) -> None:
         """Take up a change of `requires_grad`. Parameters that are trained for the first time join the optimizer."""
         if self._trainable_flags() == self._trainable:
             return
@@ -326,12 +294,10 @@ class Learner:
             kinds = {type(updater.optimizer) for updater in self.updaters[:known_updaters]}
             self._join_updaters(known_updaters)
             self.rates.note_groups()
-            if apart := [
-                type(each.optimizer) for each in self.updaters[known_updaters:] if type(each.optimizer) in kinds
-            ]:
-                log.warning(
-                    "%s cannot take further parameters, so these get an optimizer of their own.", apart[0].__name__
-                )
+            for updater in self.updaters[known_updaters:]:
+                if type(updater.optimizer) in kinds:
+                    name = type(updater.optimizer).__name__
+                    log.warning("%s cannot take further parameters, so these get an optimizer of their own.", name)
         self.module.zero_grad()  # A parameter that is frozen now must not be stepped with its last gradient.
         self.strategy.follow_freezing()
 
@@ -351,7 +317,7 @@ class Learner:
     def _make_updaters(self, keys: list[str]) -> list[Updater]:
         updaters = updaters_for(self.module, {key: self._named[key] for key in keys}, self.recipe)
         for updater in updaters:
-            updater.around_each_step(self._before_step_by_hand, self._after_step_by_hand)
+            updater.around_each_step(self.by_hand.before_optimizer_step, self.by_hand.after_optimizer_step)
         return updaters
 
     def _make_rates(self) -> Rates:

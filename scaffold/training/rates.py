@@ -137,8 +137,10 @@ class Rates:
             for configured, factor in zip(updater.configured, updater.factors, strict=True):
                 if len(rates) < len(driven):
                     rates.append(driven[len(rates)]["lr"] * factor)
-                else:
-                    rates.append(self.by_hand.get(len(rates), configured["lr"] * factor * share))
+                    continue
+                if len(rates) == leader.first_groups and 0 in self.by_hand:  # The loop may never have seen these.
+                    share = self.by_hand[0] / (leader.configured[0]["lr"] * leader.factors[0] or 1)
+                rates.append(self.by_hand.get(len(rates), configured["lr"] * factor * share))
         return rates
 
     def _follow_cycled(self, groups: list[dict[str, Any]]) -> None:

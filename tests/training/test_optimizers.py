@@ -522,3 +522,23 @@ def block(frozen=False, adapter=False):
 def test_only_what_was_put_in_eval_mode_on_purpose_stays_so(make, resting):
     model = Classify(make(), Recipe(SGD)).model
     assert {name for name, layer in model.named_modules() if not layer.training} == resting
+
+
+@pytest.mark.parametrize("kind", [Classify, ByHand])
+def test_a_rate_set_by_hand_holds_for_parameters_that_are_unfrozen_later(kind):
+    def set_rate(optimizer, step):
+        for group in optimizer.param_groups if step == 2 else ():
+            group["lr"] = 0.3
+
+    def update(step, _):
+        set_rate(optimizer, step)
+        optimizer.step()
+        model.requires_grad_(True) if step == 2 else None
+
+    def before_step(task, step):
+        set_rate(task.learner.optimizer, step)
+
+    model = half_frozen()
+    optimizer = MOMENTUM(model.parameters())
+    task = ours(Recipe(MOMENTUM, freeze_until=2, frozen_names=["0.weight", "0.bias"]), half_frozen, before_step, kind)
+    torch.testing.assert_close(task.model.state_dict(), plain_loop(model, update))
