@@ -34,6 +34,7 @@ from scaffold.nested.objects import ARRAY, GENERATOR, HANDLE, HOLDER, PLAIN, VAL
 Description = tuple[Any, ...]
 Piece = dict[str, Any]  # "bytes", "tensors", and its "place" among the pieces
 LARGE = 2**16  # bytes. A tensor or an array of so many stays a tensor, which is saved without a further copy.
+UNSTORABLE: Description = ("unstorable",)  # for `known` to give
 CALLABLES = (types.FunctionType, types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial)
 LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
@@ -98,7 +99,7 @@ class Packer(pickle.Pickler):
             if cls is list or cls is bytearray or (cls is dict and PLAIN.issuperset(map(type, value))):
                 return None
             description = self._describe(value)
-        if description is None:
+        if description is None or description is UNSTORABLE:
             self._unstorable.append(value)
             return ("unstorable", type(value).__qualname__)
         self._descriptions[id(value)] = description

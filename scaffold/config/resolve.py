@@ -167,7 +167,8 @@ def resolve_lengths(config: DictConfig, to_steps: ToSteps) -> None:
     if config.steps is None and to_steps:
         config.steps = math.ceil(to_steps(config.epochs))
     for key, node, name in sorted(lengths, key=lambda length: length[0] != "steps"):
-        node[name] = math.ceil(steps_of(key, node[name], config, to_steps))
+        least = 1 if key.startswith(("every.", "checkpoint.")) and config.steps == 0 else 0
+        node[name] = max(math.ceil(steps_of(key, node[name], config, to_steps)), least)
 
 
 def steps_of(key: str, text: str, config: DictConfig, to_steps: ToSteps) -> Any:

@@ -40,7 +40,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
 HANDLES = (
     *("_io.", "io.", "_csv.", "csv.", "tempfile.", "socket.", "subprocess.", "sqlite3.", "mmap.", "numpy.memmap"),
     *("_thread.", "threading.", "concurrent.", "multiprocessing.pool.", "multiprocessing.synchronize."),
-    *("logging.", "loguru.", "tqdm.", "rich.", "matplotlib.", "wandb.", "mlflow.", "tensorboardX.", "omegaconf."),
+    *("logging.", "loguru.", "tqdm.", "rich.", "matplotlib.", "wandb.", "mlflow.", "tensorboardX."),
     *("weakref.Weak", "_weakrefset.", "random.SystemRandom", "tokenizers.", "torch.Stream", "torch.Event"),
     *(f"torch.{name}." for name in ("_dynamo", "cuda.graphs", "distributed", "jit", "profiler", "utils.tensorboard")),
     *(f"scaffold.{name}" for name in ("distributed.", "runs.", "writers.", "loading.generators.")),
@@ -48,7 +48,13 @@ HANDLES = (
 )
 DATASETS = ("torch.utils.data.dataset.", "torch.utils.data.dataloader.DataLoader", "datasets.arrow_dataset.")
 # Python classes whose attributes are only a part of their state. To restore those alone would do harm.
-PARTLY_HIDDEN = ("torch.utils.data.dataloader.", "multiprocessing.connection.", "pandas.", "numpy.random.")
+PARTLY_HIDDEN = (
+    "torch.utils.data.dataloader.",
+    "multiprocessing.connection.",
+    "pandas.",
+    "omegaconf.",
+    "numpy.random.",
+)
 IS_HEAP_TYPE = 1 << 9  # bits of a class's `__flags__`
 IS_IMMUTABLE_TYPE = 1 << 8
 

@@ -186,7 +186,9 @@ def _with_stages(train: TrainBatches, config: DictConfig, sizes_for: SizesFor) -
     for stage in config.batch.stages:
         if isinstance(stage.from_step, str):
             length = steps_of("batch.stages", stage.from_step, config, to_steps if train.source.epoch_length else None)
-            stage.from_step = math.ceil(length) + 1
+            stage.from_step = max(math.ceil(length), 1) + 1
+            if stage.from_step == asked[-1][0]:  # In a short run, rounding may leave a stage no step.
+                asked.pop()
         if stage.from_step <= asked[-1][0]:
             raise Mistake(
                 f"batch.stages must begin after step 1 and rise, but {stage.from_step} follows {asked[-1][0]}."

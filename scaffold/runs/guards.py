@@ -33,6 +33,7 @@ from scaffold.runs.build import Data
 from scaffold.training import Batch, Learner, Task
 from scaffold.training.cutting import Finding, find_how_loss_is_cut
 from scaffold.training.evaluation import sets_of
+from scaffold.training.rates import TO_ADD_PARAMETERS
 from scaffold.training.task import generators_of
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Guards:
         self.cut = Finding.MEAN_OF_SAMPLES  # what that has shown of the loss
         self._to_cut: list[MicroBatch] = []
         self._have_replicas_differed = False
+        self._has_named_untrained = False
 
     def check_config(self, config: DictConfig, written: dict[str, Any]) -> None:
         """For a new run, once `config` is resolved."""
@@ -88,12 +90,23 @@ class Guards:
             self._to_cut = copied(batch.micros[:MICROS_CUT])  # The step may change them.
 
     def after_first_step(self, batch: Batch) -> None:
-        self.check_replicas(batch.step)
+        self.check_weights(batch.step)
         micros, self._to_cut = self._to_cut, []
         if (batch.step == 1 or self.cuts_each_launch) and broadcast_object(batch.has_lone_loss):
             self._check_cut(micros)
 
-    def check_replicas(self, step: int) -> None:
+    def check_weights(self, step: int) -> None:
+        self._check_replicas(step)
+        gained = {
+            name: each for learner in self.task.parts(Learner).values() for name, each in learner.untrained().items()
+        }
+        if gained and not self._has_named_untrained:
+            trained = set(self._trained_weights().values())
+            if names := [name for name, parameter in gained.items() if parameter not in trained]:
+                self._has_named_untrained = True
+                log.warning("Nothing trains %s, which a step has added. %s", listed(names, 3), TO_ADD_PARAMETERS)
+
+    def _check_replicas(self, step: int) -> None:
         if world_size() == 1 or self._have_replicas_differed:
             return
         by_rank = all_gather_object({name: digest(weight) for name, weight in self._trained_weights().items()})

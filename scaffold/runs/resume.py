@@ -288,7 +288,7 @@ class RunState:
 
     def save(self, step: int) -> None:
         self.synchronize()
-        self.guards.check_replicas(step)
+        self.guards.check_weights(step)
         progress = {"step": step, **self.metrics.state_dict(), "launch": self.recorder.history.number}
         data = encode(self.train.state_dict(step), "data.train")
         request = SaveRequest(

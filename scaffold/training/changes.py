@@ -11,7 +11,7 @@ import io
 import logging
 import pickle
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from scaffold.checkpoint.encoding import is_record_class
-from scaffold.checkpoint.packing import LARGE, Description, Packer, Unpacker, Values, owns_memory
+from scaffold.checkpoint.packing import LARGE, UNSTORABLE, Description, Packer, Unpacker, Values, owns_memory
 from scaffold.distributed.collectives import shard_like
 from scaffold.errors import Mistake, listed, one_line
 from scaffold.imports import collector_paused
@@ -30,7 +30,7 @@ from scaffold.nested import objects
 from scaffold.nested.digest import digest
 from scaffold.nested.objects import ARRAY, DATASET, GENERATOR, HOLDER, OPAQUE, base_of, kind_of, memory_of
 from scaffold.training import snapshot
-from scaffold.training.learner import Learner
+from scaffold.training.learner import Ema, Learner
 from scaffold.training.snapshot import Node, Path, Snapshot, listed_as, name_of
 
 log = logging.getLogger(__name__)
@@ -139,6 +139,8 @@ class Changes:
             snapshot.edit_items(node.value, content)
         elif verb == "generator":
             objects.set_state(node.value, content)
+        elif verb == "requires_grad":
+            node.value.requires_grad_(content)
         elif verb == "state":
             restored.states.append((name_of(node.path), node.value, content))
         elif verb == "expected":
@@ -260,6 +262,8 @@ class _Recorder:
 
     def _record_array(self, node: Node) -> None:
         array = node.value
+        if node.requires_grad is not None and node.requires_grad != array.requires_grad and array.is_leaf:
+            self._add("requires_grad", node, None, array.requires_grad)
         if memory_of(array) in self.elsewhere.memory or not _is_savable(array):
             return
         # A shard's digest would differ from rank to rank, so a sharded tensor always counts as changed.
@@ -280,6 +284,8 @@ class _Recorder:
 
     def _lose(self, node: Node, path: Path, value: Any, cause: Any, *_further_causes: Any) -> None:
         """Name it now or, if a `state_dict` may be taking care of it, leave it to the resume to see whether it does."""
+        if id(value) in self.elsewhere.parts and isinstance(value, Learner | Ema):
+            return  # Its state goes into the one that the constructor makes.
         holders = [each.value for each in node.lineage() if each.value is not value]
         if id(value) in self.elsewhere.parts or any(map(_saves_itself, holders)):
             self.packer.add(("expected", (), name_of(path), digest(value)))
@@ -296,6 +302,8 @@ class _Recorder:
         if node is not None and not isinstance(value, tuple):
             self.reached.append(node)
             return "constructed", node.path, _form_of(value)
+        if type(value) in (Learner, Ema):
+            return UNSTORABLE
         if isinstance(value, type) and getattr(inspect.getmodule(value), value.__qualname__, None) is not value:
             # It may have been made in a function, as a named tuple's class often is.
             instances = (node for node in self.constructed.nodes.values() if type(node.value) is value)
@@ -343,7 +351,7 @@ def _mark_of_opaque(value: Any) -> Any:
             return pickle.dumps(value) if isinstance(value, Iterator) else object()
         except Exception:  # An object may refuse in any way.
             return object()
-    return digest(value)
+    return repr(value) if isinstance(value, Mapping | Sequence) else digest(value)  # A config's caches do not count.
 
 
 def _form_of(value: Any) -> str:

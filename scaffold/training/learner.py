@@ -158,9 +158,17 @@ class Learner:
         """Give the monitored metric to a schedule that depends on it."""
         self.rates.observe(score)
 
+    def untrained(self) -> dict[str, nn.Parameter]:
+        """The trainable parameters that the module has gained since this was made, of which no optimizer knows."""
+        known = set(self._named.values())
+        named = self.module.named_parameters()
+        return {name: parameter for name, parameter in named if parameter.requires_grad and parameter not in known}
+
     def moments(self) -> list[tuple[Any, Any]]:
         """The optimizers' state, for a fingerprint. As in stored ones, an index counts within each unfreezing."""
-        stage_of = {self._named[key]: stage for stage, keys in enumerate(self._stages) for key in keys}
+        stage_of: dict[Tensor, int] = {
+            self._named[key]: stage for stage, keys in enumerate(self._stages) for key in keys
+        }
         entries = []
         for number, updater in enumerate(self.updaters):
             stages = [stage_of.get(parameter, 0) for parameter in updater.parameters]

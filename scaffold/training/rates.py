@@ -10,9 +10,14 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from scaffold.errors import Mistake
 from scaffold.training.optimizers import Updater
 
 log = logging.getLogger(__name__)
+TO_ADD_PARAMETERS = (
+    "Make each parameter in the model's constructor, frozen, and call `requires_grad_(True)` when it is to train. "
+    "`lr_factors` gives it a rate of its own."
+)
 CYCLED = ("momentum", "betas")  # what a scheduler such as OneCycleLR sets beside the rate
 
 
@@ -56,8 +61,11 @@ class Rates:
         else:
             self.withdraw()  # One optimizer may step another.
             self._scheduled = [group["lr"] for group in groups[: self.updaters[0].first_groups]]
+        if len(groups) > self.updaters[0].first_groups:
             self._follow_cycled(groups)
         self.latest = self._left = self._rates(self.step)
+        if len(groups) != len(self.latest):
+            raise Mistake(f"A learner's optimizer takes no `add_param_group`. {TO_ADD_PARAMETERS}")
         for group, rate in zip(groups, self.latest, strict=True):
             group["lr"] = rate
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from scaffold.distributed.collectives import has_group
 from scaffold.distributed.layout import Layout
-from scaffold.errors import Mistake
+from scaffold.errors import Mistake, listed
 from scaffold.training import schedules
 from scaffold.training.optimizers import Updater, make_updaters
 from scaffold.training.rates import is_scheduler, make_scheduler
@@ -56,6 +56,14 @@ class Recipe:
             weight for name, weight in module.named_parameters() if weight.requires_grad or name in frozen_for_now
         }
         resting = list(_resting_in(module, trained)) if module.training else []
+        if module.training and (
+            woken := [
+                name
+                for name, part in module.named_children()
+                if not part.training and not any(part is each for each in resting)
+            ]
+        ):
+            log.info("%s arrives in eval mode, but has weights to train, so it is put in training mode.", listed(woken))
         module.train()
         for submodule in resting:
             submodule.eval()

@@ -49,6 +49,7 @@ class Node:
     items: Items | None = None
     is_always_edited: bool = False  # It holds something whose changes the snapshot does not follow.
     copy: Any = None  # of a tensor's values or a generator's state
+    requires_grad: bool | None = None  # of a tensor that is a leaf
     mark: Any = None  # for the snapshot's owner
 
     @property
@@ -74,6 +75,8 @@ class Snapshot:
         queue = [self.root]
         for node in queue:
             value = node.value
+            if isinstance(value, Tensor) and value.is_leaf:
+                node.requires_grad = value.requires_grad
             if _has_contents(value):
                 node.has_contents = True
                 self._take_contents(node)
@@ -118,6 +121,8 @@ class Snapshot:
         """Give each object what it held. A tensor of which there is no copy stays as it is."""
         for node in self.nodes.values():
             value = node.value
+            if node.requires_grad is not None and node.requires_grad != value.requires_grad and value.is_leaf:
+                value.requires_grad_(node.requires_grad)
             if node.copy is None:
                 hidden = self.hidden.get(id(value), ())
                 if node.has_contents:
@@ -143,7 +148,9 @@ class Snapshot:
             node.is_always_edited = any(kind_of(cls) is HOLDER for cls in set(map(type, items)) - {tuple, frozenset})
         elif isinstance(items, dict):
             if _may_change(items.values()):
-                steps = ((key,) if type(key) in (str, int) else place for place, key in enumerate(items))
+                # A module numbers its hooks by a count over the whole process.
+                lasting = (str,) if str(node.step).endswith("_hooks") else (str, int)
+                steps = ((key,) if type(key) in lasting else place for place, key in enumerate(items))
                 entries += zip(steps, items.values(), strict=True)
             if _may_change(items):
                 entries += ((-1 - place, key) for place, key in enumerate(items))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
 from scaffold.checkpoint.encoding import MOST_ITEMS, Unstorable, decode, encode, fields_of, is_record_class
 from scaffold.distributed.collectives import (
@@ -65,7 +66,7 @@ class TaskState:
             raise Mistake(str(error)) from None
 
     def state_dict(self) -> dict[str, Any]:
-        """The keys `task`, `objects`, `sharded`, `lost`, `on_device` and `ranks` of a checkpoint, encoded."""
+        """All keys of a checkpoint but `data` and `progress`, encoded."""
         settle_metrics(self.task)
         parts = saved_parts(self.task)
         state = self._own_state(parts)
@@ -75,6 +76,7 @@ class TaskState:
             log.warning("task.%s is not saved: %s. %s", name, state["lost"][name], REMEDIES.format(name))
         trained = {learner.module for learner in of_kind(parts, Learner).values()}
         kept_alike = {name for name, module in of_kind(parts, nn.Module).items() if module in trained}
+        state["next_hook_id"] = RemovableHandle.next_id
         return state | {"ranks": _gather_differences(state, kept_alike | of_kind(parts, Learner | Ema).keys())}
 
     def load_state_dict(self, state: dict[str, Any], follow_config: bool = False) -> list[str]:
@@ -86,13 +88,19 @@ class TaskState:
         settle_metrics(task)
         _apply_differences(state)
         restored = self._changes.make(state, follow_config)
+        # A hook that a step has registered comes back under its number, which a new one must not take.
+        RemovableHandle.next_id = max(RemovableHandle.next_id, state.get("next_hook_id", 0))
         if state.get("attributes"):
             attributes = _from_second_release(vars(task), {"items": decode(state["attributes"])}, task, follow_config)
             vars(task).update(attributes)
         saved = {name: part for name, part in state["task"].items() if not _is_unsaved(task, name)}
         for name in saved.keys() & state["on_device"].keys():
             saved[name] = back_to_device(saved[name], state["on_device"][name], task.recipe.device)
-        task.load_state_dict(decode(saved, task.recipe.device))
+        try:
+            task.load_state_dict(decode(saved, task.recipe.device))
+        except Mistake as error:  # A part that a step has made may be missing for one of these reasons.
+            causes = "".join(f" task.{name} is not restored: {why}." for name, why in restored.lost.items())
+            raise Mistake(f"{error}{causes}") from error
         for name, holder, holder_state in restored.states:
             load_parts({name: holder}, {name: holder_state})
         loaded = [*saved_parts(task).values(), *(holder for _, holder, _ in restored.states)]
@@ -189,7 +197,7 @@ def load_parts(parts: Parts, state: dict[str, Any]) -> None:
                 load_optimizer(part, state[name])
             else:
                 part.load_state_dict(state[name])
-        except RuntimeError as error:
+        except (KeyError, RuntimeError, ValueError) as error:
             raise Mistake(f"The checkpoint does not fit {name}: {one_line(error)[:400]}") from error
 
 

@@ -17,14 +17,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.hooks import RemovableHandle
 from tqdm import tqdm
 
 from scaffold.checkpoint.encoding import decode, encode
 from scaffold.errors import Mistake
-from scaffold.training import Recipe, Task
+from scaffold.training import Learner, Recipe, Task
 from scaffold.training.state import TaskState
 
 
@@ -496,3 +498,41 @@ def test_a_class_or_an_attribute_that_the_code_has_dropped_is_named_and_the_rest
     later, state = launch(sets(kept=list))
     assert (sorted(load(state, data)), later.kept) == (["task.cell", "task.gone"], [2])
     assert any("the code has no" in warning for warning in warnings())
+
+
+def test_a_hook_that_a_step_registers_outlives_later_hooks_and_a_frozen_tensor_stays_frozen(monkeypatch):
+    def construct(task):
+        monkeypatch.setattr(RemovableHandle, "next_id", 0)  # as in a new process
+        task.head = nn.Linear(1, 1)
+
+    def step(task):
+        task.model.register_forward_hook(lambda module, inputs, output: 0 * output)
+        task.head.bias.requires_grad_(False)
+
+    task = resumed(construct, step)
+    task.model.register_forward_hook(print).remove()
+    assert not task.model(torch.ones(2)).any()
+    assert (task.head.weight.requires_grad, task.head.bias.requires_grad) == (True, False)
+
+
+def test_a_copy_of_a_module_with_a_hook_comes_back_though_hooks_are_numbered_otherwise():
+    def construct(task):
+        task.model.register_forward_hook(lambda module, inputs, output: 0 * output)
+
+    task = resumed(construct, lambda task: setattr(task, "past", copy.deepcopy(task.model)))
+    assert not task.past(torch.ones(2)).any()
+
+
+def test_a_learner_that_a_step_makes_anew_gives_its_state_to_the_constructors():
+    def step(task):
+        task.learner = Learner(task.model, task.recipe)
+        task.learner.skips_in_a_row = 3
+
+    learner = resumed(sets(), step).learner
+    assert (learner.skips_in_a_row, learner.strategy.module) == (3, learner.module)
+
+
+def test_a_config_that_a_step_changes_is_named_and_one_that_it_reads_is_not(warnings):
+    task, state = launch(sets(read=lambda: OmegaConf.create({"a": 1, "b": "${a}"}), changed=OmegaConf.create))
+    task.changed.beta = task.read.b
+    assert state.state_dict()["lost"].keys() == {"changed"}

@@ -35,6 +35,19 @@ class EditsWeights(research.Plain):
         return super().train_step(batch)
 
 
+class GrowsAHead(research.Plain):
+    def train_step(self, batch):
+        if batch.step == 2:
+            self.model.head = torch.nn.Linear(16, 3)
+        return super().train_step(batch)
+
+
+class AddsAGroup(research.Plain):
+    def train_step(self, batch):
+        self.learner.optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
+        return super().train_step(batch)
+
+
 def split_by_rank(**_):
     """As a split from a set of strings is, when each rank is an interpreter of its own."""
     rows = random.Random(rank()).sample(range(60), 60)

@@ -195,3 +195,9 @@ def test_an_evaluation_with_a_batch_sampler_has_its_outputs_in_the_sets_order():
 def test_sizes_that_cannot_work_are_refused(lab, setting, words):
     assert words in lab.train(*setting.split(), expect=2).output
     assert not lab.outputs.exists()
+
+
+@pytest.mark.parametrize(("steps", "sizes"), [(0, []), (3, [24, 8, 8])])
+def test_lengths_in_percent_fit_a_run_of_any_length(seen, steps, sizes):
+    stages = "batch.stages=[{from_step:10%,size:4},{from_step:20%,size:8}]"
+    assert list(map(len, seen("plain", f"steps={steps}", "every.eval=25%", stages).values())) == sizes

@@ -35,6 +35,11 @@ def test_replicas_that_have_drifted_apart_are_named_once_at_the_next_save(lab):
     assert "After step 8, the ranks' copies of model.head.bias differ" in warning
 
 
+def test_a_parameter_that_a_step_adds_is_named_as_untrained(lab):
+    [warning] = warnings(lab, "task._target_=unlike_plain.GrowsAHead")
+    assert "Nothing trains head.weight, head.bias, which a step has added" in warning
+
+
 def test_ranks_that_have_built_different_data_are_named(lab):
     [warning] = warnings(lab, PLAIN, "data._target_=unlike_plain.split_by_rank", TWO, "steps=1")
     assert "data.train differs between ranks 0 and 1" in warning
@@ -78,6 +83,7 @@ def test_a_schedule_in_epochs_and_an_average_of_the_first_weights_are_warned_of(
     ("setting", "code", "words"),
     [
         (f"model._target_=unlike_plain.Sparse {TWO}", 2, "table.weight has sparse gradients"),
+        ("task._target_=unlike_plain.AddsAGroup", 1, "takes no `add_param_group`. Make each parameter"),
         ("task._target_=unlike_plain.Slope", 2, "Put those lines in `with torch.enable_grad():`"),
         ("task._target_=unlike_plain.CountsSteps", 1, "`step` is taken, so give this int another name. Taken are"),
         ("task._target_=unlike_plain.HasItsOwnParts", 2, "`parts` is taken, so rename this method"),
