@@ -34,7 +34,8 @@ from scaffold.nested.objects import ARRAY, GENERATOR, HANDLE, HOLDER, PLAIN, VAL
 Description = tuple[Any, ...]
 Piece = dict[str, Any]  # "bytes", "tensors", and its "place" among the pieces
 LARGE = 2**16  # bytes. A tensor or an array of so many stays a tensor, which is saved without a further copy.
-UNSTORABLE: Description = ("unstorable",)  # for `known` to give
+UNSTORABLE: Description = ("unstorable",)  # `known` may give it too.
+NOT_STORED = "it could not be stored"
 CALLABLES = (types.FunctionType, types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial)
 LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
@@ -101,7 +102,7 @@ class Packer(pickle.Pickler):
             description = self._describe(value)
         if description is None or description is UNSTORABLE:
             self._unstorable.append(value)
-            return ("unstorable", type(value).__qualname__)
+            return UNSTORABLE
         self._descriptions[id(value)] = description
         self._described.append(value)
         return description
@@ -128,8 +129,7 @@ class Packer(pickle.Pickler):
             return "logger", value.name
         if cls in LOCKS:
             return "lock", cls.__name__
-        owner = value.__self__ if cls in (types.MethodType, types.BuiltinMethodType) else value
-        return ("handle",) if kind_of(type(owner)) is HANDLE else _describe_callable(value)
+        return None if kind is HANDLE else _describe_callable(value)
 
     def _describe_array(self, array: np.ndarray) -> Description | None:
         if array.dtype == object:
@@ -366,8 +366,8 @@ def _function(module: str, name: str, number: int, closure: Any, defaults: Any, 
     return function
 
 
-def _unstorable(name: str) -> None:
-    raise LookupError(f"a {name} cannot be stored")
+def _unstorable() -> None:
+    raise LookupError(NOT_STORED)
 
 
 MAKERS: dict[str, Callable[..., Any]] = {
@@ -388,5 +388,4 @@ MAKERS: dict[str, Callable[..., Any]] = {
     "weak": lambda target: weakref.ref(set() if target is None else target),  # The set is gone at once.
     "logger": logging.getLogger,
     "lock": lambda name: next(make() for cls, make in LOCKS.items() if cls.__name__ == name),
-    "handle": lambda: None,
 }

@@ -22,13 +22,23 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from scaffold.checkpoint.encoding import is_record_class
-from scaffold.checkpoint.packing import LARGE, UNSTORABLE, Description, Packer, Unpacker, Values, owns_memory
+from scaffold.checkpoint.packing import (
+    LARGE,
+    NOT_STORED,
+    UNSTORABLE,
+    Description,
+    Packer,
+    Unpacker,
+    Values,
+    owns_memory,
+)
 from scaffold.distributed.collectives import shard_like
 from scaffold.errors import Mistake, listed, one_line
 from scaffold.imports import collector_paused
 from scaffold.nested import objects
 from scaffold.nested.digest import digest
 from scaffold.nested.objects import ARRAY, DATASET, GENERATOR, HOLDER, OPAQUE, base_of, kind_of, memory_of
+from scaffold.nested.reachable import is_own_code
 from scaffold.training import snapshot
 from scaffold.training.learner import Ema, Learner
 from scaffold.training.snapshot import Node, Path, Snapshot, listed_as, name_of
@@ -106,7 +116,7 @@ class Changes:
                 continue
             if verb == "attribute":  # It stays as it is, since the script may have set it.
                 constructed.hidden.setdefault(id(node.value), set()).add(key)
-            if not problem.endswith("cannot be stored"):  # The save has dealt with that.
+            if problem != NOT_STORED:  # The save has dealt with that.
                 restored.lost[name_of((*path, key) if key else path)] = problem
         if is_repeat:
             self._put_back_replaced({node for verb, node, _, _ in records if verb != "constant"})
@@ -276,7 +286,8 @@ class _Recorder:
 
     def _add(self, verb: str, node: Node, key: Any, content: Any = None) -> None:
         path = node.path
-        if unstorable := self.packer.add((verb, path, key, content)):
+        unstorable = self.packer.add((verb, path, key, content))
+        if unstorable and not (all(map(objects.is_handle, unstorable)) and _only_wraps_handles(content)):
             is_attribute = verb == "attribute"
             self._lose(
                 node, (*path, key) if is_attribute else path, content if is_attribute else node.value, *unstorable
@@ -322,6 +333,16 @@ class _Recorder:
         except Exception as error:  # An object may refuse in any way.
             raise Mistake(f"The task's `pickled` lists {path}, but pickle refuses it: {one_line(error)}") from error
         return "pickled", path, file.getvalue(), _numbers_in(value, path, self.constructed.nodes)
+
+
+def _only_wraps_handles(value: Any) -> bool:
+    """A library's object around a handle, such as a tokenizer, is left alone as a handle is. The user's has state."""
+    items = objects.items_of(value)
+    if items is not None:
+        inner = items.values() if isinstance(items, dict) else items
+        return all(objects.is_handle(item) or _only_wraps_handles(item) for item in inner)
+    is_of_library = not is_own_code(type(value).__module__) and not is_record_class(type(value))
+    return kind_of(type(value)) is HOLDER and is_of_library and not isinstance(value, nn.Module)
 
 
 def _is_savable(array: Any) -> bool:

@@ -1,5 +1,6 @@
 """Whatever a step changes in the objects that a task holds comes back in place, or is named."""
 
+import codecs
 import copy
 import datetime
 import functools
@@ -536,3 +537,14 @@ def test_a_config_that_a_step_changes_is_named_and_one_that_it_reads_is_not(warn
     task, state = launch(sets(read=lambda: OmegaConf.create({"a": 1, "b": "${a}"}), changed=OmegaConf.create))
     task.changed.beta = task.read.b
     assert state.state_dict()["lost"].keys() == {"changed"}
+
+
+def test_a_new_object_around_a_handle_is_never_restored_without_it(warnings):
+    task, state = launch(sets(reader=lambda: None, files=lambda: None, own=lambda: None))
+    task.reader, task.files = codecs.getreader("utf-8")(io.BytesIO()), {"a": [io.StringIO()]}
+    task.own = Thing(lines=3, file=io.StringIO())
+    data, reader = stored(state), task.reader
+    later, later_state = launch(sets(reader=lambda: None, files=lambda: None, own=lambda: None))
+    assert (load(later_state, data), later.reader, later.files, later.own) == (["task.own"], None, None, None)
+    load(state, data)  # as `load_best` does
+    assert task.reader is reader
