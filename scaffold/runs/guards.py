@@ -63,7 +63,8 @@ class Guards:
                 log.info(
                     "%s=%s is read as %d steps. Annotate the argument as str if it is text.", key, arguments[key], value
                 )
-        if config.ema and config.steps and not config.ema_warmup and (share := config.ema**config.steps) > 0.5:
+        is_scored = config.steps and config.diagnose.eval_batches is None  # in earnest, as under debug=quick it is not
+        if config.ema and is_scored and not config.ema_warmup and (share := config.ema**config.steps) > 0.5:
             log.warning(
                 "With ema=%s, the average that is scored will still be %.0f%% the first weights after all %d steps. "
                 "Set ema_warmup=true, or a lower ema.",
