@@ -18,7 +18,7 @@ SGD = partial(torch.optim.SGD, lr=0.1)
 
 
 def test_each_shipped_experiment_takes_the_gpu_by_itself_and_resumes_exactly(lab, shipped):
-    args = *shipped, "steps=4", "every={log:1,eval:2,save:null}"
+    args = *shipped, "steps=4", "every={log:1,eval:2,save:null}", "ema_warmup=true"
     output = lab.train("name=whole", *args, preset=()).output
     assert status(lab["whole"])["launches"][0]["gpu"] is not None
     if GPU == "mps" and "experiment=char_lm" in shipped:
