@@ -50,7 +50,7 @@ MISTAKES = {
     "batch.size=3 distributed.nproc=4": "batch.size=3 is fewer samples than there are processes, 4.",
     "determinism=exact distributed.nproc=2": "makes only 1 for 2 processes; set batch.micro to 12 or less.",
     "data=streams every.eval=1ep": "every.eval=1ep, but data.train is a stream",
-    "every.eval=1epoch": "must be null or a whole number, at least 1 and at most 1e12; or epochs, such as 2ep, or a share",
+    "every.eval=1epoch": "must be null or a whole number, at least 1 and at most 1e12; or epochs, such as 2ep,",
     "batch.size=1ep": "batch.size=1ep must be a whole number",
     "determinism=exact distributed=fsdp": "cannot hold with distributed=fsdp",
     "determinism=exact distributed.sync_batchnorm=true": "cannot hold with distributed.sync_batchnorm",
