@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from scaffold.loading.generators import Generators
-from tests.harness import assert_same_run, bits, logged, verified, weights
+from tests.harness import LAB, assert_same_run, bits, logged, verified, weights
 
 
 @pytest.mark.slow
@@ -60,7 +60,7 @@ def test_the_global_generators_keep_the_seeds_that_they_had():
 def test_albumentations_gives_the_same_bits_with_a_stop_and_with_workers(lab, monkeypatch):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # It would ask PyPI for its newest version.
     pytest.importorskip("albumentations")
-    args = "steps=30", "data._target_=augmented.data"
+    args = *LAB[:2], "steps=30", "data._target_=augmented.data"
     lab.train("name=whole", *args, preset=())
     lab.train("name=a", *args, "batch.workers=2", "stop_at=11", preset=(), expect=75)
     lab.train("name=a", *args, "batch.workers=1", preset=())
