@@ -19,7 +19,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import IterableDataset
 
 from scaffold.config.resolve import EPOCHS
-from scaffold.config.schema import ARGUMENT_TYPES
 from scaffold.distributed.collectives import all_gather_object, broadcast_object, world_size
 from scaffold.errors import listed
 from scaffold.formats import flatten
@@ -59,7 +58,7 @@ class Guards:
             log.warning("%s is the number of epochs, but a schedule counts steps; write ${steps}.", listed(in_epochs))
         resolved = flatten({section: dict(config[section].items_ex(resolve=False)) for section in ("task", "model")})
         for key, value in resolved.items():
-            if EPOCHS.fullmatch(str(arguments.get(key))) and isinstance(value, int) and key not in ARGUMENT_TYPES:
+            if EPOCHS.fullmatch(str(arguments.get(key))) and isinstance(value, int):
                 log.info(
                     "%s=%s is read as %d steps. Annotate the argument as str if it is text.", key, arguments[key], value
                 )
@@ -158,9 +157,9 @@ class Guards:
             log.info("%s", line)
         resting: list[str] = []
         for name, module in task.parts(nn.Module).items():
-            for inner, layer in (
-                module.named_modules(prefix=name) if any(module is each.module for each in learners) else ()
-            ):
+            if not any(module is learner.module for learner in learners):
+                continue
+            for inner, layer in module.named_modules(prefix=name):
                 if not layer.training and not inner.startswith(tuple(f"{outer}." for outer in resting)):
                     resting.append(inner)
         if resting:

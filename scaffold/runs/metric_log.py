@@ -151,8 +151,9 @@ class MetricLog:
             progress.stale = 0
         else:
             progress.stale += 1
-        for learner in self.learners if step else ():  # A score before training must not change that.
-            learner.observe(score)
+        if step:  # A score before training must not move a schedule.
+            for learner in self.learners:
+                learner.observe(score)
 
 
 class SpeedMeter:

@@ -51,22 +51,7 @@ class Recipe:
         if any(map(nn.parameter.is_lazy, module.parameters())) and (self.ema or has_group()):
             raise Mistake("An EMA or several processes need a lazy module's shapes; call it once in its constructor.")
         _warn_of_half_precision(module)
-        frozen_for_now = self.frozen_names if self.freeze_until is not None else ()
-        trained = {
-            weight for name, weight in module.named_parameters() if weight.requires_grad or name in frozen_for_now
-        }
-        resting = list(_resting_in(module, trained)) if module.training else []
-        if module.training and (
-            woken := [
-                name
-                for name, part in module.named_children()
-                if not part.training and not any(part is each for each in resting)
-            ]
-        ):
-            log.info("%s arrives in eval mode, but has weights to train, so it is put in training mode.", listed(woken))
-        module.train()
-        for submodule in resting:
-            submodule.eval()
+        _enter_training_mode(module, self.frozen_names if self.freeze_until is not None else ())
         self.parallel.place(module, self.device, PRECISIONS[self.precision])
         if self.compile:
             _compile(module, dynamic=self.compile == "dynamic")
@@ -86,6 +71,21 @@ class Recipe:
 
 def updaters_for(module: nn.Module, parameters: dict[str, nn.Parameter], recipe: Recipe) -> list[Updater]:
     return make_updaters(module, parameters, recipe.optimizer, recipe.lr_factors, recipe.decay_biases_and_norms)
+
+
+def _enter_training_mode(module: nn.Module, frozen_for_now: Collection[str]) -> None:
+    resting: list[nn.Module] = []
+    if module.training:
+        named = module.named_parameters()
+        trained = {weight for name, weight in named if weight.requires_grad or name in frozen_for_now}
+        resting = list(_resting_in(module, trained))
+        resting_ids = set(map(id, resting))
+        woken = [name for name, part in module.named_children() if not part.training and id(part) not in resting_ids]
+        if woken:
+            log.info("%s arrives in eval mode, but has weights to train, so it is put in training mode.", listed(woken))
+    module.train()
+    for submodule in resting:
+        submodule.eval()
 
 
 def _resting_in(module: nn.Module, trained: set[nn.Parameter]) -> Iterator[nn.Module]:

@@ -135,13 +135,10 @@ class Task:
 # The names that the library uses on a task, each with what it must hold.
 METHOD = FunctionType | MethodType | partial
 TAKEN: dict[str, Any] = {
-    **{
-        "recipe": Recipe,
-        "learner": Learner,
-        "ema": Ema | None,
-        "unsaved": tuple | list | str,
-        "pickled": tuple | list | str,
-    },
+    "recipe": Recipe,
+    "learner": Learner,
+    "ema": Ema | None,
+    **dict.fromkeys(("unsaved", "pickled"), tuple | list | str),
     **dict.fromkeys(("step", "parts", "evaluating", "state_dict", "load_state_dict"), METHOD),
     **dict.fromkeys(("forward", "train_step", "summarize", "illustrate"), Callable),
 }
