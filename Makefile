@@ -11,8 +11,9 @@ train: $(VENV)/.core
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
+# Many of these wait for a server, a timeout or a download, so three keep two cores busy.
 test-slow: $(VENV)/.dev .venv/vision/.ready
-	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal -m slow $(ARGS)
 
 test-gpu: $(VENV)/.test
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -10,13 +10,17 @@ nav:
       - Training options: training.md
       - Recipes: recipes.md
       - A language model: language-model.md
-      - Sweeps and tools: sweeps.md
+      - Stopping and resuming: resuming.md
+      - Sweeps: sweeps.md
+      - From runs to a paper: results.md
       - From one GPU to a cluster: distributed.md
+      - Spot machines and object storage: mirror.md
       - Making the project your own: own-project.md
   - Reference:
       - Configuration: config.md
       - Run folders: runs.md
-      - Stopping and resuming: resuming.md
+      - Troubleshooting: troubleshooting.md
+      - Known limits: limits.md
       - Utilities: utilities.md
       - API: api.md
       - Upgrading: upgrading.md

@@ -16,6 +16,7 @@ defaults:
 name: null                  # the folder is outputs/NAME, and a repeat continues it; null: a new folder
 resume: null                # a run folder to continue, with its own config
 branch_from: null           # a run or checkpoint folder to continue in a new folder, with its own config
+mirror: null                # a URL, such as s3://bucket/runs, under which the run folder is kept too
 stop_at: null               # save and stop after this step, as if interrupted
 max_minutes: null           # save and stop once this launch has taken so long
 stop_on_failure: false      # in a sweep, start no more jobs once one has failed

@@ -11,11 +11,14 @@ from scaffold.errors import Failure, Mistake
 COMMANDS = {
     "train": "what `python train.py` does",
     "check": "test whether an experiment repeats and resumes bit for bit",
-    "runs": "a table of runs",
+    "runs": "what is running, how far it is, and why a run ended",
+    "table": "the mean and spread over seeds for each config, as Markdown, CSV or LaTeX",
     "diff": "how two runs differ in config, code, packages and results",
     "report": "an HTML page on a sweep or a run",
     "eval": "score a checkpoint with its run's own config",
     "reproduce": "rerun from the recorded code, and compare the bits",
+    "export": "write a run's weights as safetensors, a plain file or a Hugging Face folder",
+    "new": "make a small project that depends on this library",
 }
 
 

@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ from tabulate import tabulate
 
 from scaffold.secrecy import masked
 
+_PACKAGE = Path(__file__).resolve().parent
+TEMPLATE = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent  # has the library's own train.py and conf/
 # Exact names only: a pattern such as SLURM_* would also match tokens.
 VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUBLAS_WORKSPACE_CONFIG", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
@@ -65,13 +68,20 @@ def packages() -> dict[str, str]:
 
 
 def project_folder() -> Path:
-    """Where `train.py` and `conf/` are: beside the package in a clone, inside it once installed."""
-    package = Path(__file__).resolve().parent
-    return package if (package / "conf").is_dir() else package.parent
+    """Where `train.py` and `conf/` are: in a project from `scaffold new`, beside the package, or else inside it.
+
+    Such a project has `[tool.scaffold]` in its pyproject.toml, and holds the script or the working directory.
+    """
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    for folder in [*(Path(script).resolve().parents if script else ()), Path.cwd(), *Path.cwd().parents]:
+        with suppress(OSError):
+            if b"[tool.scaffold]" in (folder / "pyproject.toml").read_bytes():
+                return folder
+    return TEMPLATE
 
 
 def source_folder() -> Path:
-    """Where the user's code is: the clone or, for an installed package, the working directory."""
+    """Where the user's code is: the project or, for an installed package, the working directory."""
     return project_folder() if (project_folder() / "pyproject.toml").exists() else Path.cwd()
 
 

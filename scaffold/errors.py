@@ -23,5 +23,13 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
+def missing_extra(what: str, extra: str) -> str:
+    return f'{what} needs an extra; install it with: pip install ".[{extra}]"'
+
+
 def one_line(error: object) -> str:
     return " ".join(str(error).split())
+
+
+def type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")

@@ -62,7 +62,7 @@ def check_yaml_expansion(text: str | bytes, path: Path, loader: Any = yaml.CSafe
             raise Mistake(f"{path} has more than the limit of {MOST_VALUES:,} values, with its aliases written out.")
 
 
-def check_format(record: dict[str, Any], path: Path) -> None:
+def check_format(record: dict[str, Any], path: Path | str) -> None:
     version = record.get("format")
     if isinstance(version, int) and version > FORMAT:
         raise Mistake(f"{path} has format {version}, newer than this code's {FORMAT}; update scaffold to open it.")

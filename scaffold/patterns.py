@@ -12,3 +12,8 @@ def matches(name: str, pattern: str) -> bool:
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
     """Whether any of the patterns `matches` the name."""
     return any(matches(name, pattern) for pattern in patterns)
+
+
+def is_within(name: str, names: Iterable[str]) -> bool:
+    """As `matches_any`, for names that are no patterns."""
+    return any(f"{name}.".startswith(f"{outer}.") for outer in names)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributions import Distribution
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from scaffold.imports import collector_paused
 
@@ -30,6 +31,15 @@ def multiply_all(tensors: list[Tensor], factor: Any) -> None:
 def call_after_backward(function: Callable[[], None]) -> None:
     """From within a backward pass, have a function called as that pass ends. No public hook knows which is the last."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def is_step_watched(optimizer: Any, own_hooks: int) -> bool:
+    """Whether a further hook, a wrapper or a profiler would miss a call of its `step`. Nothing public lists those."""
+    hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    if hooks != own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        return True
+    is_torchs = getattr(type(optimizer).step, "__globals__", {}).get("__name__") == "torch.optim.optimizer"
+    return not is_torchs or "step" in vars(optimizer) or torch.autograd._profiler_enabled()
 
 
 def stop_workers(iterator: Any) -> None:

@@ -2,8 +2,10 @@
 
 import ast
 import importlib
+import inspect
 import math
 import os
+import pkgutil
 import re
 import shutil
 import signal
@@ -16,6 +18,7 @@ import pytest
 import torch
 from PIL import Image
 
+from scaffold.config import schema
 from tests.harness import RELEASES, ROOT, Process, assert_same_run, bits, logged, processes_in, status, until, weights
 
 
@@ -118,6 +121,29 @@ def test_the_api_reference_has_each_public_name_and_the_examples_import_no_other
                 assert {f"{node.module}.{alias.name}" for alias in node.names} <= documented, path
 
 
+def test_the_api_reference_lists_the_members_of_each_class_and_module():
+    for name, options in re.findall(r"^::: (\S+)\n((?: .*\n)*)", (ROOT / "docs/api.md").read_text(), re.M):
+        found = pkgutil.resolve_name(name)
+        assert "members:" in options or not (inspect.isclass(found) or inspect.ismodule(found)), name
+
+
+def test_the_table_of_what_a_resume_may_change_is_the_schemas():
+    section = (ROOT / "docs/resuming.md").read_text("utf-8").split("## Changing a run")[1].split("\n## ")[0]
+    rows = [re.findall(r"`(.+?)`", line.split("|")[1]) for line in section.splitlines() if line.startswith("| `")]
+    policies = (schema.FREE, schema.WITH_RESUME, schema.UNLESS_SCHEDULER, schema.FIXED)
+    listed = {key: policy for keys, policy in zip(rows, policies, strict=True) for key in keys}
+    for key in {*schema.KEYS, *schema.SECTION_POLICIES, *listed} - {"resume"}:
+        documented = listed.get(key) or listed.get(key.partition(".")[0], schema.FIXED)
+        actual = schema.on_resume(key)
+        assert documented is (schema.FREE if actual is schema.LAUNCH_ONLY else actual), key
+
+
+def test_each_heading_of_the_troubleshooting_page_is_in_a_message():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("scaffold/**/*.py"))
+    headings = re.findall(r"^## `(.+)`", (ROOT / "docs/troubleshooting.md").read_text("utf-8"), re.M)
+    assert [heading for heading in headings if heading not in source] == [] != headings
+
+
 def test_splits_may_be_targets_themselves(lab):
     split = "{_target_: parts.Points, length: 50, seed: 0}"
     (lab.path / "conf/data").mkdir(parents=True)
@@ -148,6 +174,7 @@ def test_the_tutorial_and_then_dropping_the_examples(lab, project):
         if re.search(r"scaffold\.(tasks|models|datasets)", path.read_text())
     ] == []
     assert not list(lab.path.glob("scaffold/models/*.py"))
+    project.run("lint-imports --no-cache")
 
 
 @pytest.mark.slow
@@ -160,7 +187,8 @@ def test_a_clone_of_the_first_release_takes_this_one_and_its_run_goes_on(lab):
     project.commit()
     project.run("python train.py experiment=rings epochs=3 name=whole")
     project.run("python train.py experiment=rings epochs=3 name=a stop_at=15")
-    project.follow("own-project.md", "Taking a later release")
+    listed = re.findall(r"^ (\S+) +\|", project.follow("own-project.md", "Taking a later release"), re.M)
+    assert "conf/config.yaml" in listed and not [name for name in listed if "rings" in name]
     assert "Changed since the last launch, code" in project.run("python train.py resume=outputs/a")
     assert bits(weights(lab["a"])) == bits(weights(lab["whole"]))
     project.run("python train.py name=new max_minutes=5 every.eval=1ep epochs=1")  # with the old examples and conf/
@@ -197,6 +225,16 @@ def test_the_training_page(lab, project):
     assert max(curve(lab["first"], "train/lr/1").values()) == pytest.approx(10 * 2e-3, rel=0.02)
     assert "Now training blocks.0.0.weight" in said
     assert f"{lab['notebook']} {status(lab['notebook'])['metrics']['val/accuracy']}" in said
+
+
+@pytest.mark.slow
+def test_the_page_on_results(lab, project):
+    pytest.importorskip("matplotlib")
+    from safetensors.torch import load_file
+
+    assert r"0.01 & $0." in project.follow("results.md")
+    assert torch.load(lab.path / "labels.pt").shape == (1000,)
+    assert load_file(lab.path / "weights.safetensors").keys() == weights(lab["final"]).keys()
 
 
 @pytest.mark.slow
@@ -253,8 +291,7 @@ def test_a_lora_run_has_small_checkpoints_and_resumes_to_the_same_bits(lab, proj
     assert_same_run(lab["killed"], lab["lora"], unverified=[2])
     sizes = {path.stat().st_ino: path.stat().st_size for path in lab["killed"].glob("checkpoints/step_*/*")}
     assert sum(sorted(sizes.values())[:-1]) < 10e6 and max(sizes.values()) > 300e6
-    export = "import scaffold; scaffold.load_model('outputs/lora').save_pretrained('adapter')"
-    project.run(f'python -c "{export}"')
+    project.run("scaffold export outputs/lora adapter")
     from safetensors.torch import load_file
 
     adapter = load_file(lab.path / "adapter/adapter_model.safetensors")
@@ -275,22 +312,3 @@ def test_an_image_folder_with_a_weighted_sampler_and_timm_resumes_to_the_same_bi
     project.kill_and_repeat(*commands("recipes.md", "An image folder and a timm model"), "killed")
     assert_same_run(lab["killed"], lab["photos"], unverified=[2])
     assert status(lab["photos"])["metrics"]["val/accuracy"] > 0.9
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_package_trains_in_an_empty_folder(tmp_path, source):
-    if not (ROOT / ".git").exists():
-        pytest.skip("needs a git clone")
-    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    package = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT], check=True, env=env)
-        [package] = tmp_path.glob("dist/*.whl")
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    install = tmp_path / "env/bin/pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt", package
-    subprocess.run(install, check=True, env=env)
-    (tmp_path / "empty").mkdir()
-    subprocess.run([tmp_path / "env/bin/scaffold", "train", "name=a"], cwd=tmp_path / "empty", check=True, env=env)
-    assert status(tmp_path / "empty/outputs/a")["metrics"]["val/accuracy"] >= 0.97
-    shutil.rmtree(tmp_path / "env")

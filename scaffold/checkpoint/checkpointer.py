@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from scaffold.checkpoint.format import FROZEN, add_plain_weights, read_state, write_state
+from scaffold.checkpoint.format import add_plain_weights, read_state, write_state
 from scaffold.distributed.collectives import (
     all_gather_object,
     barrier,
@@ -35,7 +35,7 @@ from scaffold.distributed.collectives import (
 from scaffold.distributed.layout import Layout
 from scaffold.errors import Failure, Mistake
 from scaffold.files import write_text
-from scaffold.folder.checkpoints import KEEP, CheckpointStore, Damaged, check_files
+from scaffold.folder.checkpoints import FROZEN, KEEP, CheckpointStore, Damaged, check_files
 from scaffold.nested.digest import digest
 from scaffold.nested.tree import KeyPath, leaves, map_with_path, spell
 
@@ -100,9 +100,9 @@ class Checkpointer:
         self.saved_step = request.step
 
     def has_saved(self, state: dict[str, Any]) -> bool:
-        """On rank 0, whether this launch's last save had these values, as far as it has copied them."""
+        """On rank 0, whether this launch's last save had these values, as far as it has copied any."""
         if self._copied is None:
-            return False
+            return True
         now = leaves(state)
         then = leaves({key: self._copied[key] for key in state})
         is_whole = now.keys() == then.keys() or self._frozen is not None

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from scaffold.checkpoint.packing import LARGE, Packer, Unpacker
-from scaffold.errors import Failure, Mistake, listed
+from scaffold.errors import Failure, Mistake, listed, type_name
+from scaffold.nested import objects
 
 TAG = "__scaffold__"
 PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray, torch.Size, torch.dtype, torch.device)
@@ -29,9 +30,8 @@ class Unstorable(Failure):
     """A value that no checkpoint can hold."""
 
     def __init__(self, name: str, value: Any) -> None:
-        kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
         super().__init__(
-            f"{name} is a {kind}, which a checkpoint cannot hold; "
+            f"{name} is a {type_name(value)}, which a checkpoint cannot hold; "
             "keep its state in tensors, arrays, numbers, text and containers of them."
         )
 
@@ -102,7 +102,7 @@ def decode(value: Any, device: torch.device | None = None) -> Any:
             return cls[value["name"]]
         if not is_record_class(cls):
             raise Mistake(f"The checkpoint holds a {value['class']}, but the code has no such class now.")
-        return make_record(cls, decode(value["fields"], device))
+        return _make_record(cls, decode(value["fields"], device))
     items = decode(value["items"], device)
     if kind == "deque":
         return deque(items, value["maxlen"])
@@ -121,20 +121,15 @@ def is_record_class(cls: Any) -> bool:
 
 
 def fields_of(record: Any) -> dict[str, Any]:
-    if isinstance(record, tuple):
-        return record._asdict()  # type: ignore[attr-defined]
-    if hasattr(record, "__dict__"):
-        return dict(vars(record))
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return record._asdict() if isinstance(record, tuple) else objects.attributes_of(record)  # type: ignore[attr-defined]
 
 
-def make_record(cls: Any, fields: dict[str, Any]) -> Any:
-    """A record with these fields. Its constructor is not called, since that could compute them anew."""
+def _make_record(cls: Any, fields: dict[str, Any]) -> Any:
+    """Its constructor is not called, since that could compute the fields anew."""
     if issubclass(cls, tuple):
         return tuple.__new__(cls, fields.values())
-    record = SimpleNamespace() if cls is SimpleNamespace else object.__new__(cls)
-    for name, value in fields.items():
-        object.__setattr__(record, name, value)
+    record = objects.base_of(cls).__new__(cls)
+    objects.change_attributes(record, fields)
     return record
 
 

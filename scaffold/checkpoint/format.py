@@ -1,10 +1,9 @@
-"""The files of one checkpoint, which docs/resuming.md describes.
+"""The files of one checkpoint, which docs/runs.md describes.
 
 The tensors of a sharded state are in `shards/`, which is one of torch's distributed checkpoints.
 """
 
 import mmap
-import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,19 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, empty
 from scaffold.distributed import is_main, rank
 from scaffold.errors import Failure, listed
 from scaffold.files import replacing, sync
-from scaffold.folder.checkpoints import check_files, checksum, read_checksums, write_manifest
+from scaffold.folder.checkpoints import (
+    FROZEN,
+    check_files,
+    checksum,
+    file_of,
+    link_or_copy,
+    read_checksums,
+    write_manifest,
+)
 from scaffold.nested.tree import leaves, map_leaves, map_with_path, spell
 
 OWN_FILE = ("model", "ema")  # These parts of the task get a file each. All other state is in TRAINING.
 TRAINING = "training.pt"
-FROZEN = "frozen.pt"  # with `checkpoint.frozen=once`: the tensors that the state's key `frozen` lists
 SHARDS = "shards"
 PIECE_BYTES = 2**25  # how much of a model `_write_in_pieces` holds at a time, unless one tensor is larger
 
@@ -42,7 +48,7 @@ def write_state(state: dict[str, Any], folder: Path, shard_group: "dist.ProcessG
     if "frozen_weights" in state:
         files[FROZEN] = state.pop("frozen_weights")
     if previous := state.pop("frozen_from", None):
-        _link_or_copy(previous / FROZEN, folder / FROZEN)
+        link_or_copy(previous / FROZEN, folder / FROZEN)
         checksums[FROZEN] = read_checksums(previous)[FROZEN]
     files[TRAINING] = state | {"task": parts}
     for name, content in files.items():
@@ -114,16 +120,8 @@ def _frozen_entries(state: dict[str, Any], folder: Path) -> dict[str, dict[str, 
     """By part, what a state has left to `frozen.pt`. That file may also hold tensors that have changed since."""
     if "frozen" not in state:
         return {}
-    stored = _load(folder / FROZEN)
+    stored = _load(file_of(folder, FROZEN))
     return {part: {key: stored[part][key] for key in keys} for part, keys in state["frozen"].items() if keys}
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        target.hardlink_to(source)
-    except OSError:  # Some mounts have no hard links.
-        shutil.copyfile(source, target)
-        sync(target)
 
 
 def _save(content: Any, path: Path) -> None:

@@ -7,7 +7,8 @@ import argparse
 import logging
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from scaffold.checkpoint.encoding import decode
-from scaffold.checkpoint.format import read_weights
-from scaffold.distributed.collectives import shard_like
+from scaffold.checkpoint.format import SHARDS, read_weights
+from scaffold.distributed.collectives import broadcast_object, shard_like
 from scaffold.errors import Mistake, listed, one_line
+from scaffold.folder.checkpoints import MANIFEST, checksum, read_checksums
+from scaffold.folder.folder import RunFolder, opened
 from scaffold.formats import read_record
+from scaffold.nested.digest import digest
 from scaffold.patterns import matches, matches_any
+from scaffold.remote import address_of, fetched
 
 log = logging.getLogger(__name__)
 # The weights of a Hugging Face, timm or diffusers folder, or an index of the files that they are split into.
@@ -31,6 +36,41 @@ FOLDER_FILES = [
     for index in ("", ".index.json")
 ]
 WRAPPER_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
+
+
+@contextmanager
+def found_weights(address: str) -> Iterator[Path]:
+    """The file or checkpoint at a path or URL. A run stands for its best checkpoint. Every rank must call it."""
+    with opened(address) as path:
+        source = _weights_at(path)
+        yield source.with_name(broadcast_object(source.name))  # A live run's best may change between two ranks' looks.
+
+
+def digest_of_weights(source: Path) -> str:
+    """What tells these weights from any others, wherever they lie."""
+    if source.is_dir():
+        files = read_checksums(source)
+        is_sharded = any(name.startswith(SHARDS) for name in files)  # It gets its `model.pt` later, or never.
+        prefixes = "shards/__" if is_sharded else ("model", "ema", "frozen")
+        return digest([files[name] for name in sorted(files) if name.startswith(prefixes)])
+    return digest([checksum(fetched(part)) for part in _parts_of(source)])
+
+
+def _weights_at(path: Path) -> Path:
+    for checkpoint in (path, path.parent):  # `best` and `latest` may be text files, or be absent from a mirror.
+        if run := RunFolder.around(checkpoint):
+            path = run.checkpoint(checkpoint.name) / path.relative_to(checkpoint)
+    if RunFolder(path).checkpoints.steps() or RunFolder(path).holds_run():
+        return RunFolder(path).checkpoint()
+    if fetched(path).is_file() or fetched(path / MANIFEST).exists():
+        return path
+    if file := weight_file_in(path):
+        return file
+    if RunFolder(path).holds_sweep():
+        raise Mistake(f"init_from={path} is a sweep; name one of its jobs.")
+    if not path.exists():
+        raise Mistake(f"init_from={path}: there is no such file or folder.")
+    raise Mistake(f"init_from={path} has no checkpoint, and no {FOLDER_FILES[0]}; name a file in it.")
 
 
 def load_initial_weights(model: nn.Module, source: Path, skip: list[str]) -> None:
@@ -54,7 +94,8 @@ def load_initial_weights(model: nn.Module, source: Path, skip: list[str]) -> Non
             f"init_from={source} does not fit the model ({misfits}). Name keys to leave out in init_skip=[…]."
         )
     model.load_state_dict({key: shard_like(value, wanted[key]) for key, value in given.items()}, strict=False)
-    log.info("Loaded %d tensors from %s; skipped %s.", len(given), source, listed(sorted(skipped)) or "none")
+    left_out = listed(sorted(skipped)) or "none"
+    log.info("Loaded %d tensors from %s; skipped %s.", len(given), address_of(source), left_out)
 
 
 def _with_fitting_prefix(given: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
@@ -97,21 +138,26 @@ def _describe_misfits(given: dict[str, Any], wanted: dict[str, Any]) -> str:
 
 def weight_file_in(folder: Path) -> Path | None:
     """The file that holds, or lists, the weights of a Hugging Face folder; None for any other folder."""
-    return next((folder / name for name in FOLDER_FILES if (folder / name).is_file()), None)
+    return next((folder / name for name in FOLDER_FILES if fetched(folder / name).is_file()), None)
 
 
 def read_weight_file(path: Path) -> dict[str, Any]:
-    if not path.is_file():
+    if not fetched(path).is_file():
         raise Mistake(f"init_from={path}: there is no such file or folder.")
     if path.name.endswith(".index.json"):
-        names = sorted(set(read_record(path).get("weight_map", {}).values()))
-        return {key: value for name in names for key, value in read_weight_file(path.with_name(name)).items()}
+        return {key: value for part in _parts_of(path) for key, value in read_weight_file(part).items()}
     if path.suffix.lower() == ".safetensors":
         try:
             return safetensors.torch.load_file(path)
         except safetensors.SafetensorError as error:
             raise Mistake(f"init_from: {path} is damaged: {one_line(error)}") from error
     return decode(_unwrapped(_load_safely(path), path))
+
+
+def _parts_of(file: Path) -> list[Path]:
+    if not file.name.endswith(".index.json"):
+        return [file]
+    return [file.with_name(name) for name in sorted(set(read_record(file).get("weight_map", {}).values()))]
 
 
 def _load_safely(path: Path) -> Any:

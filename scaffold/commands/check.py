@@ -14,6 +14,7 @@ from scaffold.env import project_folder
 from scaffold.errors import Mistake, listed
 from scaffold.folder.folder import RunFolder
 from scaffold.launch.compose import path_override
+from scaffold.patterns import is_within
 from scaffold.runs.job import REFUSED
 from scaffold.runs.loop import PAUSED
 from scaffold.runs.verify import TRACE_VARIABLE
@@ -22,7 +23,7 @@ from scaffold.training.cutting import Finding
 
 STEPS = 6
 # The run keeps its length, and so its schedule; `stop_at` ends it. Step 4 follows both an evaluation and the stop.
-SETTINGS = ("name=check", "every.eval=3", "diagnose.eval_batches=2", "monitor.patience=null")
+SETTINGS = ("name=check", "mirror=null", "every.eval=3", "diagnose.eval_batches=2", "monitor.patience=null")
 RESULT_WORDS = {"batch": "the batch differs", "loss": "the loss differs", "weights": "the weights differ"}
 
 ADVICE = {
@@ -254,7 +255,7 @@ def _noise(first: Trial, second: Trial) -> frozenset[str]:
 
 
 def _is_unsaved(name: str, line: dict[str, Any]) -> bool:
-    return any(f"{name.partition(' on rank')[0]}.".startswith(f"{path}.") for path in line["unsaved"])
+    return is_within(name.partition(" on rank")[0], line["unsaved"])
 
 
 def _differing_scores(expected: Trial, found: Trial) -> list[str]:

@@ -8,7 +8,7 @@ from scaffold.errors import Mistake
 from scaffold.folder.folder import Code, changed_files, load_code, package_changes
 from scaffold.formats import cell, to_table
 from scaffold.reports.records import Record
-from scaffold.reports.summary import run_or_best_job
+from scaffold.reports.summary import opened_run
 from scaffold.secrecy import masked_value
 
 
@@ -16,27 +16,26 @@ def main(arguments: list[str]) -> int:
     """Print how two runs differ in config, code, packages and results. The code is that of each one's last launch."""
     parser = argparse.ArgumentParser("scaffold diff", description=main.__doc__)
     parser.add_argument("folders", nargs=2, metavar="FOLDER")
-    a, b = map(_read, parser.parse_args(arguments).folders)
+    (a, a_address, a_code), (b, b_address, b_code) = map(_read, parser.parse_args(arguments).folders)
 
-    a_code = load_code(a.folder.path / a.stored.latest_code)
-    b_code = load_code(b.folder.path / b.stored.latest_code)
     sections = {
         "Config": _differing_values(a.config, b.config),
         "Code": _code_diff(a_code, b_code),
         "Packages": "\n".join(map(cell, package_changes(a_code, b_code))),
         "Results": _differing_values(_results(a), _results(b)),
     }
-    print(f"A: {a.folder.path}\nB: {b.folder.path}")
+    print(f"A: {a_address}\nB: {b_address}")
     for title, text in sections.items():
         print(f"\n{title}\n{text or 'the same'}")
     return 0
 
 
-def _read(path: str) -> Record:
-    record = Record.read(run_or_best_job(path))
-    if record.status == "damaged":
-        raise Mistake(f"{record.folder.path} is damaged: {record.error}")
-    return record
+def _read(address: str) -> tuple[Record, str, Code]:
+    with opened_run(address) as (run, _):
+        record = Record.read(run)
+        if record.status == "damaged":
+            raise Mistake(f"{run.path} is damaged: {record.error}")
+        return record, run.address, load_code(run.path / record.stored.latest_code)
 
 
 def _results(record: Record) -> dict[str, Any]:

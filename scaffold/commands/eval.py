@@ -12,7 +12,8 @@ from scaffold.files import replacing, strict_json
 from scaffold.formats import to_table
 from scaffold.launch.compose import Composer, as_job, path_override
 from scaffold.nested import map_leaves, to_device, to_tensor
-from scaffold.reports.summary import run_or_best_job
+from scaffold.remote import local_path
+from scaffold.reports.summary import opened_run
 from scaffold.runs.stored import score
 from scaffold.training.evaluation import Evaluation, numbers_in
 
@@ -24,22 +25,24 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--checkpoint", help="best (the default), latest or a step")
     parser.add_argument("--split", choices=("train", "val", "test"), help="default: val and test")
-    parser.add_argument("--outputs", type=Path, metavar="FILE", help="save the first split's outputs, for torch.load")
+    parser.add_argument("--outputs", metavar="FILE", help="save the first split's outputs, for torch.load")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args(arguments)
 
-    run = run_or_best_job(args.folder)
-    composer = Composer()
-    config = as_job(composer.compose([*args.overrides, path_override("resume", run.path)]), run.path)
+    outputs = args.outputs and local_path(args.outputs, "--outputs")
     splits = [args.split] if args.split else ["val", "test"]
-    step, evaluations = score(run, config, composer.own_keys, args.checkpoint, splits)
+    with opened_run(args.folder) as (run, checkpoint):
+        composer = Composer()
+        composer.asks_mirrors = False
+        config = as_job(composer.compose([*args.overrides, path_override("resume", run.path)]), run.path)
+        step, evaluations = score(run, config, composer.own_keys, args.checkpoint or checkpoint, splits)
     if not evaluations:
         raise Mistake(f"The data has no {' or '.join(splits)} split to score.")
     scores: dict[str, float] = {"step": step}
     for prefix, evaluation in evaluations.items():
         scores |= numbers_in(evaluation.results, prefix)
-    if args.outputs:
-        _save_outputs(evaluations, args.outputs)
+    if outputs:
+        _save_outputs(evaluations, outputs)
     rows = [{"result": name, "value": value} for name, value in scores.items()]
     print(strict_json(scores) if args.json else to_table(rows))
     return 0

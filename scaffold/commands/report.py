@@ -4,32 +4,42 @@ import argparse
 import sys
 from pathlib import Path
 
-from scaffold.errors import Mistake
+from scaffold.errors import Mistake, missing_extra
 from scaffold.files import write_text
+from scaffold.folder.folder import opened
+from scaffold.remote import is_url, local_path
 from scaffold.reports.records import find_runs
 
 
 def main(arguments: list[str]) -> int:
     """Write one HTML page with the ranking, the curves and the latest images of the runs in a folder."""
     parser = argparse.ArgumentParser("scaffold report", description=main.__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("-o", "--output", type=Path, help="default: FOLDER/report.html")
+    parser.add_argument("folder")
+    parser.add_argument("-o", "--output", help="default: FOLDER/report.html, or report.html for a URL")
+    parser.add_argument("--x", choices=("step", "samples", "tokens"), default="step", help="to plot the curves against")
     args = parser.parse_args(arguments)
 
-    records = find_runs([args.folder])
+    default = Path("." if is_url(args.folder) else args.folder, "report.html")
+    output = local_path(args.output or default, "--output")
+    with opened(args.folder, "code", "metrics.jsonl", "images") as folder:
+        text = _page(folder, args.x)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_text(output, text)
+    print(output)
+    return 0
+
+
+def _page(folder: Path, x: str) -> str:
+    records = find_runs([folder])
     if not records:
-        raise Mistake(f"There are no runs in {args.folder}.")
+        raise Mistake(f"There are no runs in {folder}.")
     try:
         from scaffold.reports.page import page
     except ModuleNotFoundError as error:
-        raise Mistake('A report needs an extra; install it with: pip install ".[report]"') from error
+        raise Mistake(missing_extra("A report", "report")) from error
     for record in records:
         if record.status == "damaged":
-            print(f"{record.folder.path} is damaged: {record.error}", file=sys.stderr)
+            print(f"{record.folder.address} is damaged: {record.error}", file=sys.stderr)
         elif record.stored.metrics and not (record.folder.path / "metrics.jsonl").exists():
-            print(f"{record.folder.path} has no metrics.jsonl, so it has no curves.", file=sys.stderr)
-    output = args.output or args.folder / "report.html"
-    output.parent.mkdir(parents=True, exist_ok=True)
-    write_text(output, page(args.folder, records))
-    print(output)
-    return 0
+            print(f"{record.folder.address} has no metrics.jsonl, so it has no curves.", file=sys.stderr)
+    return page(folder, records, x)

@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ import torch
 from omegaconf import OmegaConf
 
 from scaffold.checkpoint.format import read_state
+from scaffold.checkpoint.pretrained import digest_of_weights, found_weights
+from scaffold.config.resolve import escaped
 from scaffold.env import git, source_folder
 from scaffold.errors import Failure, Mistake
 from scaffold.folder.folder import LEFT_OUT, RunFolder, load_code, package_changes
@@ -18,8 +21,9 @@ from scaffold.folder.status import Launch
 from scaffold.formats import read_record
 from scaffold.imports import is_installed
 from scaffold.launch.compose import path_override
+from scaffold.library import requirement, version_in
 from scaffold.nested.tree import leaves, spell
-from scaffold.reports.summary import run_or_best_job
+from scaffold.reports.summary import opened_run
 from scaffold.runs.loop import PAUSED
 from scaffold.runs.recorder import repository_root
 from scaffold.runs.stored import read_checked, read_checkpoint
@@ -40,13 +44,22 @@ def main(arguments: list[str]) -> int:
     """Rerun a run up to its newest checkpoint, from its recorded code. The exit status is 1 if any bit differs."""
     parser = argparse.ArgumentParser("scaffold reproduce", description=main.__doc__)
     parser.add_argument("folder")
-    run = run_or_best_job(parser.parse_args(arguments).folder)
+    with opened_run(parser.parse_args(arguments).folder, "env.txt", "metrics.jsonl") as (run, checkpoint):
+        return _reproduce(run, checkpoint or "latest")
 
-    expected = read_checkpoint(run, "latest", read_checked)  # now, because a run that is still going may prune it
+
+def _reproduce(run: RunFolder, checkpoint: str) -> int:
+    expected = read_checkpoint(run, checkpoint, read_checked)  # now, because a run that is still going may prune it
     last_step = expected["progress"]["step"]
     segments = _segments(run.status_or_recovered().launches, last_step)
     if not segments:
         raise Mistake(f"{run.path / 'status.json'} has no launch that saved step {last_step}.")
+    _check_initial_weights(run)
+    pins = {read_record(run.path / segment.launch.code / "source.json").get("library") for segment in segments}
+    others = [pin for pin in pins if pin and version_in(pin) != version_in(requirement())]
+    other_libraries = [f"the library: {pin} -> {requirement()}" for pin in sorted(others)]
+    for line in other_libraries:
+        print(f"Changed since then, {line}")
     with scratch_folder("reproduce-") as scratch:
         rerun = _rerun(run, segments, scratch)
         difference = _first_logged_difference(run, rerun) or _state_difference(expected["task"], last_step, rerun)
@@ -54,9 +67,17 @@ def main(arguments: list[str]) -> int:
             print(f"bit-identical: the weights, optimizer state and logged values, through step {last_step}.")
             return 0
         print(f"{difference}\nDrift in the environment:")
-        for line in _environment_drift(run, rerun) or ["none found"]:
+        for line in other_libraries + _environment_drift(run, rerun) or ["none found"]:
             print(f"  {line}")
     return 1
+
+
+def _check_initial_weights(run: RunFolder) -> None:
+    if initial := run.status_or_recovered().initial:
+        with suppress(Mistake), found_weights(initial["loaded"]) as weights:
+            if digest_of_weights(weights) == initial["digest"]:
+                return
+        raise Mistake(f"The run began from {initial['loaded']}, by init_from, and those weights are no longer there.")
 
 
 def _segments(launches: list[Launch], last_step: int) -> list[Segment]:
@@ -82,6 +103,8 @@ def _rerun(run: RunFolder, segments: list[Segment], scratch: Scratch) -> RunFold
         config = read_record(run.launch(segment.number) / "config.yaml")
         rerun = reruns.setdefault(config.get("branch_from"), RunFolder(scratch.path / f"run{len(reruns)}"))
         rerun.path.mkdir(exist_ok=True)
+        if initial := run.status_or_recovered().initial:
+            config["init_from"] = escaped(initial["loaded"])
         if len(reruns) > 1:
             config["branch_from"] = str(list(reruns.values())[-2].path)
         _rerun_segment(run, segment, config, rerun, scratch)
@@ -109,6 +132,8 @@ def _rerun_segment(
     config["distributed"]["nproc"] = segment.launch.processes
     config["threads"] = segment.launch.threads
     config["writers"] = {"local": {"_target_": "scaffold.writers.LocalWriter"}}  # No tracker hears of the rerun.
+    if config.get("mirror"):
+        config["mirror"] = None
     OmegaConf.save(config, rerun.path / "config.yaml")
     if rerun.status().is_written:  # The segment before may have finished the run, which this one then lengthens.
         rerun.write_status(rerun.status().replace(status="interrupted"))
@@ -202,6 +227,8 @@ def _environment_drift(run: RunFolder, rerun: RunFolder) -> list[str]:
     then = _machine_rows(run)
     now = _machine_rows(rerun)
     lines = package_changes(load_code(run.path / "code"), load_code(rerun.path / "code"))
+    if run.config()["init_from"] is not None and not run.status_or_recovered().initial:
+        lines.append("perhaps the weights of init_from, which the run's release did not record")
     lines += [f"was {row}" for row in sorted(then - now)]
     lines += [f"now {row}" for row in sorted(now - then)]
     return lines

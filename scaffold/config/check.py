@@ -14,8 +14,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from scaffold.config.resolve import as_written, convert, keys_to_convert, with_stand_in_lengths
 from scaffold.config.schema import ARGUMENT_TYPES, BUILT, DEFAULTS, FLAG, KEYS, WITH_TARGET, Type, integer, number
-from scaffold.errors import Mistake, listed, nearest
+from scaffold.errors import Mistake, listed, missing_extra, nearest
 from scaffold.formats import MOST_VALUES, flatten
+from scaffold.patterns import is_within
+from scaffold.remote import local_path
 
 FROM_DATA = ("task", "model")  # In these sections, an argument left as ??? is the data's attribute of that name.
 PRESETS = ("experiment", "debug")  # groups whose files set keys of other sections
@@ -103,7 +105,7 @@ def _check_targets_are_named(tree: dict[str, Any]) -> None:
 def _check_key_names(tree: dict[str, Any], own_keys: OwnKeys) -> None:
     known = {*KEYS, *BUILT, *flatten(own_keys.defaults), *own_keys.sections}
     for key, value in flatten(tree).items():
-        if any(key == name or key.startswith(f"{name}.") for name in known):
+        if is_within(key, known):
             continue
         if inside := [name for name in KEYS if name.startswith(f"{key}.")]:
             raise Mistake(f"{key}={value} is a section, not a value; set {listed(inside)}.")
@@ -128,6 +130,8 @@ def _check_combinations(config: DictConfig, processes: int) -> None:
         raise Mistake("monitor.patience needs a monitor.metric to wait on.")
     if config.freeze_until is not None and not config.freeze:
         raise Mistake("freeze_until needs freeze=[…], the modules or parameters that it is to unfreeze.")
+    for name, writer in config.writers.items():
+        local_path(writer.get("save_dir"), f"writers.{name}.save_dir")
     for key in ("shard_size", "meta_init"):
         if config.distributed[key] and config.distributed.strategy != "fsdp":
             raise Mistake(f"distributed.{key} needs distributed=fsdp.")
@@ -193,6 +197,8 @@ def _check_arguments(config: DictConfig, key: str, node: DictConfig, parameters:
     takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values())
     given = [name for name in map(str, node) if not re.fullmatch(r"_\w+_", name)]
     for name in given:
+        if name in named and isinstance(named[name].default, tuple) and re.fullmatch(r"\(.*,.*\)", str(node.get(name))):
+            raise Mistake(f"{key}.{name}={node[name]} is text, since YAML has no tuples; write it in square brackets.")
         if name in named:
             _convert_by_annotation(config, f"{key}.{name}", node._target_, named[name].annotation)
         elif not takes_any:
@@ -217,6 +223,8 @@ def _convert_by_annotation(config: DictConfig, key: str, target: str, annotation
 def _nodes_with_targets(node: Any, key: str = "") -> Iterator[tuple[str, DictConfig]]:
     if isinstance(node, DictConfig) and "_target_" in node:
         yield key, node
+        if node.get("_recursive_") is False:  # Its target builds the parts itself, perhaps with further arguments.
+            return
     if isinstance(node, DictConfig | ListConfig):
         names: Any = node if isinstance(node, DictConfig) else range(len(node))
         for name in names:
@@ -242,6 +250,6 @@ def _import_target(key: str, path: str) -> Any:
             raise cause from None  # The module is there, and its own code failed.
         package = getattr(cause, "name", None)
         if package in EXTRAS:
-            raise Mistake(f'{key} needs an extra; install it with: pip install ".[{package}]"') from error
+            raise Mistake(missing_extra(key, package)) from error
         reason = str(error).splitlines()[1 if error.__cause__ else 0]
         raise Mistake(f"{key}._target_: cannot import {path}: {reason}") from error

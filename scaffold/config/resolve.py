@@ -27,6 +27,7 @@ from omegaconf import DictConfig, OmegaConf
 from scaffold.config.schema import ARGUMENT_TYPES, KEYS, Type
 from scaffold.errors import Mistake
 from scaffold.formats import flatten
+from scaffold.remote import is_url
 
 INTERPOLATION = re.compile(r"(?<!\\)\$\{(?:now|hydra):[^${}]*\}")
 WORKING_FOLDER = "${hydra:runtime.cwd}"
@@ -142,8 +143,10 @@ def working_folder() -> Path:
     return Path(HydraConfig.get().runtime.cwd) if HydraConfig.initialized() else Path.cwd()
 
 
-def typed_path(text: Any) -> Path:
-    return working_folder() / Path(str(text).replace(r"\${", "${")).expanduser()
+def typed_address(text: Any) -> str:
+    """A URL, or else an absolute path."""
+    text = str(text).replace(r"\${", "${")
+    return text if is_url(text) else str(working_folder() / Path(text).expanduser())
 
 
 def _interpolations(value: Any) -> Iterator[str]:
@@ -242,8 +245,8 @@ def _is_positive(value: Any) -> bool:
 
 def build_target(node: DictConfig, **options: Any) -> Any:
     """Call a node's `_target_` with its arguments. An error in the target is raised as it is, unwrapped."""
-    try:  # Converted, because an OmegaConf list in an optimizer's state would make its checkpoint unloadable.
-        return instantiate(node, _convert_="all", **options)
+    try:  # Converted by default, because an OmegaConf list in an optimizer's state cannot be saved.
+        return instantiate(node, _convert_=node.get("_convert_", "all"), **options)
     except InstantiationException as error:
         raise error.__cause__ or error from None
 

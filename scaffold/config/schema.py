@@ -163,6 +163,7 @@ KEYS = {
     "name": Key(FOLDER, None, FREE),
     "resume": Key(FOLDER, None, LAUNCH_ONLY),
     "branch_from": Key(FOLDER, None, FIXED),
+    "mirror": Key(or_null(Type("a URL or a path", TEXT.parse)), None, FREE),
     "stop_at": Key(STEPS, None, LAUNCH_ONLY),
     "max_minutes": Key(or_null(POSITIVE), None, LAUNCH_ONLY),
     "stop_on_failure": Key(FLAG, False, FREE),

@@ -31,6 +31,7 @@ Gradients = list[Tensor | None]  # one for each parameter
 # Each bucket is twice the size of the one before, up to the largest, so that small models overlap too.
 FIRST_BUCKET_BYTES = 2**20
 LARGEST_BUCKET_BYTES = 2**25
+LARGEST_SENT_WHOLE = 2**18  # bytes that a rank may send in excess, to spare a collective
 ALIGNMENT = 64  # elements. Kernels may add in another order on memory that is aligned differently.
 T = TypeVar("T")
 
@@ -402,14 +403,19 @@ def subtrees_by_rank(micros_by_rank: list[int]) -> list[list[range]]:
 def _finish_tree(own_sums: list[Tensor], subtrees: list[list[range]], result: Tensor) -> None:
     """Put the whole tree's sum into `result`, from each rank's flat sums of its subtrees. Every rank must call it."""
     ranks = world_size()
-    slices = [flat.view(ranks, -1) for flat in own_sums]
-    sent = slices[0] if len(slices) == 1 else torch.stack(slices, dim=1).flatten(0, 1)
+    # Each rank adds up a slice, and then gets the others. If that saves little traffic, each adds up the whole instead.
+    is_whole = (sum(map(len, subtrees)) - 2) * result.nbytes <= LARGEST_SENT_WHOLE
+    slices = [flat.expand(ranks, -1) if is_whole else flat.view(ranks, -1) for flat in own_sums]
+    sent = slices[0].contiguous() if len(slices) == 1 else torch.stack(slices, dim=1).flatten(0, 1)
     counts = [len(rank_subtrees) for rank_subtrees in subtrees]
     received = sent.new_empty(sum(counts), sent.shape[1])
     dist.all_to_all_single(received, sent, counts, [counts[rank()]] * ranks)
     in_order = [subtree for rank_subtrees in subtrees for subtree in rank_subtrees]
     total = tree_sum(range(in_order[-1].stop), dict(zip(in_order, received, strict=True)).get, Tensor.add_)
-    dist.all_gather(list(result.chunk(ranks)), total)
+    if is_whole:
+        result.copy_(total)
+    else:
+        dist.all_gather(list(result.chunk(ranks)), total)
 
 
 def _halves(leaves: range) -> tuple[range, range]:

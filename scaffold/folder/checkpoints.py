@@ -11,10 +11,13 @@ from pathlib import Path
 from scaffold.errors import Mistake, listed
 from scaffold.files import strict_json, symlink, sync, write_text
 from scaffold.formats import FORMAT, check_format, read_record
+from scaffold.remote import fetched
 
 KEEP = "keep"  # A checkpoint that holds a file of this name is never pruned.
+FROZEN = "frozen.pt"  # with `checkpoint.frozen=once`: the tensors that the state's key `frozen` lists
 MANIFEST = "checkpoint.json"
 NEXT_STEP = "next_step.json"  # It is added after the commit, so the manifest leaves it out.
+Checksums = dict[str, str]  # by a file's name in its checkpoint
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,21 @@ class CheckpointStore:
             raise Mistake(f"{self.folder.parent} has no checkpoint {name}; it has steps {present}.")
         return self.path(int(number))
 
-    def set_aside(self, step: int) -> None:
-        """Rename a damaged checkpoint, so that it no longer counts but is not lost."""
-        self.path(step).rename(self.folder / f"damaged_{step:08d}_{secrets.token_hex(2)}")
+    def set_aside(self, step: int, reason: str = "damaged") -> None:
+        """Rename a checkpoint, so that it no longer counts but is not lost."""
+        self.path(step).rename(self.folder / f"{reason}_{step:08d}_{secrets.token_hex(2)}")
 
     def commit(self, step: int) -> None:
         """Make a fully written checkpoint count, with one atomic rename."""
         self.staging_path(step).rename(self.path(step))
         sync(self.folder)
+
+    def adopt(self, checkpoint: Path, step: int) -> None:
+        """Move a whole checkpoint here, in the place of any that this step has."""
+        self.folder.mkdir(exist_ok=True)
+        if self.path(step).exists():
+            self._delete(self.path(step))
+        checkpoint.rename(self.path(step))
 
     def update_links(self, latest: int, best: int | None) -> None:
         for name, step in (("latest", latest), ("best", best)):
@@ -94,13 +104,14 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_manifest(folder: Path, checksums: dict[str, str]) -> None:
+def write_manifest(folder: Path, checksums: Checksums) -> None:
     write_text(folder / MANIFEST, strict_json({"format": FORMAT, "sha256": checksums}, indent=1) + "\n")
 
 
-def read_checksums(folder: Path) -> dict[str, str]:
+def read_checksums(folder: Path) -> Checksums:
+    path = fetched(folder / MANIFEST)
     try:
-        manifest = read_record(folder / MANIFEST)
+        manifest = read_record(path)
     except Mistake as error:
         raise Damaged(str(error)) from error
     check_format(manifest, folder)
@@ -114,7 +125,42 @@ def check_files(folder: Path, select: Callable[[list[str]], list[str]] = list) -
     """Raise `Damaged` unless each file of a checkpoint, or each that `select` picks, matches its checksum."""
     checksums = read_checksums(folder)
     for name in select(sorted(checksums)):
-        if not (folder / name).is_file():
+        if not (path := file_of(folder, name)).is_file():
             raise Damaged(f"{folder} is damaged: {name} is missing.")
-        if checksum(folder / name) != checksums[name]:
+        if checksum(path) != checksums[name]:
             raise Damaged(f"{folder} is damaged: {name} does not match its checksum.")
+
+
+def file_of(checkpoint: Path, name: str) -> Path:
+    """Where a checkpoint's file is. In a view of a URL, this fetches it."""
+    if name == FROZEN and not fetched(checkpoint / name).exists():
+        return fetched(checkpoint.parent.parent / mirrored_name(0, name, read_checksums(checkpoint)[name]))
+    return fetched(checkpoint / name)
+
+
+def mirrored_name(step: int, name: str, digest: str = "") -> str:
+    """Of a checkpoint's file, within a mirror. That has no hard links, so frozen weights are named by their digest."""
+    return f"checkpoints/frozen_{digest[:16]}.pt" if name == FROZEN else f"checkpoints/step_{step:08d}/{name}"
+
+
+def step_in(name: str) -> int | None:
+    """The step of the checkpoint that a name within a run folder leads into."""
+    return int(match[1]) if (match := re.match(r"checkpoints/step_(\d+)/", name)) else None
+
+
+def copy_checkpoint(source: Path, target: Path, copy: Callable[[Path, Path], object]) -> Checksums:
+    """Copy the files that the manifest lists, and the fingerprint. Returns their checksums."""
+    checksums = read_checksums(source)
+    for name in [*checksums, *[NEXT_STEP] * fetched(source / NEXT_STEP).exists()]:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        copy(file_of(source, name), target / name)
+    write_manifest(target, checksums)
+    return checksums
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # Some mounts have no hard links.
+        shutil.copyfile(source, target)
+        sync(target)

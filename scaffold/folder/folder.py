@@ -1,8 +1,12 @@
 """The files of a run folder. Reading them runs no code, resolves nothing and imports no torch."""
 
 import json
+import math
+import os
+import re
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
@@ -11,13 +15,17 @@ from typing import Any
 from scaffold.config.schema import BUILT, WITH_TARGET, with_defaults
 from scaffold.errors import Mistake, listed
 from scaffold.files import is_locked, locked, strict_json, write_text
-from scaffold.folder.checkpoints import CheckpointStore
+from scaffold.folder.checkpoints import MANIFEST, CheckpointStore
 from scaffold.folder.status import Status
 from scaffold.formats import read_record
+from scaffold.remote import Remote, View, address_of, is_url, view_of
 
 LAUNCH_RECORD = "launch.json"  # in each launch's folder
 # What a run writes at the top of its folder.
 CONTENTS = "config.yaml status.json env.txt code metrics.jsonl tensorboard images text checkpoints".split()  # noqa: SIM905
+PARENT_CONFIG = "launches/parent.yaml"  # in a branch: the config that its overrides were applied to
+OWNER = "mirror.json"  # in a mirror: which launch may write there
+FETCHING = ".fetching"  # what is being downloaded into a folder
 Code = dict[str, bytes]  # the files of a `code/` folder, by name
 LEFT_OUT = "left_out.json"  # in a `code/` folder: the files that are not recorded, each with the reason
 
@@ -25,12 +33,14 @@ LEFT_OUT = "left_out.json"  # in a `code/` folder: the files that are not record
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
     """Keep other launches out of a folder. If nothing else is written there, the lock file is removed too."""
-    folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
+            folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(folder / ".lock"))
         except BlockingIOError:
             raise Mistake(f"{folder} is in use by another launch; wait for it, or choose another name.") from None
+        except OSError as error:
+            raise Mistake(f"Cannot write in {folder}: {error.strerror}.") from error
         try:
             yield
         finally:
@@ -39,17 +49,95 @@ def lock_folder(folder: Path) -> Iterator[None]:
                 (folder / ".lock").unlink(missing_ok=True)
 
 
+@contextmanager
+def opened(address: str | Path, *parts: str) -> Iterator[Path]:
+    """A path as it is or, for a URL, a view with `fetch_records` done. Checkpoints come as they are read."""
+    if not is_url(address):
+        yield Path(address).expanduser()
+        return
+    root, within = re.findall(r"(.*?)((?:/checkpoints/[^/]+(?:/[^/]+)?)?)/*$", str(address))[0]
+    with tempfile.TemporaryDirectory(prefix="scaffold-") as scratch:
+        for url, rest in ((root, within), (root + within, "")):  # Other programs have folders of that name too.
+            view = View(Remote(url), Path(scratch, url.rpartition("/")[2] or "root"))
+            if not rest or "status.json" in view.sizes:
+                break
+        if not view.sizes:
+            raise Mistake(f"There is nothing at {address}")
+        with view:
+            fetch_records(view, *parts)
+            yield view.path / rest.lstrip("/")
+
+
+def fetch_records(view: View, *parts: str) -> None:
+    """Fetch each run's status and config, and the files and folders of these names; "*" is all but the checkpoints.
+
+    Each checkpoint that counts gets an empty folder.
+    """
+
+    def is_wanted(name: str) -> bool:
+        within = re.match(r"((?:.*/)?)checkpoints/(?:step_\d+/|frozen_)", name)
+        if name.endswith(".tmp") or (within and (not within[1] or f"{within[1]}status.json" in view.sizes)):
+            return False
+        *folders, file = name.split("/")
+        is_basic = file in ("status.json", "sweep.json", "config.yaml", OWNER) and not {"launches", "code"} & set(
+            folders
+        )
+        return is_basic or bool({"*", file, *folders} & set(parts))
+
+    view.fetch(filter(is_wanted, view.sizes))
+    saved: dict[str, Any] = {}
+    for name in view.sizes:
+        if match := re.fullmatch(rf"((?:.*/)?)checkpoints/step_(\d+)/{MANIFEST}", name):
+            if match[1] not in saved:
+                saved[match[1]] = read_record(view.path / match[1] / "status.json").get("saved", math.inf)
+            if int(match[2]) <= saved[match[1]]:
+                (view.path / name).parent.mkdir(parents=True, exist_ok=True)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
 
     @classmethod
     def existing(cls, path: str | Path) -> "RunFolder":
-        folder = cls(Path(path).expanduser().absolute())
+        folder, checkpoint = cls.with_checkpoint(path)
+        if checkpoint:
+            raise Mistake(f"{path} is a checkpoint. Name its run, {folder.path}, or go on from it with branch_from=.")
+        return folder
+
+    @classmethod
+    def with_checkpoint(cls, path: str | Path) -> "tuple[RunFolder, str | None]":
+        """The run at a path. If the path leads on to one of its checkpoints, also the name of that."""
+        whole = Path(path).expanduser().absolute()
+        folder = cls.around(whole) or cls(whole)
         if not folder.holds_run():
             hint = "it is a sweep, so name one of its jobs" if folder.holds_sweep() else "it has no config.yaml"
+            hint = "to start from a file's weights, use init_from=" if whole.is_file() else hint
             raise Mistake(f"{path} is not a run folder: {hint}.")
-        return folder
+        return folder, None if folder.path == whole else whole.name
+
+    @classmethod
+    def around(cls, checkpoint: Path) -> "RunFolder | None":
+        """The run, if the path names one of its checkpoints."""
+        run = cls(checkpoint.parent.parent)
+        return run if checkpoint.parent.name == "checkpoints" and run.holds_run() else None
+
+    @property
+    def address(self) -> str:
+        """Its path or, in a view, its URL."""
+        return address_of(self.path)
+
+    def size(self) -> int:
+        """Its bytes. Hard links count once."""
+        if view := view_of(self.path):
+            return view.size_of(self.path)
+        sizes = {}
+        for parent, _, names in os.walk(self.path):
+            for name in names:
+                with suppress(OSError):
+                    found = os.lstat(f"{parent}/{name}")
+                    sizes[found.st_ino] = found.st_size
+        return sum(sizes.values())
 
     def holds_run(self) -> bool:
         return (self.path / "config.yaml").exists()
@@ -58,7 +146,8 @@ class RunFolder:
         return (self.path / "sweep.json").exists()
 
     def in_use(self) -> bool:
-        return is_locked(self.path / ".lock")
+        """A mirror has no lock to ask, so it may always be."""
+        return is_locked(self.path / ".lock") or (self.path / OWNER).exists()
 
     def config(self, launch: int | None = None) -> dict[str, Any]:
         """The current config, or that of a launch; {} if there is none. Keys newer than the run get their defaults."""

@@ -1,9 +1,11 @@
 """`status.json`, whose keys only this file knows, and what it tells of a run's history. docs/runs.md describes it."""
 
 # ruff: noqa: RUF012  # The defaults are never changed in place.
+import math
 import secrets
 import typing
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from types import GenericAlias
 from typing import Any, Self
@@ -12,7 +14,7 @@ from scaffold.errors import Mistake, listed
 from scaffold.formats import FORMAT, Changes, check_format
 from scaffold.secrecy import MASK
 
-INHERITED = ("import_paths", "choices", "pins", "timestamped")  # by a branch
+INHERITED = ("import_paths", "choices", "pins", "timestamped", "initial")  # by a branch
 MACHINE_FACTS = {"processes": "processes", "threads": "threads", "cpu_kernels": "the CPU's kernels", "gpu": "the GPU"}
 
 
@@ -51,6 +53,7 @@ class Launch(_Fields):
     changes: Changes  # since the launch before, with secrets masked
     code: str  # its `code/` folder, within the run's
     time: str = ""
+    host: str = ""
     cpu_kernels: str = ""
     gpu: str | None = None
     environment: dict[str, str] = {}  # digests of the variables that the config reads
@@ -90,12 +93,19 @@ class Status(_Fields):
     step: int = 0
     steps: int = 0
     saved: int = 0
+    mirrored: int = 0  # the last step that is safe in the mirror
+    mirror_token: str = ""  # by which the last launch has claimed that
     samples_per_epoch: int | None = None
     loop_left_at: int | None = None
     metrics: dict[str, float] = {}  # the latest value of each
     best: dict[str, Any] = {}  # "step", and the metrics of that step's evaluation
     launches: list[Launch] = []
     parent: BranchPoint | None = None
+    updated: float = 0.0  # when a launch last wrote this, by `time.time`
+    stopped_by: str = ""  # a signal or a key
+    initial: dict[str, str] = {}  # the address that `init_from` "named", the one that was "loaded", and its "digest"
+    data_digest: str = ""
+    numbers_digest: str = ""  # of those that the config takes from the environment
     # What the config counts on:
     import_paths: list[str] = []
     cwd: str = "."
@@ -105,7 +115,7 @@ class Status(_Fields):
     timestamped: list[str] = []  # the keys whose values hold the time of the launch
 
     @classmethod
-    def from_record(cls, record: dict[str, Any], path: Path) -> Self:
+    def from_record(cls, record: dict[str, Any], path: Path | str) -> Self:
         """The status that a file's JSON describes, or a Mistake that names the file and the damaged fields."""
         check_format(record, path)
         wrong = cls.wrong_fields(record | {"parent": None}) or _wrong_contents(record)
@@ -167,23 +177,42 @@ class Status(_Fields):
         """What the launches after one, counted from 1, found changed in the code and on the machine."""
         return list(dict.fromkeys(line for launch in self.launches[number:] for line in launch.drift))
 
+    def continues(self, other: Self) -> bool:
+        """Whether each launch of the other is one of its own."""
+        return self._launches_shared_with(other) == len(other.launches)
+
+    def is_behind(self, other: Self) -> bool:
+        return other.saved > self.saved or (other.saved == self.saved and not self.continues(other))
+
+    def last_step_shared_with(self, other: Self) -> float:
+        """Of two copies of a run that may each have gone on. Their checkpoints after it may be different ones."""
+        shared = self._launches_shared_with(other)
+        return min((launch.step for each in (self, other) for launch in each.launches[shared:]), default=math.inf)
+
+    def _launches_shared_with(self, other: Self) -> int:
+        pairs = zip(self.launches, other.launches, strict=False)
+        return sum(takewhile(bool, ((ours.time, ours.step) == (theirs.time, theirs.step) for ours, theirs in pairs)))
+
     def running(self, launch: Launch) -> Self:
         """As a further launch begins."""
-        fields = {name: value for name, value in vars(self).items() if name != "error"}
+        fields = {name: value for name, value in vars(self).items() if name not in ("error", "stopped_by")}
         return type(self)(**fields).replace(status="running", launches=[*self.launches, launch])
 
-    def for_branch(self, folder: Path, step: int, launches: int) -> Self:
+    def for_branch(self, address: str, step: int, launches: int) -> Self:
         """What a branch begins with, that leaves this run at a step which that many launches led to."""
         inherited = {name: value for name, value in vars(self).items() if name in INHERITED}
-        parent = BranchPoint(folder=str(folder), id=self.id or None, step=step, launches=launches)
+        parent = BranchPoint(folder=address, id=self.id or None, step=step, launches=launches)
         return type(self)(**inherited, salt=self.salt or self.id, launches=self.launches[:launches], parent=parent)
 
     def identified(self, folder: Path) -> Self:
         """A new run gets an id. So does a copy: a folder with another path and another inode."""
-        place = {"path": str(folder.resolve()), "inode": folder.stat().st_ino}
-        is_copy = self.place and all(self.place.get(name) != value for name, value in place.items())
+        placed = self.placed_in(folder)
+        is_copy = self.place and all(self.place.get(name) != value for name, value in placed.place.items())
         new_id = self.id if self.id and not is_copy else secrets.token_hex(8)
-        return self.replace(id=new_id, salt=self.salt or self.id or new_id, place=place)
+        return placed.replace(id=new_id, salt=self.salt or self.id or new_id)
+
+    def placed_in(self, folder: Path) -> Self:
+        return self.replace(place={"path": str(folder.resolve()), "inode": folder.stat().st_ino})
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Hydra's composition, with short errors, and with a run's own config as the base where the overrides name one."""
 
+import json
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import yaml
 from hydra.core.hydra_config import HydraConfig
@@ -17,15 +18,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from scaffold.config.check import PRESETS, OwnKeys
-from scaffold.config.resolve import as_written, escaped, typed_path
+from scaffold.config.resolve import as_written, escaped
 from scaffold.config.schema import BUILT
 from scaffold.env import project_folder
-from scaffold.errors import Mistake, listed, nearest, one_line
-from scaffold.folder.folder import RunFolder
-from scaffold.formats import fill_missing, flatten
+from scaffold.errors import Mistake, listed, missing_extra, nearest, one_line
+from scaffold.formats import fill_missing, flatten, unflatten
 from scaffold.launch.hydra_adapter import Base, checked_yaml, make_hydra
-from scaffold.runs.resume import parent_folder
-from scaffold.runs.stored import recorded_working_folder
+from scaffold.launch.stored_run import StoredRun
+from scaffold.remote import local_path
 
 # A run writes its own config and log, and only once it is known to be free of mistakes. So Hydra writes neither.
 QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
@@ -39,10 +39,13 @@ class Composer:
     def __init__(
         self, config_path: str | None = None, config_name: str | None = None, config_dir: str | None = None
     ) -> None:
-        if config_dir is not None and not Path(config_dir).is_dir():
+        if config_dir is not None and not local_path(config_dir, "--config-dir").is_dir():
             raise Mistake(f"--config-dir {config_dir}: there is no such folder.")
         extra_folder = None if config_dir is None else Path(config_dir).resolve()
         self.name = config_name or "config"
+        self.asks_mirrors = True  # whether `resume=` means the run's mirror, if that is further on
+        self.parents: dict[str, StoredRun] = {}  # by the value of `branch_from`
+        self._resumed: dict[str, StoredRun] = {}
         self.hydra = make_hydra(project_folder() / (config_path or "conf"), extra_folder, self._base)
         self.loader: Any = self.hydra.config_loader
         with self.short_errors([]):
@@ -64,6 +67,24 @@ class Composer:
         with self.short_errors([]):
             return OverridesParser.create(self.loader).parse_overrides(overrides)
 
+    def stored_run(self, overrides: list[str]) -> StoredRun | None:
+        """The run that `resume=` names, or else `branch_from=`. If that is swept, this is its first value."""
+        values: dict[str, Any] = {
+            override.key_or_group: next(override.sweep_iterator()) if override.is_discrete_sweep() else override.value()
+            for override in self.parse(overrides)
+            if override.key_or_group in ("resume", "branch_from", "mirror")
+        }
+        if (text := values.get("resume")) is not None:
+            if str(text) not in self._resumed:
+                typed = {key: values[key] for key in values.keys() & {"mirror"}}
+                self._resumed[str(text)] = StoredRun.to_resume(text, typed if self.asks_mirrors else None)
+            return self._resumed[str(text)]
+        if (text := values.get("branch_from")) is not None:
+            if str(text) not in self.parents:
+                self.parents[str(text)] = StoredRun.to_branch_from(text)
+            return self.parents[str(text)]
+        return None
+
     @contextmanager
     def short_errors(self, overrides: list[str]) -> Iterator[None]:
         """Within the block, an error of Hydra, OmegaConf or the YAML parser becomes a Mistake of a line or two."""
@@ -78,7 +99,7 @@ class Composer:
         """The config of the run that the overrides continue, if any, with the groups that they choose."""
         if not any("resume" in override or "branch_from" in override for override in overrides):
             return None
-        run = StoredRun.named_by(self.parse(overrides))
+        run = self.stored_run(overrides)
         if run is None:
             return None
         stored, choices = run.base()
@@ -105,9 +126,18 @@ class Composer:
         declared = fill_missing(self._read_file(self.name), project)  # type: ignore[arg-type]
         for choice in primary.defaults_list if primary else []:
             if getattr(choice, "group", None) in groups and isinstance(choice.value, str):
-                content = self._read_file(f"{choice.group}/{choice.value}")
-                declared[choice.group] = fill_missing(content, declared.get(choice.group, {}))
+                declared = fill_missing(self._read_option(choice), declared)
         return OwnKeys(_outside_groups(declared), groups)
+
+    def _read_option(self, choice: Any) -> dict[str, Any]:
+        """The keys of an entry of the defaults list, in their package. An optional one may be absent."""
+        found = self.loader.repository.load_config(f"{choice.group}/{choice.value}")
+        if found is None:
+            return {}
+        package = choice.package or found.header.get("package") or choice.group
+        package = package.replace("_group_", choice.group).removeprefix("_global_").lstrip(".")
+        content = self._read_file(f"{choice.group}/{choice.value}")
+        return unflatten({package: content}) if package else content
 
     def _read_file(self, name: str) -> dict[str, Any]:
         found = self.loader.repository.load_config(name)
@@ -129,11 +159,14 @@ class Composer:
         if isinstance(error, MissingConfigException) and error.missing_cfg_file:
             group, _, option = error.missing_cfg_file.rpartition("/")
             if option in EXTRA_BY_PLUGIN and group.startswith("hydra/"):
-                return f'{option} needs an extra; install it with: pip install ".[{EXTRA_BY_PLUGIN[option]}]"'
+                return missing_extra(option, EXTRA_BY_PLUGIN[option])
             if group and (options := self.loader.get_group_options(group)):
                 return f"{group} has no option {option}.{nearest(option, options)} It has {listed(options, 20)}."
         if isinstance(error, OverrideParseException):
-            reason = text.splitlines()[0] if "=" in error.override else "write it as key=value."
+            key, _, value = error.override.partition("=")
+            reason = text.splitlines()[0] if value else "write it as key=value."
+            if re.search(r"[=()\[\]]", value) and re.search(r"[/.]\w", value):  # as in the name of a file
+                reason = f"if it is a path, quote it as {shlex.quote(f'{key}={json.dumps(value, ensure_ascii=False)}')}"
             return f"Cannot read the override {error.override}: {reason}"
         if headless := re.match(rf"In '(.+)': .*'\w+@({'|'.join(PRESETS)})\.", one_line(text)):
             return f"{headless[1]}.yaml needs `# @package _global_` as its first line."
@@ -142,7 +175,7 @@ class Composer:
         return one_line(text.split("Config search path:")[0])
 
     def _explain_unknown_key(self, key: str, overrides: list[str]) -> str:
-        stored_run = [override for override in overrides if override.startswith(("resume=", "branch_from="))]
+        stored_run = [override for override in overrides if override.startswith(("resume=", "branch_from=", "mirror="))]
         config = self.compose([*stored_run, *self._group_choices(overrides)], RunMode.MULTIRUN)
         known = {*flatten(as_written(without_hydra(config))), *self.loader.list_groups("")}
         advice = f" To pass it to the _target_, write +{key}=…" if key.split(".")[0] in BUILT else ""
@@ -166,42 +199,6 @@ def _outside_groups(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in (*LIBRARY_GROUPS, "defaults")}
 
 
-@dataclass(frozen=True)
-class StoredRun:
-    """The run that a command line continues: in its own folder, or else as a branch."""
-
-    folder: RunFolder
-    is_resumed: bool
-
-    @classmethod
-    def named_by(cls, overrides: list[Override]) -> Self | None:
-        """The run that `resume=` names, or else `branch_from=`. If that is swept, this is its first value."""
-        values = {
-            override.key_or_group: next(override.sweep_iterator()) if override.is_discrete_sweep() else override.value()
-            for override in overrides
-            if override.key_or_group in ("resume", "branch_from")
-        }
-        if values.get("resume") is not None:
-            return cls(RunFolder.existing(typed_path(values["resume"])), is_resumed=True)
-        if values.get("branch_from") is not None:
-            return cls(parent_folder(typed_path(values["branch_from"])), is_resumed=False)
-        return None
-
-    def base(self) -> Base:
-        """Its config. A resume also gets the folders of the run, and a branch gets no name."""
-        config = self.folder.whole_config()
-        status = self.folder.status_or_recovered()
-        if not self.is_resumed:
-            return Base(config | {"name": None}, dict(status.choices))
-        config["hydra"] = {
-            "mode": None,
-            "run": {"dir": escaped(self.folder.path)},
-            "job": {"chdir": status.chdir},
-            "runtime": {"cwd": escaped(recorded_working_folder(status))},
-        }
-        return Base(config, dict(status.choices))
-
-
 def apply_differences(stored: Any, default: Any, chosen: Any) -> Any:
     """`stored`, with whatever `chosen` changes in `default`."""
     all_are_sections = all(isinstance(node, dict) for node in (stored, default, chosen))
@@ -211,10 +208,10 @@ def apply_differences(stored: Any, default: Any, chosen: Any) -> Any:
     return stored | {key: apply_differences(stored.get(key), default.get(key), chosen[key]) for key in changed}
 
 
-def path_override(key: str, path: Path) -> str:
+def path_override(key: str, path: Path | str) -> str:
     """`key=path`, quoted if Hydra would otherwise read a part of the path as syntax."""
-    text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    if re.fullmatch(r"[A-Za-z0-9/._-]*", text):
+    text = str(Path(path).relative_to(Path.cwd()) if Path.cwd() in Path(path).parents else path)
+    if re.fullmatch(r"[A-Za-z0-9/:._-]*", text):
         return f"{key}={text}"
     escaped = text.replace("'", r"\'").replace("${", r"\${")
     return f"{key}='{escaped}'"

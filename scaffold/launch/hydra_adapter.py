@@ -27,11 +27,12 @@ from hydra.core.override_parser.types import Override
 from hydra.experimental.callback import Callback
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from scaffold.config.check import check_interpolations
 from scaffold.config.resolve import as_written, convert_literals
 from scaffold.config.schema import DEFAULTS
+from scaffold.env import TEMPLATE, project_folder
 from scaffold.errors import Mistake
 from scaffold.formats import DEEPEST_NESTING, check_yaml_expansion
 from scaffold.imports import replaced
@@ -70,6 +71,8 @@ def make_hydra(config_folder: Path, extra_folder: Path | None, find_base: FindBa
         hydra.version.setbase("1.3")
     SourcesRegistry.instance().types["file"] = FileConfigSource
     search_path = create_config_search_path(str(config_folder))
+    if project_folder() != TEMPLATE:  # A project's files come first, and the library's stand behind them.
+        search_path.append("scaffold", f"file://{TEMPLATE / 'conf'}", SearchPathQuery("main"))
     if extra_folder is not None:
         search_path.prepend("command-line", f"file://{extra_folder}", SearchPathQuery("main"))
     return Hydra("train", ConfigLoader(search_path, find_base))
@@ -178,6 +181,7 @@ class ConfigLoader(config_loader_impl.ConfigLoaderImpl):
             of_hydra = {group: option for group, option in choices.items() if group.startswith("hydra/")}
             config.hydra.runtime.choices = of_hydra | self.base.choices
             config.hydra.runtime.merge_with(self.base.config.get("hydra", {}).get("runtime", {}))
+        _check_logging(config.hydra)
         check_interpolations(as_written(config))
         convert_literals(config)
         return config
@@ -200,6 +204,23 @@ class ForgetJobs(Callback):
 def _parsed(path: Path, _text: str) -> Any:
     """A launch reads each file several times, and parsing is slow. The text is in the key, so that an edit counts."""
     return OmegaConf.load(path)
+
+
+def _check_logging(settings: DictConfig) -> None:
+    """A run writes its own log file, so Hydra's handler for that goes. A whole setting for the console is used."""
+    for name in ("job_logging", "hydra_logging"):
+        logging = as_written(settings[name])
+        handlers = logging.get("handlers") or {}
+        is_whole = handlers and all({"class", "()"} & set(handler) for handler in handlers.values())
+        if (handlers or logging.get("formatters")) and not is_whole:
+            raise Mistake(
+                f"Remove hydra.{name}: a run keeps its own train.log. For another format on the console, call "
+                "logging.basicConfig in train.py."
+            )
+        if "${hydra.job.name}.log" in str(handlers.get("file")):
+            with open_dict(settings):
+                del settings[name].handlers["file"]
+            settings[name].root.handlers = [each for each in logging["root"]["handlers"] if each != "file"]
 
 
 def _add_missing(node: DictConfig, defaults: dict[str, Any]) -> None:

@@ -22,21 +22,25 @@ from omegaconf.errors import OmegaConfBaseException
 from scaffold import _PARENT_ON_IMPORT
 from scaffold.config.check import check_sections
 from scaffold.config.resolve import as_written
+from scaffold.config.schema import KEYS
 from scaffold.distributed.rendezvous import RankInfo, external_world_size, rendezvous
 from scaffold.env import project_folder
 from scaffold.errors import Failure, Mistake
 from scaffold.files import write_text
 from scaffold.folder.folder import RunFolder
-from scaffold.launch.compose import QUIET, Composer, StoredRun, as_job, path_override
+from scaffold.launch.compose import QUIET, Composer, as_job, path_override
 from scaffold.launch.hydra_adapter import parse_command_line, register_resolver
-from scaffold.launch.processes import JobLauncher, distributed_timeout, gpus_to_ask_for
+from scaffold.launch.processes import JobLauncher, distributed_timeout, gpus_to_ask_for, mirror_key, overrides_to_resume
+from scaffold.launch.stored_run import StoredRun
 from scaffold.launch.sweep import run_sweep, short_digest, swept_keys_of
+from scaffold.remote import local_path
 from scaffold.reports.summary import Summary
-from scaffold.runs.build import torch_settings_kept
+from scaffold.runs.device import torch_settings_kept
 from scaffold.runs.job import REFUSED, Outcome
 from scaffold.runs.run import Run
 from scaffold.runs.stored import add_import_paths
 from scaffold.signals import catching, die_with_parent
+from scaffold.writers.console import say
 
 
 @dataclass(frozen=True)
@@ -100,12 +104,8 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: 
     composer = Composer(args.config_path, args.config_name, args.config_dir)
     register_resolver("gpus_to_ask_for", gpus_to_ask_for)
     overrides = args.overrides
-    stored = StoredRun.named_by(composer.parse(overrides))
-    if stored and stored.is_resumed and args.multirun:
-        raise Mistake("resume= continues one run. To continue a sweep, repeat its command with the same name=.")
-    import_paths = _import_paths(args.config_dir, stored)
-    add_import_paths(import_paths)
-    config = composer.compose(overrides, RunMode.MULTIRUN if args.multirun else RunMode.RUN)
+    # A branch's own folder may have to stand in for its parent, so the folder is found first.
+    config, stored = _compose(composer, _enough_to_find_the_folder(composer, overrides), args)
     if args.cfg:
         register_resolver("name_or_time", lambda name: "TIME" if name is None else name)
         composer.hydra.show_cfg(composer.name, overrides, args.cfg, args.package, args.resolve)
@@ -118,17 +118,41 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: 
     rank_info = None
     if external_world_size():
         rank_info, _store_server = rendezvous(distributed_timeout(config))
-    launcher = JobLauncher(train, composer.own_keys, import_paths, rank_info, is_command)
     folder_key = "hydra.sweep.dir" if is_sweep else "hydra.run.dir"
-    if stored and stored.is_resumed:
-        folder = Path(config.hydra.run.dir).absolute()
-    else:
-        folder = output_folder(config, folder_key, swept_keys, rank_info)
+    folder = stored.folder if stored else None
+    if folder is None:
+        typed_keys = [override.key_or_group for override in composer.parse(overrides)]
+        folder = output_folder(config, folder_key, swept_keys, rank_info, "name" in typed_keys)
+        if "branch_from" in typed_keys:
+            composer.parents |= StoredRun.parents_of(folder, None if "mirror" in swept_keys else mirror_key(config))
+            config, stored = _compose(composer, overrides, args)
+    launcher = JobLauncher(train, composer.own_keys, _import_paths(args.config_dir, stored), rank_info, is_command)
     overrides = [*overrides, path_override(folder_key, folder)]
     with _created_and_removed_if_empty(folder):
         if is_sweep:
             return run_sweep(launcher, composer, overrides, config, folder), folder
-        return _run_one(launcher, composer, overrides, folder), folder
+        return _run_one(launcher, composer, overrides), folder
+
+
+def _enough_to_find_the_folder(composer: Composer, overrides: list[str]) -> list[str]:
+    """All the overrides or, if the parent of a branch cannot be read, those that need none of its keys."""
+    try:
+        composer.stored_run(overrides)
+    except Mistake:
+        keys = [override.key_or_group for override in composer.parse(overrides)]
+        if "branch_from" not in keys or "resume" in keys:
+            raise
+        kept = {*KEYS, "launcher", "search"} - {"branch_from"}
+        return [text for text, key in zip(overrides, keys, strict=True) if key in kept or key.startswith("hydra")]
+    return overrides
+
+
+def _compose(composer: Composer, overrides: list[str], args: argparse.Namespace) -> tuple[DictConfig, StoredRun | None]:
+    stored = composer.stored_run(overrides)
+    if stored and stored.folder and args.multirun:
+        raise Mistake("resume= continues one run. To continue a sweep, repeat its command with the same name=.")
+    add_import_paths(_import_paths(args.config_dir, stored))
+    return composer.compose(overrides, RunMode.MULTIRUN if args.multirun else RunMode.RUN), stored
 
 
 def _import_paths(config_dir: str | None, stored: StoredRun | None) -> list[str]:
@@ -136,7 +160,7 @@ def _import_paths(config_dir: str | None, stored: StoredRun | None) -> list[str]
     if config_dir:
         paths += [Path(config_dir).resolve(), Path(config_dir).resolve().parent]
     if stored:
-        paths += stored.folder.status_or_recovered().import_paths
+        paths += stored.status.import_paths
     return list(dict.fromkeys(map(str, paths)))
 
 
@@ -145,22 +169,23 @@ def _check_stored_run(config: DictConfig, stored: StoredRun | None) -> None:
     for key in ("resume", "branch_from"):
         if stored is None and written[key] is not None:
             raise Mistake(f"{key}= belongs on the command line, not in a config file.")
-    if stored and stored.is_resumed:
-        is_renamed = written["name"] not in (None, stored.folder.config()["name"])
-        if is_renamed or Path(config.hydra.run.dir).absolute() != stored.folder.path:
+    if stored and stored.folder:
+        is_renamed = written["name"] not in (None, stored.config["name"])
+        if is_renamed or Path(config.hydra.run.dir).absolute() != stored.folder:
             raise Mistake("resume= continues a run in its own folder. To go on in another, use branch_from=.")
 
 
-def _run_one(launcher: JobLauncher, composer: Composer, overrides: list[str], folder: Path) -> Outcome:
+def _run_one(launcher: JobLauncher, composer: Composer, overrides: list[str]) -> Outcome:
     def run_job(config: DictConfig) -> Outcome:
-        return launcher.run(launcher.current_job(config), signals)
+        job = launcher.current_job(config)
+        outcome = launcher.run(job, signals)
+        if outcome.interrupted:
+            launcher.say_how_to_continue(*overrides_to_resume(job))
+        return outcome
 
     with catching() as signals:
         numbered = ["hydra.job.num=0", "hydra.job.id=0", *overrides]  # Hydra numbers only the jobs of a sweep.
-        outcome = composer.hydra.run(composer.name, run_job, QUIET + numbered).return_value
-        if outcome.interrupted:
-            launcher.say_how_to_continue(path_override("resume", folder))
-    return outcome
+        return composer.hydra.run(composer.name, run_job, QUIET + numbered).return_value
 
 
 @contextmanager
@@ -179,7 +204,9 @@ def _created_and_removed_if_empty(folder: Path) -> Iterator[None]:
                 path.rmdir()
 
 
-def output_folder(config: DictConfig, key: str, swept_keys: list[str], rank_info: RankInfo | None) -> Path:
+def output_folder(
+    config: DictConfig, key: str, swept_keys: list[str], rank_info: RankInfo | None, is_named: bool
+) -> Path:
     """The folder that `hydra.run.dir` or `hydra.sweep.dir` names. This sets what `${hydra:…}` resolves to.
 
     One that is named for the time is the same on all ranks of a launch, and after its restarts.
@@ -191,6 +218,7 @@ def output_folder(config: DictConfig, key: str, swept_keys: list[str], rank_info
         else:
             OmegaConf.update(config, swept, "swept", force_add=True)
     as_job(config, Path.cwd())
+    OmegaConf.clear_cache(config)  # It is to show whether the folder's name reads the clock.
     time = f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{secrets.token_hex(2)}"
     register_resolver("name_or_time", lambda name: time if name is None else str(name))
     try:
@@ -198,8 +226,22 @@ def output_folder(config: DictConfig, key: str, swept_keys: list[str], rank_info
         folder = str(OmegaConf.select(config, key, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise Mistake(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    local_path(config.name, "name")
+    local_path(folder, key)
     is_timed = time in folder or OmegaConf.get_cache(config).get("now")
+    if is_timed and config.name is not None and _folder_under_other_name(config, key) == folder:
+        message = f"name={config.name} has no effect on {key}, so a repeat would start anew. Use ${{name}} there."
+        if is_named:
+            raise Mistake(message)
+        say(f"Warning: {message}", error=True)
     return Path(_agreed_folder(folder, rank_info) if is_timed else folder).absolute()
+
+
+def _folder_under_other_name(config: DictConfig, key: str) -> str:
+    name, config.name = config.name, f"other-{config.name}"
+    folder = str(OmegaConf.select(config, key))
+    config.name = name
+    return folder
 
 
 def _check_name(name: Any) -> None:

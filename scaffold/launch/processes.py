@@ -27,7 +27,7 @@ import numpy as np
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from scaffold.config.check import OwnKeys
 from scaffold.config.resolve import convert
@@ -36,7 +36,8 @@ from scaffold.distributed.rendezvous import RankInfo, local_ranks
 from scaffold.env import packages
 from scaffold.folder.status import Status
 from scaffold.launch.compose import path_override
-from scaffold.runs.job import FAILED, REFUSED, Job, Outcome, append_to_log, execute, record_failure
+from scaffold.runs.job import FAILED, REFUSED, Job, Outcome, execute, record_failure
+from scaffold.runs.log import append_to_log
 from scaffold.runs.run import Run
 from scaffold.runs.stored import add_import_paths
 from scaffold.signals import Signals, blocked, catching, die_with_parent, unblock
@@ -269,8 +270,14 @@ class JobLauncher:
         if self.is_main and outcome.message:
             say(outcome.message, error=True)
         if outcome.overrides_to_try:
-            self.say_how_to_continue(path_override("resume", job.folder), *outcome.overrides_to_try)
+            self.say_how_to_continue(*overrides_to_resume(job), *outcome.overrides_to_try)
         return outcome
+
+
+def overrides_to_resume(job: Job) -> list[str]:
+    """With its mirror among them, they work on another machine too."""
+    mirror = mirror_key(job.config)
+    return [path_override("resume", job.folder), *([path_override("mirror", mirror)] if mirror else [])]
 
 
 def prepare_to_fork() -> None:
@@ -287,6 +294,12 @@ def prepare_to_fork() -> None:
 def distributed_timeout(config: DictConfig) -> float:
     """`distributed.timeout`, which the launcher needs before the config has been checked."""
     return _distributed_key(config, "timeout")
+
+
+def mirror_key(config: DictConfig) -> str | None:
+    """`mirror`, likewise. A mistake in it is left for the check to name."""
+    mirror = OmegaConf.select(config, "mirror", throw_on_resolution_failure=False)
+    return mirror if isinstance(mirror, str) else None
 
 
 def _distributed_key(config: DictConfig, name: str) -> Any:

@@ -32,15 +32,22 @@ from scaffold.distributed.rendezvous import external_world_size, rendezvous
 from scaffold.errors import Failure, Mistake
 from scaffold.files import locked, write_text
 from scaffold.folder.folder import RunFolder, lock_folder
+from scaffold.folder.status import Status
 from scaffold.formats import flatten, read_record
 from scaffold.launch.compose import QUIET, Composer, as_job, path_override, without_hydra
 from scaffold.launch.hydra_adapter import FORGET_JOBS, grid_points, register_resolver
-from scaffold.launch.processes import JobLauncher, distributed_timeout, prepare_to_fork, supervise
+from scaffold.launch.processes import JobLauncher, distributed_timeout, mirror_key, prepare_to_fork, supervise
+from scaffold.remote import StoreError
 from scaffold.reports.records import find_runs
 from scaffold.reports.summary import Summary
-from scaffold.runs.build import build, check_batches_can_be_dealt, check_before_training, choose_device
+from scaffold.runs.build import build, check_before_training
+from scaffold.runs.data import build_source, check_batches_can_be_dealt
+from scaffold.runs.device import choose_device
+from scaffold.runs.fetch import fetch_sweep
 from scaffold.runs.job import FAILED, REFUSED, Outcome
 from scaffold.runs.loop import PAUSED
+from scaffold.runs.mirror import mirror_of, send_sweep
+from scaffold.runs.origins import initial_weights
 from scaffold.runs.resume import Parent
 from scaffold.runs.stored import add_import_paths
 from scaffold.secrecy import masked_by_form, masked_value
@@ -69,12 +76,21 @@ def run_sweep(
     if RunFolder(folder).holds_run():
         raise Mistake(f"{folder} holds a single run; choose another name for the sweep.")
     preflight(launcher, composer, config, overrides)
-    sweep = Sweep(launcher, folder, swept_keys_of(composer, config, overrides))
+    swept_keys = swept_keys_of(composer, config, overrides)
+    mirror = mirror_key(config)
+    remote = mirror_of(mirror, folder) if mirror and launcher.is_main and "mirror" not in swept_keys else None
+    mirrored_keys = []
+    if remote:
+        with lock_folder(folder):
+            mirrored_keys = fetch_sweep(remote, folder)
+    sweep = Sweep(launcher, folder, swept_keys)
     register_resolver("job_name", sweep.name_job)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # joblib's workers share the cores, so they must not spin.
     with lock_folder(folder) if launcher.is_main else nullcontext(), catching(on_signal=sweep.halt) as signals:
         if launcher.is_main:
-            sweep.summary.add_keys(sweep.swept_keys, list(config.average_over))
+            sweep.summary.add_keys([*swept_keys, *mirrored_keys], list(config.average_over))
+        if remote:
+            send_sweep(remote, folder)
         try:
             code = _run_jobs(sweep, composer, overrides, is_search=not is_grid(config))
         finally:
@@ -82,6 +98,11 @@ def run_sweep(
         if launcher.is_main:
             sweep.summary.write()
             say(f"\n{sweep.summary.ranking()}")
+        if remote:
+            try:
+                send_sweep(remote, folder)
+            except StoreError as error:
+                say(f"The summary is not in the mirror. {error}", error=True)
     if signals.first:
         code = 128 + signals.first
     if code > 128 or code == PAUSED:
@@ -193,7 +214,7 @@ class Sweep:
     def _identity(self, flat_config: dict[str, Any]) -> str:
         filled = flatten(self.launcher.own_keys.defaults) | flat_config
         comparable = {
-            key: value for key, value in filled.items() if value != {} and key not in ("name", "average_over")
+            key: value for key, value in filled.items() if value != {} and key not in ("name", "average_over", "mirror")
         }
         return json.dumps(comparable, sort_keys=True, default=str)
 
@@ -305,10 +326,11 @@ def _check_points(
             config = as_job(composer.compose_job(sweep, point), Path.cwd(), number)
             config = checked(config, launcher.own_keys, launcher.processes(config))
             check_batches_can_be_dealt(config, launcher.processes(config))
+            _check_direction(sweep, config)
             build_values = tuple(str(OmegaConf.select(config, key)) for key in BUILD_KEYS)
             if jobs_run_here and build_values not in built:
                 built.add(build_values)
-                _try_building(config)
+                _try_building(config, composer)
         except Mistake as error:
             return Outcome(REFUSED, message=f"{error}\n(in the job with {' '.join(point) or 'no overrides'})")
         except Exception:  # An error in the user's code is that job's failure, with its traceback in its log.
@@ -316,16 +338,27 @@ def _check_points(
     return Outcome()
 
 
-def _try_building(config: DictConfig) -> None:
+def _check_direction(sweep: DictConfig, config: DictConfig) -> None:
+    direction = str(sweep.hydra.sweeper.get("direction", "")).rpartition(".")[2]  # Optuna's is an enum.
+    if direction.endswith("imize") and not direction.startswith(config.monitor.mode):
+        raise Mistake(
+            f"hydra.sweeper.direction={direction} contradicts monitor.mode={config.monitor.mode}, by which each job "
+            "picks its score. Set only monitor.mode and monitor.metric."
+        )
+
+
+def _try_building(config: DictConfig, composer: Composer) -> None:
     config = for_one_process(config)
     config.seed = max(config.seed or 0, 0)
     config.compile = False
     device = choose_device(config.device, local_rank=0, processes=1)
-    if config.branch_from is not None:
-        Parent.find(config.branch_from)
-    task, data = build(
-        config, torch.device("cpu") if config.distributed.nproc > 1 else device, fresh=config.branch_from is None
-    )
+    parent = composer.parents.get(str(config.branch_from))
+    if parent and not parent.is_recalled:
+        with ExitStack() as stack:
+            Parent.find(config.branch_from, stack)
+    with nullcontext() if config.branch_from is not None else initial_weights(config, Status()) as weights:
+        device = torch.device("cpu") if config.distributed.nproc > 1 else device
+        task, data = build(config, device, build_source(config), weights)
     check_before_training(task, data, config.monitor.metric)
 
 

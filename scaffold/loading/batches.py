@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from scaffold.distributed.collectives import all_gather_object, rank, world_size
 from scaffold.errors import Mistake
 from scaffold.loading.generators import Generators
-from scaffold.loading.orders import ListOrder, MixtureOrder, Order, SamplerOrder, lists_of, make_order
+from scaffold.loading.orders import DrawnOrder, ListOrder, MixtureOrder, Order, SamplerOrder, lists_of, make_order
 from scaffold.loading.plan import BatchPlan, Period, Sizes, Step
 from scaffold.loading.reading import Collate, DeviceMover, Loader, LoaderOptions, MicroBatch, Reader, ReadRequest
 from scaffold.loading.streams import Piece, StepRead, Stream, StreamSource, in_turn
@@ -176,7 +176,7 @@ class IndexedSource:
     def seeded_generators(self) -> list[str]:
         holders = {".0": "data.train", ".1": "data.collate_fn"}
         names = [holders.get(name[:2], name[:2]) + name[2:] for name, _ in self.loader.reader.generators.own]
-        of_sampler = self.order.generators.own if isinstance(self.order, SamplerOrder | ListOrder) else []
+        of_sampler = self.order.generators.own if isinstance(self.order, DrawnOrder) else []
         return [*names, *(f"data.sampler{name}" for name, _ in of_sampler)]
 
     def read(self, done: int, last: int) -> Iterator[StepRead]:

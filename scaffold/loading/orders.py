@@ -61,75 +61,61 @@ class Order:
         self.start_at(state.get("start", 0))
 
 
-class SamplerOrder(Order):
-    """Each epoch is one pass over a torch sampler, drawn under a seed of its own. Every rank must make one."""
+class DrawnOrder(Order):
+    """Each epoch is one pass over a sampler, drawn under a seed of its own. Every rank must make one."""
 
     def __init__(self, sampler: Any, dataset_length: int, seed: int) -> None:
-        if not hasattr(sampler, "__iter__") or hasattr(sampler, "__next__"):
-            raise Mistake(
-                f"data.sampler is a {type(sampler).__name__}; it must give a new pass each time it is iterated."
-            )
         self.sampler = sampler
         self.dataset_length = dataset_length
         self.seed = seed
         self.generators = Generators(sampler)
-        self.drawn_epoch = 0
-        self.drawn = self._draw(0)
-        if len(self.drawn) == 0:
-            raise Mistake("data.sampler gives no indices.")
-        if len(set(all_gather_object(digest(self.drawn)))) > 1:
-            raise Mistake(
-                "data.sampler gives each rank other indices, as a DistributedSampler does. "
-                "Give it the whole order: each step's samples are dealt to the ranks for you."
-            )
-        super().__init__(len(self.drawn), seed)
+        self._latest: tuple[int, Any] = (-1, None)  # an epoch, and its pass
+        super().__init__(len(self._pass(0)), seed)
+
+    def _pass(self, epoch: int) -> Any:
+        if epoch != self._latest[0]:
+            self.generators.reseed(self.seed, "sampler", epoch)
+            self._latest = epoch, self._draw(epoch, is_first=self._latest[1] is None)
+        return self._latest[1]
+
+    def _draw(self, epoch: int, is_first: bool) -> Any:
+        raise NotImplementedError
+
+
+class SamplerOrder(DrawnOrder):
+    """The indices of a sampler's passes, which must all be as long."""
 
     def samples_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         epochs, places = np.divmod(positions - self.start, self.epoch_length)
-        return np.concatenate([self._pass(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)]), epochs
+        return np.concatenate([self._pass(int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)]), epochs
 
-    def _pass(self, epoch: int) -> np.ndarray:
-        if epoch != self.drawn_epoch:
-            self.drawn_epoch = epoch
-            self.drawn = self._draw(int(epoch))
-        if len(self.drawn) != self.epoch_length:
+    def _draw(self, epoch: int, is_first: bool) -> np.ndarray:
+        name = "data.sampler"
+        _set_epoch(self.sampler, epoch)
+        most = max(LONGEST_PASS_WITHOUT_LENGTH * self.dataset_length + 10**6, operator.length_hint(self.sampler))
+        keys = list(_one_pass(self.sampler, most, name))
+        if not is_first and len(keys) != self.epoch_length:
             raise Mistake(
-                f"data.sampler gave {self.epoch_length} indices in its first pass, and {len(self.drawn)} in pass "
-                f"{epoch + 1}; every epoch must be as long."
+                f"{name} gave {self.epoch_length} indices in its first pass, and {len(keys)} in pass {epoch + 1}; "
+                "every epoch must be as long."
             )
-        return self.drawn
-
-    def _draw(self, epoch: int) -> np.ndarray:
-        self.generators.reseed(self.seed, "sampler", epoch)
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(epoch)
-        most = LONGEST_PASS_WITHOUT_LENGTH * self.dataset_length + 10**6
-        most = max(most, operator.length_hint(self.sampler))
-        keys = list(islice(self.sampler, most + 1))
-        if len(keys) > most:
-            raise Mistake(f"data.sampler does not end within {most} indices; make it stop after one epoch.")
-        if keys and isinstance(keys[0], list):
-            raise Mistake("data.sampler gives lists, as a batch sampler does; name it `batch_sampler`.")
-        if keys and isinstance(keys[0], tuple | str):  # The dataset has keys of its own, such as (index, resolution).
-            return np.fromiter(keys, dtype=object)
-        indices = np.fromiter(map(operator.index, keys), dtype=np.int64)
-        if len(indices) and not 0 <= indices.min() <= indices.max() < self.dataset_length:
-            found = f"from {indices.min()} to {indices.max()}"
-            raise Mistake(f"data.sampler gives indices {found}, but data.train has length {self.dataset_length}.")
+        if isinstance(keys[0], list):
+            raise Mistake(f"{name} gives lists, as a batch sampler does; name it `batch_sampler`.")
+        if isinstance(keys[0], tuple | str):  # The dataset has keys of its own, such as (index, resolution).
+            indices = np.fromiter(keys, dtype=object)
+        else:
+            indices = _within(np.fromiter(map(operator.index, keys), np.int64), self.dataset_length, name)
+        if is_first:
+            _check_same_on_all_ranks(indices, name)
         return indices
 
 
-class ListOrder(Order):
-    """The lists of a batch sampler's passes, laid end to end. A pass may have any number. Every rank must make one."""
+class ListOrder(DrawnOrder):
+    """The lists of a batch sampler's passes, laid end to end. A pass may have any number."""
 
     def __init__(self, sampler: Any, dataset_length: int, seed: int) -> None:
-        self.sampler = sampler
-        self.dataset_length = dataset_length
-        self.seed = seed
-        self.generators = Generators(sampler)
-        self.drawn: tuple[int, list[np.ndarray]] = (-1, [])  # the latest epoch's
-        self.epoch_ends = [len(self._pass(0))]  # as far as they are known
-        super().__init__(self.epoch_ends[0], seed)
+        super().__init__(sampler, dataset_length, seed)
+        self.epoch_ends = [self.epoch_length]  # as far as they are known
 
     def lists_at(self, position: int, count: int) -> Iterator[tuple[np.ndarray, int]]:
         """The next lists of indices, each with its epoch."""
@@ -174,34 +160,56 @@ class ListOrder(Order):
     def _add_epoch(self) -> None:
         self.epoch_ends.append(self.epoch_ends[-1] + len(self._pass(len(self.epoch_ends))))
 
-    def _pass(self, epoch: int) -> list[np.ndarray]:
-        if epoch != self.drawn[0]:
-            self.generators.reseed(self.seed, "sampler", epoch)
-            for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
-                if hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(epoch)  # type: ignore[union-attr]
-            self.drawn = epoch, lists_of(self.sampler, self.dataset_length, "data.batch_sampler", compare=not epoch)
-        return self.drawn[1]
+    def _draw(self, epoch: int, is_first: bool) -> list[np.ndarray]:
+        _set_epoch(self.sampler, epoch)
+        _set_epoch(getattr(self.sampler, "sampler", None), epoch)
+        return lists_of(self.sampler, self.dataset_length, "data.batch_sampler", compare=is_first)
 
 
 def lists_of(sampler: Any, dataset_length: int, name: str, compare: bool = True) -> list[np.ndarray]:
     """One pass over a batch sampler. To `compare` it between the ranks, every rank must call it."""
-    if not hasattr(sampler, "__iter__") or hasattr(sampler, "__next__"):
-        raise Mistake(f"{name} is a {type(sampler).__name__}; it must give a new pass each time it is iterated.")
-    most = LONGEST_PASS_WITHOUT_LENGTH * dataset_length + 10**4
+    drawn = _one_pass(sampler, LONGEST_PASS_WITHOUT_LENGTH * dataset_length + 10**4, name)
     try:
-        lists = [np.fromiter(map(operator.index, indices), np.int64) for indices in islice(sampler, most + 1)]
+        lists = list(filter(len, (np.fromiter(map(operator.index, indices), np.int64) for indices in drawn)))
     except TypeError as error:
         raise Mistake(f"{name} must give lists of indices: {error}") from error
-    lists = [indices for indices in lists if len(indices)]
-    if not 0 < len(lists) <= most:
-        raise Mistake(f"{name} gives no lists, or does not end; one pass over it must be one epoch.")
-    joined = np.concatenate(lists)
-    if not 0 <= joined.min() <= joined.max() < dataset_length:
-        raise Mistake(f"{name} gives indices from {joined.min()} to {joined.max()}, for {dataset_length} samples.")
-    if compare and len(set(all_gather_object(digest([joined, np.array(list(map(len, lists)))])))) > 1:
-        raise Mistake(f"{name} gives each rank other lists. Give it all of them: they are dealt to the ranks for you.")
+    if not lists:
+        raise Mistake(f"{name} gives no indices.")
+    joined = _within(np.concatenate(lists), dataset_length, name)
+    if compare:
+        _check_same_on_all_ranks([joined, np.array(list(map(len, lists)))], name)
     return lists
+
+
+def _set_epoch(sampler: Any, epoch: int) -> None:
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+
+
+def _one_pass(sampler: Any, most: int, name: str) -> Iterator[Any]:
+    if not hasattr(sampler, "__iter__") or hasattr(sampler, "__next__"):
+        raise Mistake(f"{name} is a {type(sampler).__name__}; it must give a new pass each time it is iterated.")
+    items = iter(sampler)
+    if not (first := list(islice(items, 1))):
+        raise Mistake(f"{name} gives no indices.")
+    yield from first
+    yield from islice(items, most - 1)
+    if list(islice(items, 1)):
+        raise Mistake(f"{name} does not end within {most} items; make it stop after one epoch.")
+
+
+def _within(indices: np.ndarray, length: int, name: str) -> np.ndarray:
+    if not 0 <= indices.min() <= indices.max() < length:
+        raise Mistake(f"{name} gives indices from {indices.min()} to {indices.max()}, for {length} samples.")
+    return indices
+
+
+def _check_same_on_all_ranks(drawn: Any, name: str) -> None:
+    if len(set(all_gather_object(digest(drawn)))) > 1:
+        raise Mistake(
+            f"{name} gives each rank other indices, as a DistributedSampler does. "
+            "Give it the whole order: each step's samples are dealt to the ranks for you."
+        )
 
 
 def make_order(dataset: Any, sampler: Any, plan: BatchPlan, seed: int, gives_lists: bool = False) -> Order:

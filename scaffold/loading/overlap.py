@@ -50,19 +50,19 @@ def check_shards(stream: Stream) -> None:
 
 def _distinct_first_samples(stream: Stream) -> set[str]:
     """None, if many of them repeat, since they would then repeat between the ranks too."""
-    counts = Counter(sample for samples in stream.call_all("peek_after", rank(), FIRST_SAMPLES) for sample in samples)
+    counts = Counter(sample for samples in stream.call_all("peek", FIRST_SAMPLES, rank()) for sample in samples)
     return {sample for sample, count in counts.items() if count == 1} if len(counts) > 0.9 * counts.total() else set()
 
 
 def _openings(stream: Stream) -> set[tuple[str, ...]]:
     """How a pass can begin. None, unless that rests on the global seed and on nothing else."""
     began = time.monotonic()
-    first, again, *others = (stream.call_all("peek_after", seed, SAMPLES_OF_AN_OPENING) for seed in (0, 0, 1, 2, 3))
+    first, again, *others = (stream.call_all("peek", SAMPLES_OF_AN_OPENING, seed) for seed in (0, 0, 1, 2, 3))
     if first != again or all(other == first for other in others):
         return set()
     openings = [first, *others]
     while len(openings) < OPENINGS and time.monotonic() - began < MOST_SECONDS:
-        openings.append(stream.call_all("peek_after", len(openings), SAMPLES_OF_AN_OPENING))
+        openings.append(stream.call_all("peek", SAMPLES_OF_AN_OPENING, len(openings)))
     return {
         tuple(samples) for by_reader in openings for samples in by_reader if len(set(samples)) == SAMPLES_OF_AN_OPENING
     }

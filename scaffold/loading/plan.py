@@ -6,7 +6,7 @@ Under a batch sampler, what stands at a position is one of its lists, and so a w
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import groupby, pairwise
@@ -87,10 +87,22 @@ class BatchPlan:
         return stage.first_step - 1 + (position - stage.position) / stage.size
 
 
-def sizes_after(past: Sizes, done: int, asked: Sizes, is_new_size: bool) -> Sizes:
-    """The steps done keep their sizes, and the others get those asked for. A new size holds from the next step."""
-    next_size = asked[0][1] if is_new_size else [size for step, size in asked if step <= done + 1][-1]
-    sizes = {step: size for step, size in past if step <= done} | {done + 1: next_size}
+def sizes_after(past: Sizes, done: int, changed_keys: Collection[str], asked: Sizes) -> Sizes:
+    """The sizes of a launch that begins after step `done`, given the last launch's and those that its config asks for.
+
+    The steps done keep theirs. A change of `batch.size` holds from the next step on, also in later launches.
+    """
+    if not done or not past:
+        return asked
+    if "batch.size" not in changed_keys and "batch.stages" not in changed_keys:
+        return past
+    plan = BatchPlan(past)
+    for step, size in asked[1:] if "batch.stages" in changed_keys else ():
+        if step <= done and plan.at(step).size != size and [step, size] not in past:
+            raise Mistake(f"This batch.stages would change step {step}, but the run is at step {done}.")
+    sizes = {step: size for step, size in past if step <= done}
+    if "batch.size" in changed_keys:
+        sizes[done + 1] = asked[0][1]
     sizes |= {step: size for step, size in asked[1:] if step > done}
     return [next(same) for _, same in groupby(sizes.items(), key=itemgetter(1))]
 

@@ -74,22 +74,19 @@ class StreamReader(Dataset):
             self._prepare()
         return getattr(self, method)(*arguments)
 
-    def peek(self, count: int) -> list[str]:
-        """A digest of each of the first samples, under seeds that are the same in every process."""
-        states = [(generator, state_of(generator)) for _, generator in self.per_sample.own]
-        self.per_sample.reseed("peek")
-        digests = [digest(sample) for sample in islice(self._open(0), count)]
-        for generator, state in states:
-            set_state(generator, state)
-        return digests
+    def peek(self, count: int, opening: int | None = None) -> list[str]:
+        """A digest of each of the first samples, under seeds that are the same in every process.
 
-    def peek_after(self, opening: int, count: int) -> list[str]:
-        """The same for the samples after the first, which alone is read under the global seed `opening`."""
+        Given an `opening`, the very first is read under that global seed instead, and is left out.
+        """
         states = [(generator, state_of(generator)) for _, generator in self.per_sample.own]
-        reseed("opening", opening)
-        samples = self._open(0)
-        next(samples, None)
-        reseed("peek")
+        if opening is None:
+            self.per_sample.reseed("peek")
+            samples = self._open(0)
+        else:
+            reseed("opening", opening)
+            next(samples := self._open(0), None)
+            reseed("peek")
         digests = [digest(sample) for sample in islice(samples, count)]
         for generator, state in states:
             set_state(generator, state)

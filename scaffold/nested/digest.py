@@ -14,6 +14,7 @@ from scaffold.nested.tree import split
 
 DEEPEST = 12  # levels of a structure; this also ends a cycle
 ROW_WORDS = 511  # of 8 bytes. It is odd, so that flipping the top bit of every word changes a row's sum.
+CACHED_ROWS = 128  # So many stay in a core's cache between their two sums.
 
 
 def digest(value: Any) -> str:
@@ -88,5 +89,14 @@ def _checksums(tensor: Tensor) -> bytes:
     in_rows = len(data) - len(data) % (8 * ROW_WORDS)
     if in_rows:
         words = data[:in_rows].view(torch.int64).view(-1, ROW_WORDS)
-        data = torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[in_rows:]])
+        data = torch.cat([_sums_of(words).view(torch.uint8), data[in_rows:]])
     return data.cpu().numpy().tobytes()
+
+
+def _sums_of(words: Tensor) -> Tensor:
+    if not words.is_cpu:
+        return torch.cat([words.sum(0), words.sum(1)])
+    # NumPy, because torch's threads would keep waiting for each other while a save is being written beside them.
+    blocks = np.split(words.numpy(), range(CACHED_ROWS, len(words), CACHED_ROWS))
+    columns, rows = zip(*((block.sum(0), block.sum(1)) for block in blocks), strict=True)
+    return torch.from_numpy(np.concatenate([np.sum(columns, 0), *rows]))

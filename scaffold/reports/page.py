@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from scaffold.errors import Mistake
 from scaffold.folder.folder import RunFolder
 from scaffold.formats import cell, columns
+from scaffold.reports.points import Point, Ranking
 from scaffold.reports.records import Record
-from scaffold.reports.summary import Point, Summary, monitored
 
 SHOWN = 8  # How many configs, best first, get curves and images.
 STYLE = """
@@ -29,18 +29,18 @@ figure { margin: 0; width: 290px; overflow-wrap: anywhere } figure img { width: 
 BUCKETS = 500  # A longer curve keeps the lowest and the highest point of each, so no spike is lost.
 
 
-def page(folder: Path, records: list[Record]) -> str:
-    summary = Summary(folder)
-    keys = summary.keys(records)
-    metric, _ = monitored(records)
-    points = summary.points(records)
+def page(folder: Path, records: list[Record], x: str) -> str:
+    """`x` is what the curves are plotted against: step, samples or tokens."""
+    ranking = Ranking.of(records)
+    points = ranking.points[:SHOWN]
+    metric = ranking.metric
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         sections = {
-            "Ranking": _table(points, metric),
-            "Warning": escape(summary.code.warning()),
-            "Curves: the mean over seeds, in a band of one standard deviation": _curves(points[:SHOWN]),
-            f"Best {metric} against each swept key": "".join(_scatter(key, records, metric) for key in keys),
-            "Latest images": "".join(map(_images, points[:SHOWN])),
+            "Ranking": _table([{"rank": rank, **row} for rank, row in enumerate(ranking.rows(), 1)]),
+            "Warning": escape(ranking.code.warning()),
+            "Curves: the mean over seeds, in a band of one standard deviation": _curves(points, x),
+            f"{metric} against each swept key": "".join(_scatter(key, records, metric) for key in ranking.keys),
+            "Latest images": "".join(map(_images, points)),
         }
     body = "".join(f"<h2>{escape(title)}</h2><section>{html}</section>" for title, html in sections.items() if html)
     title = escape(folder.resolve().name)
@@ -48,24 +48,23 @@ def page(folder: Path, records: list[Record]) -> str:
     return f'<!doctype html><html lang="en">{head}<h1>{title}</h1>{body}</html>\n'
 
 
-def _table(points: list[Point], metric: str) -> str:
-    rows = [{"rank": rank, **point.row(metric)} for rank, point in enumerate(points, 1)]
+def _table(rows: list[dict[str, Any]]) -> str:
     lines = ["".join(f"<th>{escape(name)}</th>" for name in columns(rows))]
     for row in rows:
         lines.append("".join(f"<td>{escape(cell(value))}</td>" for value in row.values()))
     return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
-def _curves(points: list[Point]) -> str:
+def _curves(points: list[Point], x: str) -> str:
     plots: dict[str, Axes] = {}
     for rank, point in enumerate(points):
-        for name, curve in mean_curves([run.folder for run in point.runs]).items():
+        for name, curve in mean_curves(point.runs, x).items():
             if name not in plots:
-                plots[name] = _axes("step", name)
-            marker = "." if len(curve.steps) < 30 else ""
-            plots[name].plot(curve.steps, curve.mean, color=f"C{rank}", marker=marker, label=_label(point)[:50])
+                plots[name] = _axes(x, name)
+            marker = "." if len(curve.x) < 30 else ""
+            plots[name].plot(curve.x, curve.mean, color=f"C{rank}", marker=marker, label=_label(point)[:50])
             if len(point.runs) > 1:
-                plots[name].fill_between(curve.steps, curve.low, curve.high, color=f"C{rank}", alpha=0.2, linewidth=0)
+                plots[name].fill_between(curve.x, curve.low, curve.high, color=f"C{rank}", alpha=0.2, linewidth=0)
     if len(points) > 1:
         for axes in plots.values():
             axes.legend(fontsize=8, frameon=False)
@@ -74,11 +73,11 @@ def _curves(points: list[Point]) -> str:
 
 
 def _scatter(key: str, records: list[Record], metric: str) -> str:
-    scored = [record for record in records if record.status == "finished" and record.score is not None]
+    scored = [record for record in records if record.status == "finished" and record.results().get(metric) is not None]
     if not scored:
         return ""
     values: list[Any] = [record.shown(key) for record in scored]
-    scores = np.array([record.score for record in scored])
+    scores = np.array([record.results()[metric] for record in scored])
     is_numeric = all(type(value) in (int, float) for value in values) and key != "seed"
     axes = _axes(key, metric)
     axes.scatter(values if is_numeric else [cell(value)[:20] for value in values], scores, alpha=0.7)
@@ -122,23 +121,38 @@ def _img(data: bytes, kind: str, alt: str) -> str:
 
 
 class Curve(NamedTuple):
-    """A metric by step: its mean over the runs, and the edges of a band of one standard deviation."""
+    """A metric's mean over the runs at each step, and the edges of a band of one sample standard deviation."""
 
-    steps: np.ndarray
+    x: np.ndarray  # the steps, or the runs' mean count of samples or tokens there
     mean: np.ndarray
     low: np.ndarray
     high: np.ndarray
 
 
-def mean_curves(folders: list[RunFolder]) -> dict[str, Curve]:
+def mean_curves(runs: list[Record], x: str) -> dict[str, Curve]:
     by_metric: dict[str, list[np.ndarray]] = {}
-    for folder in folders:
+    for run in runs:
         try:
-            for name, points in _read(folder).items():
-                by_metric.setdefault(name, []).append(np.frombuffer(points).reshape(-1, 2))
-        except Mistake as error:  # A damaged file costs only its own curves.
+            curves = {name: np.frombuffer(points).reshape(-1, 2) for name, points in _read(run.folder).items()}
+            for name, points in curves.items():
+                counts = np.interp(points[:, 0], *_counts_by_step(run, curves, x), right=np.nan)
+                by_metric.setdefault(name, []).append(np.column_stack([points, counts])[~np.isnan(counts)])
+        except Mistake as error:  # It costs only this run's curves.
             print(error, file=sys.stderr)
     return {name: _thinned(_mean_of(runs)) for name, runs in by_metric.items()}
+
+
+def _counts_by_step(run: Record, curves: dict[str, np.ndarray], x: str) -> tuple[np.ndarray, np.ndarray]:
+    """Some steps, and the count of `x` after each. Between them it rises evenly."""
+    if x == "tokens":
+        if "train/tokens" not in curves:
+            raise Mistake(f"{run.folder.address} has not logged train/tokens; a task does if its loss is a Mean.")
+        return np.append(0, curves["train/tokens"][:, 0]), np.append(0, curves["train/tokens"][:, 1])
+    sizes = [[1, 1]] if x == "step" else run.batch_sizes()
+    if not sizes:
+        raise Mistake(f"{run.folder.address} has a batch sampler, so its samples are not counted.")
+    steps = np.array([*(first - 1 for first, _ in sizes), 2.0**40])
+    return steps, np.append(0, np.cumsum(np.diff(steps) * [size for _, size in sizes]))
 
 
 def _read(folder: RunFolder) -> "dict[str, array[float]]":
@@ -152,15 +166,15 @@ def _read(folder: RunFolder) -> "dict[str, array[float]]":
 
 
 def _mean_of(runs: list[np.ndarray]) -> Curve:
-    all_steps, values = np.concatenate(runs).T
-    steps, places, counts = np.unique(all_steps, return_inverse=True, return_counts=True)
+    steps, values, x = np.concatenate(runs).T
+    _, places, counts = np.unique(steps, return_inverse=True, return_counts=True)
     mean = np.bincount(places, values) / counts
-    std = np.sqrt(np.bincount(places, (values - mean[places]) ** 2) / counts)
-    return Curve(steps, mean, mean - std, mean + std)
+    std = np.sqrt(np.bincount(places, (values - mean[places]) ** 2) / np.maximum(counts - 1, 1))
+    return Curve(np.bincount(places, x) / counts, mean, mean - std, mean + std)
 
 
 def _thinned(curve: Curve) -> Curve:
-    length = len(curve.steps)
+    length = len(curve.x)
     if length <= 2 * BUCKETS:
         return curve
     kept = {0, length - 1}

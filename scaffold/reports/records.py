@@ -4,15 +4,19 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
 from scaffold.errors import Mistake
-from scaffold.folder.folder import Code, RunFolder, describe_drift, load_code
+from scaffold.folder.folder import FETCHING, Code, RunFolder, describe_drift, load_code
 from scaffold.folder.status import Status
 from scaffold.formats import flatten
 from scaffold.secrecy import masked_by_form, masked_value
+
+STATES = ("running", "finished", "left early", "interrupted", "killed", "failed", "damaged")
+KILLED = "killed without a chance to save, as by SIGKILL, a lack of memory or a lost machine"
 
 
 @dataclass
@@ -35,16 +39,40 @@ class Record:
                 raise Mistake("config.yaml is missing.")
         except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
             return cls(folder, error=str(error))
-        was_killed = stored.status == "running" and not in_use
-        return cls(folder, "interrupted" if was_killed else stored.status, masked_by_form(stored.error), config, stored)
+        stored = stored.replace(step=max(stored.step, stored.saved))  # The step is noted only every few seconds.
+        if stored.status == "running" and not in_use:
+            return cls(folder, "interrupted", KILLED, config, stored)
+        return cls(folder, stored.status, masked_by_form(stored.error), config, stored)
+
+    @property
+    def state(self) -> str:
+        """One of STATES: the status, but with a kill told from a stop, and a `break` from the end."""
+        if self.status == "finished" and self.stored.loop_left_at is not None:
+            return "left early"
+        return "killed" if self.error == KILLED else self.status
 
     @property
     def step(self) -> int | None:
         return None if self.status == "damaged" else self.stored.step
 
-    @property
-    def score(self) -> float | None:
-        return self.stored.best.get(str(self.config.get("monitor.metric")))
+    def batch_sizes(self) -> list[list[int]]:
+        """As `Status.sizes`. In the earlier releases the size never changed."""
+        is_recorded = any("sizes" in vars(launch) for launch in self.stored.launches)
+        return self.stored.sizes if is_recorded else [[1, int(self.config["batch.size"])]]
+
+    def last_sign_of_life(self) -> float | None:
+        """By `time.time`. Earlier releases did not record it."""
+        path = self.folder.path / "status.json"
+        return self.stored.updated or (path.stat().st_mtime if path.exists() else None)
+
+    def seconds_left(self) -> float | None:
+        """At the pace of its launch so far."""
+        stored = self.stored
+        if self.status != "running" or not stored.updated or stored.step <= stored.launches[-1].step:
+            return None
+        launch = stored.launches[-1]
+        pace = (stored.updated - datetime.fromisoformat(launch.time).timestamp()) / (stored.step - launch.step)
+        return round(pace * (stored.steps - stored.step), 1)
 
     @property
     def code_folders(self) -> dict[Path, str]:
@@ -64,7 +92,8 @@ class Record:
 
 
 def find_runs(roots: Iterable[Path]) -> list[Record]:
-    return [Record.read(folder) for root in roots for folder in _run_folders(root)]
+    folders = {folder.path.resolve(): folder for root in roots for folder in _run_folders(root)}  # each once
+    return list(map(Record.read, folders.values()))
 
 
 def differing_keys(records: list[Record]) -> list[str]:
@@ -74,11 +103,13 @@ def differing_keys(records: list[Record]) -> list[str]:
 
 
 def _run_folders(root: Path) -> Iterator[RunFolder]:
+    if run := RunFolder.around(root):
+        root = run.path
     if not root.is_dir():
         raise Mistake(f"There is no folder {root}.")
     unreadable: list[OSError] = []
     for parent, children, files in os.walk(root, onerror=unreadable.append):
-        children.sort()
+        children[:] = sorted(set(children) - {FETCHING})
         if "status.json" in files or ("config.yaml" in files and (".lock" in files or "env.txt" in files)):
             children.clear()
             yield RunFolder(Path(parent))

@@ -28,7 +28,8 @@ from scaffold.nested.digest import digest
 from scaffold.nested.objects import OPAQUE, kind_of
 from scaffold.nested.reachable import reachable
 from scaffold.nested.tree import copied, to_device
-from scaffold.runs.build import Data
+from scaffold.patterns import is_within
+from scaffold.runs.data import Data
 from scaffold.training import Batch, Learner, Task
 from scaffold.training.cutting import Finding, find_how_loss_is_cut
 from scaffold.training.evaluation import sets_of
@@ -49,6 +50,7 @@ class Guards:
         self._to_cut: list[MicroBatch] = []
         self._have_replicas_differed = False
         self._has_named_untrained = False
+        self._as_workers_have_it: dict[str, str] = {}  # the training set
 
     def check_config(self, config: DictConfig, written: dict[str, Any]) -> None:
         """For a new run, once `config` is resolved."""
@@ -79,6 +81,7 @@ class Guards:
             _check_same_data("data.train", self.data.train.dataset, lambda: source.read_aside(done, SAMPLES_COMPARED))
             for batches in sets_of(self.data.val).values():
                 _check_same_data(batches.name, batches.dataset, partial(batches.read_aside, SAMPLES_COMPARED))
+        self._as_workers_have_it = self._copied_by_workers()
         if not done:
             for stream in self.data.streams():
                 check_shards(stream)
@@ -97,14 +100,43 @@ class Guards:
 
     def check_weights(self, step: int) -> None:
         self._check_replicas(step)
-        gained = {
-            name: each for learner in self.task.parts(Learner).values() for name, each in learner.untrained().items()
-        }
-        if gained and not self._has_named_untrained:
-            trained = set(self._trained_weights().values())
-            if names := [name for name, parameter in gained.items() if parameter not in trained]:
-                self._has_named_untrained = True
-                log.warning("Nothing trains %s, which a step has added. %s", listed(names, 3), TO_ADD_PARAMETERS)
+        if not self._has_named_untrained:
+            self._check_all_is_trained()
+        if self._as_workers_have_it:
+            self._check_workers_are_up_to_date()
+
+    def _copied_by_workers(self) -> dict[str, str]:
+        train = self.data.train
+        if not train.workers or isinstance(train.dataset, IterableDataset) or hasattr(train.dataset, "set_epoch"):
+            return {}
+        return {name: digest(value) for name, value in _outline(train.dataset, 300, with_shared=False).items()}
+
+    def _check_workers_are_up_to_date(self) -> None:
+        then, now = self._as_workers_have_it, self._copied_by_workers()
+        changed = [f"data.train{name}" for name in then if now.get(name, then[name]) != then[name]]
+        if changed:
+            self._as_workers_have_it = {}
+            log.warning(
+                "%s has changed, but the loader's workers keep the copy that they began with. Derive it in the "
+                "dataset's `set_epoch`, keep it on the task, or set batch.workers=0.",
+                listed(changed, 3),
+            )
+
+    def _check_all_is_trained(self) -> None:
+        """A module that gets no gradient, such as an average that the task keeps, needs no optimizer."""
+        task = self.task
+        learners = task.parts(Learner).values()
+        trained = self._optimized()
+        gained = [name for learner in learners for name, each in learner.untrained().items() if each not in trained]
+        trained.update(weight for learner in learners for weight in learner.module.parameters())
+        held = {name: [value] for name, value in vars(task).items() if isinstance(value, nn.Parameter)}
+        held |= {name: list(module.parameters()) for name, module in task.parts(nn.Module).items()}
+        beside = [name for name in held if any(each.grad is not None and each not in trained for each in held[name])]
+        if gained:
+            log.warning("Nothing trains %s, which a step has added. %s", listed(gained, 3), TO_ADD_PARAMETERS)
+        for name in beside:
+            log.warning("Nothing trains the task's %s: move it into the model, give it a Learner, or freeze it.", name)
+        self._has_named_untrained = bool(gained or beside)
 
     def _check_replicas(self, step: int) -> None:
         if world_size() == 1 or self._have_replicas_differed:
@@ -118,11 +150,15 @@ class Guards:
                 *(step, listed(differing, 3)),
             )
 
-    def _trained_weights(self) -> dict[str, torch.Tensor]:
+    def _optimized(self) -> set[torch.Tensor]:
         task = self.task
         optimizers = [updater.optimizer for learner in task.parts(Learner).values() for updater in learner.updaters]
         optimizers += task.parts(torch.optim.Optimizer).values()
-        trained = {weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
+        return {weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
+
+    def _trained_weights(self) -> dict[str, torch.Tensor]:
+        task = self.task
+        trained = self._optimized()
         named = {name: value for name, value in vars(task).items() if isinstance(value, torch.Tensor)}
         for name, module in task.parts(nn.Module).items():
             named.update(module.named_parameters(name))
@@ -138,7 +174,7 @@ class Guards:
             except Exception:  # An object may refuse in any way.
                 sent = pickle.dumps([])
             micros = pickle.loads(broadcast_object(sent))
-        self.cut = find_how_loss_is_cut(self.task, [train.move(micro) for micro in micros])
+        self.cut = find_how_loss_is_cut(self.task, [train.move(micro) for micro in micros], train)
         is_accumulated = any(len(stage.spans[0]) > 1 for stage in train.plan.stages)
         is_cut = is_accumulated or world_size() > 1 or self.data.val is not None
         if (self.cut is Finding.OTHER_WEIGHTS and is_cut) or (self.cut is Finding.NO_MEAN and is_accumulated):
@@ -160,7 +196,7 @@ class Guards:
             if not any(module is learner.module for learner in learners):
                 continue
             for inner, layer in module.named_modules(prefix=name):
-                if not layer.training and not inner.startswith(tuple(f"{outer}." for outer in resting)):
+                if not layer.training and not is_within(inner, resting):
                     resting.append(inner)
         if resting:
             log.info("%s stays in eval mode, as it was built. Call its `train()` to change that.", listed(resting, 4))
@@ -173,7 +209,9 @@ class Guards:
 
 def _check_same_data(name: str, dataset: Any, read: Callable[[], Any]) -> None:
     """Samples are read only if what the dataset holds differs, which it may for no more than a path or a handle."""
-    if dataset is None or isinstance(dataset, IterableDataset) or len(set(all_gather_object(_outline(dataset)))) == 1:
+    if dataset is None or isinstance(dataset, IterableDataset):
+        return
+    if len(set(all_gather_object(digest([len(dataset), *_outline(dataset, 20_000).values()])))) == 1:
         return
     first, again = digest(read()), digest(read())  # A sample may carry something that differs anyway, as a timing.
     by_rank = all_gather_object((len(dataset), first if first == again else None))
@@ -187,16 +225,16 @@ def _check_same_data(name: str, dataset: Any, read: Callable[[], Any]) -> None:
         )
 
 
-def _outline(dataset: Any) -> str:
-    """A digest of its length, and of the first of the numbers, texts and paths that it holds."""
-    values: list[Any] = [len(dataset)]
-    for _, value in islice(reachable(dataset, ""), 20_000):
-        if isinstance(value, np.ndarray):
-            values.append(value.flat[:256])
-        elif type(value) is torch.Tensor and value.layout == torch.strided:
-            values.append(value[(slice(8),) * min(value.ndim, 2)])
+def _outline(dataset: Any, most: int, with_shared: bool = True) -> dict[str, Any]:
+    """By name, the first of the numbers, texts and paths that it holds. Shared ones are in memory that forks share."""
+    values: dict[str, Any] = {}
+    for name, value in islice(reachable(dataset, ""), most):
+        if isinstance(value, np.ndarray) and (with_shared or value.flags.owndata):
+            values[name] = value.flat[:256]
+        elif type(value) is torch.Tensor and value.layout == torch.strided and (with_shared or not value.is_shared()):
+            values[name] = value[(slice(8),) * min(value.ndim, 2)]
         elif isinstance(value, int | float | str | bytes | range | np.generic | PurePath):
-            values.append(str(value)[:1000])
-        elif kind_of(type(value)) is OPAQUE and hasattr(type(value), "__len__"):  # such as a table of pandas
-            values.append(repr(value)[:1000])
-    return digest(values)
+            values[name] = str(value)[:1000]
+        elif with_shared and kind_of(type(value)) is OPAQUE and hasattr(type(value), "__len__"):  # as a table of pandas
+            values[name] = repr(value)[:1000]
+    return values

@@ -6,10 +6,10 @@ import math
 import re
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from logging.handlers import MemoryHandler
+from functools import partial
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
@@ -18,24 +18,29 @@ from scaffold.checkpoint.checkpointer import check_disk_is_shared
 from scaffold.config.changes import as_stored, describe, differences
 from scaffold.config.check import OwnKeys, checked
 from scaffold.config.resolve import as_written
-from scaffold.distributed.collectives import all_gather_object, broadcast_object, is_main
+from scaffold.distributed.collectives import all_gather_object, barrier, broadcast_object, is_main
 from scaffold.distributed.rendezvous import RankInfo, process_group
 from scaffold.env import collect_env
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.files import write_text
 from scaffold.folder.folder import RunFolder, lock_folder
 from scaffold.folder.status import Status
+from scaffold.folder.upload import Upload
 from scaffold.formats import flatten
-from scaffold.runs.build import check_batches_can_be_dealt, layout_of, set_up_torch
+from scaffold.remote import Remote, is_url
+from scaffold.runs.data import check_batches_can_be_dealt
+from scaffold.runs.device import layout_of, set_up_torch
+from scaffold.runs.fetch import Check, fetch_run
+from scaffold.runs.log import append_to_log, logging_to
 from scaffold.runs.loop import Interrupted, StopSignals, describe_early_end
 from scaffold.runs.memory import advice_on_memory, is_out_of_memory
+from scaffold.runs.mirror import Mirror, mirror_of
 from scaffold.runs.recorder import Recorder
 from scaffold.runs.resume import ResumePlan
 from scaffold.runs.run import Run
 from scaffold.secrecy import masked, remember_secrets
 from scaffold.signals import Signals
 from scaffold.torch_adapter import preload_compiler
-from scaffold.writers.console import say
 
 log = logging.getLogger(__name__)
 FAILED = 1  # exit statuses
@@ -83,9 +88,15 @@ def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
         if is_out_of_memory(error):
             message, overrides = advice_on_memory(error, job.config)
             return Outcome(FAILED, message=message, overrides_to_try=overrides)
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if isinstance(error, OSError) and _cannot_write(error, job.folder):
             return Outcome(FAILED, message=f"Could not write in {job.folder}: {error}")
         return Outcome(FAILED, message=traceback.format_exc().rstrip())
+
+
+def _cannot_write(error: OSError, folder: Path) -> bool:
+    is_in_folder = Path(str(error.filename)).is_relative_to(folder)
+    is_refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS) and is_in_folder
+    return is_refused or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def record_failure(job: Job, message: str) -> None:
@@ -93,8 +104,8 @@ def record_failure(job: Job, message: str) -> None:
     folder = RunFolder(job.folder)
     remember_secrets(flatten(as_written(job.config)))
     # The disk may be full, or the folder be another run's. The console has the cause all the same.
-    with suppress(Exception), lock_folder(job.folder):
-        plan = ResumePlan.find(folder, job.config, job.own_keys, job.origin)
+    with suppress(Exception), lock_folder(job.folder), ExitStack() as stack:
+        plan = ResumePlan.find(folder, job.config, job.own_keys, job.origin, stack)
         status = Status(step=0, metrics={}, best={}) | plan.status
         if status.status != "finished":
             lines = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", message, re.MULTILINE) or message.splitlines()
@@ -102,6 +113,11 @@ def record_failure(job: Job, message: str) -> None:
         if not status.own_launches:
             write_text(job.folder / "config.yaml", OmegaConf.to_yaml(as_stored(plan.applied_to(job.config))))
         append_to_log(job.folder, 0, message)
+        if job.config.mirror and status.mirror_token and status.status != "finished":
+            remote = mirror_of(job.config.mirror, job.folder)
+            upload = Upload(remote, folder, job.config.checkpoint.keep, status.mirror_token)
+            if upload.is_owner():
+                Mirror(upload).send_now()
 
 
 def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: ExitStack) -> float | None:
@@ -122,17 +138,22 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
     _check_ranks_agree(config)
 
     folder = RunFolder(job.folder)
-    found = None
+    found = mirror = None
     if is_main():
         stack.enter_context(lock_folder(job.folder))
-        found = ResumePlan.find(folder, config, job.own_keys, job.origin)
+        find_plan = partial(ResumePlan.find, config=config, own_keys=job.own_keys, origin=job.origin, stack=stack)
+        mirror = _fetch_and_mirror(folder, config, find_plan)
+        found = find_plan(folder)
     plan: ResumePlan = broadcast_object(found)
     status = plan.status
     if plan.is_finished:
         log.info("%s is already finished, at step %d.", job.folder, status.step)
         if status.loop_left_at == status.step:
             log.info("%s", describe_early_end(job.folder, status.step, status.steps))
-        return status.best.get(config.monitor.metric)
+        if mirror:
+            mirror.upload.claim(folder.status().id)
+            mirror.send_now()
+        return _score_once_uploaded(status, config, mirror)
     config = plan.applied_to(config)
     if is_main():
         stack.enter_context(plan.parent_copied_into(folder))
@@ -142,9 +163,28 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
     recorder = Recorder(folder, status, plan.history, "\n\n".join(env_by_node) + "\n")
     stack.callback(recorder.close)
     stop_signals = StopSignals(signals, config.checkpoint.minutes, job.deadline)
-    run = stack.enter_context(Run(config, device, stop_signals, recorder, open_log_file))
+    run = stack.enter_context(Run(config, device, stop_signals, recorder, open_log_file, mirror))
     job.train(run)
-    return Status(**run.finish()).best.get(config.monitor.metric)
+    return _score_once_uploaded(Status(**run.finish()), config, mirror)
+
+
+def _fetch_and_mirror(folder: RunFolder, config: DictConfig, check: Check) -> Mirror | None:
+    """Bring back the run from where `resume=` or `mirror=` has it, if it is further on there."""
+    remote = mirror_of(config.mirror, folder.path) if config.mirror else None
+    if is_url(config.resume) and (remote is None or remote.url != config.resume.rstrip("/")):
+        fetch_run(Remote(config.resume), folder, check)
+    if remote is None:
+        return None
+    fetched_step = fetch_run(remote, folder, check)
+    return Mirror(Upload(remote, folder, config.checkpoint.keep), fetched_step)
+
+
+def _score_once_uploaded(status: Status, config: DictConfig, mirror: Mirror | None) -> float | None:
+    """Whoever sees an exit status of 0 may delete the machine, so a run whose end has not arrived has failed."""
+    barrier()
+    if mirror and mirror.failure:
+        raise Failure(f"{mirror.failure} The run is finished on this disk; repeat the command here to upload it.")
+    return status.best.get(config.monitor.metric)
 
 
 def _warn_of_likely_mistakes(config: DictConfig, secret_keys: list[str]) -> None:
@@ -152,9 +192,10 @@ def _warn_of_likely_mistakes(config: DictConfig, secret_keys: list[str]) -> None
         log.warning("`best` will be the lowest %s; you may want monitor.mode=max.", config.monitor.metric)
     if secret_keys:
         log.warning(
-            "%s seems to hold a secret, which each config.yaml must store for a resume. "
+            "%s seems to hold a secret, which each config.yaml must store for a resume%s. "
             "To keep it out of the run folder, write ${oc.env:NAME} in its place.",
             listed(secret_keys),
+            ", and which is uploaded to the mirror with it" if config.mirror else "",
         )
 
 
@@ -163,53 +204,3 @@ def _check_ranks_agree(config: DictConfig) -> None:
     for rank, rank_config in enumerate(configs):
         if differing := differences(configs[0], rank_config):
             raise Mistake(f"Ranks 0 and {rank} have different configs: {describe(differing)}.")
-
-
-class _ConsoleHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        is_warning = record.levelno >= logging.WARNING
-        say(f"{'Warning: ' if is_warning else ''}{self.format(record)}", error=is_warning)
-
-
-class _MaskingFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return masked(super().format(record))
-
-
-def append_to_log(folder: Path, rank: int, message: str) -> None:
-    with log_path(folder, rank).open("a", encoding="utf-8", errors="replace") as file:
-        file.write(masked(message) + "\n")
-
-
-def log_path(folder: Path, rank: int = 0) -> Path:
-    return folder / (f"train.rank{rank}.log" if rank else "train.log")
-
-
-@contextmanager
-def logging_to(folder: Path, rank: int) -> Iterator[Callable[[], None]]:
-    """Yield a function that opens the log file. Lines are held until then, so that a mistake leaves no folder."""
-    file = logging.FileHandler(log_path(folder, rank), encoding="utf-8", errors="replace", delay=True)
-    file.setFormatter(_MaskingFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    held_lines = MemoryHandler(capacity=1)
-    handlers = [held_lines, _ConsoleHandler(logging.INFO)] if rank == 0 else [held_lines]
-
-    def open_file() -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        held_lines.setTarget(file)
-        held_lines.flush()
-
-    root = logging.getLogger()
-    previous_level = root.level
-    root.setLevel(logging.WARNING if rank else min(previous_level, logging.INFO))
-    root.handlers += handlers
-    logging.getLogger("scaffold").setLevel(logging.WARNING if rank else logging.DEBUG)  # DEBUG reaches only the file.
-    logging.getLogger("hydra.utils").disabled = True  # It logs each import error that it also raises.
-    logging.captureWarnings(True)
-    try:
-        yield open_file
-    finally:
-        logging.captureWarnings(False)
-        root.setLevel(previous_level)
-        for handler in (*handlers, file):
-            root.removeHandler(handler)
-            handler.close()

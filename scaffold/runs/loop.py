@@ -27,6 +27,7 @@ from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from itertools import islice
 from pathlib import Path
+from signal import Signals as SignalName
 from typing import Any, Protocol
 
 import torch
@@ -96,6 +97,7 @@ class Loop:
         self._recorder = recorder
         self._reported: list[str] = []  # the splits of this step's evaluations
         self._only_validates: bool | None = None  # None until the loop has reported anything
+        self._updates_at_save = math.inf  # of a step that the loop has saved before it was known to be done
 
     def begin(self, state: RunState, observer: Observer, restored_step: int, eval_every: int | None) -> None:
         self.step = restored_step
@@ -166,6 +168,8 @@ class Loop:
         """For the script's own call, which may follow a change that it wants saved."""
         if self.phase not in (BETWEEN_STEPS, STOPPING) and self.step and self._state.is_saved(self.step):
             self._state.warn_of_changes_since_save(self.step)
+        if self.phase is IN_STEP:
+            self._updates_at_save = self._batch.updates
         self.save()
 
     def save(self) -> None:
@@ -255,6 +259,13 @@ class Loop:
 
     def _after_step(self, values: Mapping[str, Any]) -> None:
         self._batch.after_step = None
+        if self._batch.updates > self._updates_at_save:
+            log.warning(
+                "Step %d was saved before its update, which a resume would skip. Put `run.save()`, and any validation, "
+                "below the update.",
+                self.step,
+            )
+        self._updates_at_save = math.inf
         self.count_step()
         self._observer.after_step(self._batch.step, values, self.phase)
         self.raise_if_stopping()
@@ -289,6 +300,8 @@ class Loop:
         if summary.step == self.step:
             summary = self._metrics.progress.summary(self.step)
         signal = self._signals.agreed_signal
+        limit = "max_minutes" if self._signals.out_of_time else "stop_at"
+        summary = summary.replace(stopped_by=SignalName(signal).name if signal else limit)
         self.stop = Interrupted(128 + signal if signal else PAUSED, summary, self._signals.out_of_time)
         self._metrics.writers = Writers()
         self._enter(STOPPING)

@@ -214,7 +214,7 @@ class SpeedMeter:
 
 def _learning_rates(learner: Learner) -> dict[str, float]:
     """The first parameter group's as `lr` and, if there are several, each one's as `lr/<number>`."""
-    rates = {f"{learner.prefix}lr": float(learner.lr)}
+    rates = {f"{learner.prefix}lr": learner.lr}
     if len(learner.rates.latest) > 1:
-        rates |= {f"{learner.prefix}lr/{number}": float(rate) for number, rate in enumerate(learner.rates.latest)}
-    return rates
+        rates |= {f"{learner.prefix}lr/{number}": rate for number, rate in enumerate(learner.rates.latest)}
+    return {name: float(rate) for name, rate in rates.items() if rate is not None}

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import platform
 import shutil
 import sys
 import time
@@ -19,14 +20,15 @@ from scaffold.config.changes import describe, masked_changes
 from scaffold.config.resolve import working_folder
 from scaffold.config.schema import FREE, on_resume
 from scaffold.distributed import main_only
-from scaffold.env import git, packages, project_folder, source_folder, without_credentials
+from scaffold.env import TEMPLATE, git, packages, project_folder, source_folder, without_credentials
 from scaffold.files import strict_json, write_text
 from scaffold.folder.folder import LAUNCH_RECORD, LEFT_OUT, Code, RunFolder, describe_drift, load_code
 from scaffold.folder.status import History, Launch, Status
 from scaffold.formats import flatten
 from scaffold.imports import is_installed
+from scaffold.library import requirement, version_in
 from scaffold.loading.plan import Sizes
-from scaffold.runs.build import gpu_name
+from scaffold.runs.device import gpu_name
 from scaffold.secrecy import environment_variables, holds_secret
 
 log = logging.getLogger(__name__)
@@ -64,6 +66,7 @@ class Recorder:
         launch_folder.mkdir(parents=True, exist_ok=True)
         launch = Launch(
             time=datetime.now().astimezone().isoformat(timespec="seconds"),
+            host=platform.node(),
             step=progress.step,
             processes=history.processes,
             threads=torch.get_num_threads(),
@@ -81,7 +84,7 @@ class Recorder:
         for folder in [launch_folder] if history.earlier else [launch_folder, self.folder.path]:
             write_text(folder / "env.txt", self.env)
             write_text(folder / "config.yaml", config_text)
-        self.status = self.status.running(launch) | progress
+        self.status = self.status.running(launch) | progress.replace(updated=time.time())
         write_text(launch_folder / LAUNCH_RECORD, strict_json(self.status.launch_record(), indent=1) + "\n")
         self.folder.write_status(self.status)
         if history.earlier:  # Only now, so that a kill cannot leave a changed config in a run marked as finished.
@@ -125,7 +128,7 @@ class Recorder:
         return launch.replace(code=place, drift=drift)
 
     def _write(self, change: Status) -> None:
-        self.status |= change
+        self.status |= change.replace(updated=time.time())
         self.folder.write_status(self.status)
 
 
@@ -143,6 +146,9 @@ def _snapshot(import_paths: list[str]) -> Code:
         source |= {"root": root, "commit": commit, "remote": remote}
         texts["diff.patch"] = _diff(root, left_out)
         untracked = _untracked_source(root, commit is not None, left_out)
+    if source_folder() != TEMPLATE:  # The library is no part of the project.
+        source["library"] = requirement()
+        texts["library.txt"] = version_in(requirement()) + "\n"
     outside = _modules_outside(imported, root, [*import_paths, str(project_folder())], left_out)
     if left_out:
         texts[LEFT_OUT] = strict_json(left_out, indent=1) + "\n"

@@ -11,7 +11,7 @@ any other, whose changes are recorded and whose first step is verified. The pare
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,18 +26,17 @@ from scaffold.checkpoint.encoding import decode, encode
 from scaffold.checkpoint.format import read_progress
 from scaffold.config.changes import accepted_changes, asks_for_more, check_past_steps
 from scaffold.config.check import OwnKeys
-from scaffold.config.resolve import as_written, find_pins, pinned, timestamped_keys, typed_path, with_pins
+from scaffold.config.resolve import as_written, find_pins, pinned, timestamped_keys, typed_address, with_pins
 from scaffold.config.schema import FREE, UNLESS_SCHEDULER, WITH_RESUME, OnResume, alters_scores, alters_steps, on_resume
 from scaffold.distributed.collectives import broadcast_object, is_main, world_size
 from scaffold.errors import Mistake, listed
 from scaffold.files import sync
-from scaffold.folder.checkpoints import KEEP, MANIFEST, NEXT_STEP
-from scaffold.folder.folder import CONTENTS, RunFolder
+from scaffold.folder.checkpoints import MANIFEST, NEXT_STEP, Damaged, copy_checkpoint
+from scaffold.folder.folder import CONTENTS, PARENT_CONFIG, RunFolder, opened
 from scaffold.folder.status import History, Status
 from scaffold.formats import read_record
-from scaffold.loading.plan import BatchPlan, Sizes, sizes_after
 from scaffold.patterns import matches, matches_any
-from scaffold.runs.build import Data
+from scaffold.runs.data import Data
 from scaffold.runs.guards import Guards
 from scaffold.runs.metric_log import MetricLog
 from scaffold.runs.recorder import Recorder
@@ -61,8 +60,11 @@ class ResumePlan:
     parent: "Parent | None"  # if this launch is the first of a branch
 
     @classmethod
-    def find(cls, folder: RunFolder, config: DictConfig, own_keys: OwnKeys, origin: Status) -> Self:
-        """Raises a Mistake if this config may not continue that folder. `origin` is what the config counts on."""
+    def find(cls, folder: RunFolder, config: DictConfig, own_keys: OwnKeys, origin: Status, stack: ExitStack) -> Self:
+        """Raises a Mistake if this config may not continue that folder. `origin` is what the config counts on.
+
+        A parent at a URL can be read until `stack` is closed.
+        """
         if folder.holds_sweep():
             raise Mistake(f"{folder.path} holds a sweep; add -m, or choose another name.")
         status = folder.status_or_recovered()
@@ -75,7 +77,7 @@ class ResumePlan:
             last_launch = len(status.launches)
             stored = folder.whole_config(last_launch if folder.config(last_launch) else None)
         elif config.branch_from is not None:
-            parent = Parent.find(config.branch_from)
+            parent = Parent.find(config.branch_from, stack)
             status = parent.status
             stored = parent.config()
 
@@ -121,9 +123,12 @@ class ResumePlan:
         if self.parent is None:
             yield
             return
-        log.info("Branching from step %d of %s.", self.parent.step, self.parent.folder.path)
+        log.info("Branching from step %d of %s.", self.parent.step, self.parent.folder.address)
         try:
-            self.parent.copy_into(folder, self.status, with_best=not any(map(alters_scores, self.history.changes)))
+            try:
+                self.parent.copy_into(folder, self.status, with_best=not any(map(alters_scores, self.history.changes)))
+            except OSError as error:
+                raise Mistake(f"Could not copy {self.parent.folder.address} into {folder.path}: {error}") from error
             yield
         except Mistake:
             self.parent.remove_from(folder)
@@ -138,18 +143,17 @@ class Parent:
     status: Status  # what the branch's begins with
 
     @classmethod
-    def find(cls, branch_from: Any) -> Self:
+    def find(cls, branch_from: Any, stack: ExitStack) -> Self:
         """The checkpoint that `branch_from` names. A run folder stands for its latest."""
-        folder = parent_folder(branch_from)
-        path = typed_path(branch_from)
-        progress = read_progress(folder.checkpoint("latest" if path == folder.path else path.name))
+        folder, which = RunFolder.with_checkpoint(stack.enter_context(opened(typed_address(branch_from), "*")))
+        progress = read_progress(folder.checkpoint(which or "latest"))
         step = progress["step"]
         theirs = folder.status_or_recovered()
         began_before = [number for number, launch in enumerate(theirs.launches, 1) if launch.step < step]
         if not began_before:
             raise Mistake(f"{folder.path / 'status.json'} has no launch that saved step {step}.")
         saved_by = progress["launch"] or began_before[-1]
-        return cls(folder, step, progress["best"].get("step"), theirs.for_branch(folder.path, step, saved_by))
+        return cls(folder, step, progress["best"].get("step"), theirs.for_branch(folder.address, step, saved_by))
 
     def config(self) -> dict[str, Any]:
         return self.folder.whole_config(len(self.status.launches))
@@ -159,11 +163,13 @@ class Parent:
         branch.write_status(status.replace(status="running", step=self.step, metrics={}, best={}))
         self._clear(branch)
         for name in [*self._shared_names(), *(f"launches/{number + 1}" for number in range(len(status.launches)))]:
-            source = self.folder.path / name
-            if source.is_dir():
-                shutil.copytree(source, branch.path / name, ignore=shutil.ignore_patterns(".*.tmp"), dirs_exist_ok=True)
-            elif source.exists():
-                shutil.copyfile(source, branch.path / name)
+            # Not `copytree`, which would copy a read-only parent's permissions, and hide a full disk among its errors.
+            for source in (self.folder.path / name, *(self.folder.path / name).rglob("*")):
+                if source.is_file() and source.suffix != ".tmp":
+                    target = branch.path / source.relative_to(self.folder.path)
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(source, target)
+        shutil.copyfile(self.folder.path / "config.yaml", branch.path / PARENT_CONFIG)
         self._copy_checkpoint(self.step, branch)
         if with_best and self.best_step != self.step and self.best_step in self.folder.checkpoints.steps():
             self._copy_checkpoint(self.best_step, branch)
@@ -190,8 +196,8 @@ class Parent:
         source = self.folder.checkpoints.path(step)
         copy = branch.checkpoints.staging_path(step)
         try:  # Hard links would let damage to one run's file reach the other's.
-            shutil.copytree(source, copy, ignore=shutil.ignore_patterns(KEEP, ".*.tmp"))
-        except OSError as error:
+            copy_checkpoint(source, copy, shutil.copyfile)
+        except (OSError, Damaged) as error:
             if (source / MANIFEST).exists():
                 raise
             raise Mistake(f"{source} was pruned by its run while it was being copied; name a newer one.") from error
@@ -202,31 +208,10 @@ class Parent:
         branch.checkpoints.commit(step)
 
 
-def parent_folder(branch_from: Any) -> RunFolder:
-    path = typed_path(branch_from)
-    return RunFolder.existing(path.parents[1] if path.parent.name == "checkpoints" else path)
-
-
 def _first_size(stored: dict[str, Any]) -> list[list[int]]:
     """For a run of an earlier release, whose batch size never changed."""
     size = OmegaConf.select(OmegaConf.create({"batch": {}} | stored), "batch.size", throw_on_resolution_failure=False)
     return [[1, int(size)]] if size else []
-
-
-def sizes_to_go_on_with(history: History, done: int, asked: Sizes) -> Sizes:
-    """The batch sizes of a launch that begins after step `done`, given those that its config asks for."""
-    if not done or not history.sizes:
-        return asked
-    if not history.changes.keys() & {"batch.size", "batch.stages"}:
-        return history.sizes
-    past = BatchPlan(history.sizes)
-    for step, size in asked[1:] if "batch.stages" in history.changes else ():
-        if step <= done and past.at(step).size != size and [step, size] not in history.sizes:
-            raise Mistake(f"This batch.stages would change step {step}, but the run is at step {done}.")
-    is_new_size = "batch.size" in history.changes
-    if not is_new_size:  # An earlier launch's change of batch.size still holds.
-        asked = [(1, past.at(done).size), *(stage for stage in asked[1:] if stage[0] > done)]
-    return sizes_after(history.sizes, done, asked, is_new_size)
 
 
 def _allowed_changes(stored: dict[str, Any], config: DictConfig, starts_branch: bool) -> set[OnResume]:
@@ -395,7 +380,7 @@ class RunState:
         if not saved or not any(matches_any(key, ("schedule", "steps", "epochs")) for key in changed_keys):
             return
         learner = self.task.learner
-        then = saved["lr"] / (saved["configured"][0]["lr"] or 1)
+        then = (saved["lr"] or 0) / (saved["configured"][0]["lr"] or 1)
         now = learner.rates.rate_at(step) / (learner.updaters[0].configured[0]["lr"] or 1)
         if abs(now - then) > LARGEST_QUIET_JUMP * max(now, then):
             message = "The new schedule makes the learning rate jump after step %d, from %.3g to %.3g of optimizer.lr."

@@ -12,15 +12,20 @@ from omegaconf import DictConfig, OmegaConf
 
 from scaffold.checkpoint.checkpointer import newest_sound_step
 from scaffold.config.changes import as_stored
-from scaffold.distributed.collectives import barrier, main_only
+from scaffold.distributed.collectives import barrier, is_main, main_only
 from scaffold.errors import Failure, Mistake
 from scaffold.folder.status import Status
 from scaffold.formats import flatten
-from scaffold.runs.build import Data, build, check_before_training, layout_of, module_sizes
+from scaffold.loading.plan import sizes_after
+from scaffold.runs.build import build, check_before_training, module_sizes
+from scaffold.runs.data import Data, build_source
+from scaffold.runs.device import layout_of
 from scaffold.runs.loop import ENDED, STOPPING, Interrupted, Loop, StopSignals
 from scaffold.runs.metric_log import MetricLog
+from scaffold.runs.mirror import Mirror
+from scaffold.runs.origins import digest_of_data, digest_of_numbers, initial_weights, record_of_weights
 from scaffold.runs.recorder import Recorder
-from scaffold.runs.resume import RunState, sizes_to_go_on_with
+from scaffold.runs.resume import RunState
 from scaffold.runs.verify import Trace, Verifier
 from scaffold.secrecy import masked_value
 from scaffold.training import Batch, Learner, Step, Task
@@ -39,6 +44,7 @@ class Run:
         signals: StopSignals,
         recorder: Recorder,
         open_log_file: Callable[[], None],
+        mirror: Mirror | None = None,
     ) -> None:
         self.config = config
         self.folder = recorder.folder.path
@@ -50,6 +56,7 @@ class Run:
         self.every = SimpleNamespace(**periods)
         self._recorder = recorder
         self._open_log_file = open_log_file
+        self._mirror = mirror
         self._metrics = MetricLog(config.monitor, device)
         self._loop = Loop(config, signals, self._metrics, recorder)
         self._cleanup = ExitStack()
@@ -59,7 +66,7 @@ class Run:
         config = self.config
         written = as_stored(config)  # taken before building resolves its lengths
         step = newest_sound_step(self._recorder.folder.checkpoints, layout_of(config), self._recorder.status.saved)
-        task, data = build(config, self.device, not step, partial(sizes_to_go_on_with, self._recorder.history, step))
+        task, data = self._build(step)
         self._cleanup.callback(data.close)
         for name, typed in written["every"].items():
             if isinstance(typed, str):  # a length in epochs, or an interpolation
@@ -75,6 +82,8 @@ class Run:
         trace = Trace.if_requested(self._state, data)
         self._loop.begin(self._state, trace or Verifier(self._state, step, config.determinism), step, self.every.eval)
 
+        if self._mirror:
+            self._mirror.upload.claim(self._recorder.status.id)
         self._recorder.has_begun = True
         self._open_log_file()
         self._open_folder(written, with_writers=trace is None)
@@ -166,6 +175,23 @@ class Run:
         if isinstance(error, Mistake) and self._recorder.has_begun:  # A refusal promises an untouched folder.
             raise Failure(str(error)) from error
 
+    def _build(self, step: int) -> tuple[Task, Data]:
+        config = self.config
+        recorder = self._recorder
+        source = build_source(config)
+        sizes_for = partial(sizes_after, recorder.history.sizes, step, recorder.history.changes)
+        if step:
+            return build(config, self.device, source, None, sizes_for)
+        if is_main():
+            recorder.status |= Status(data_digest=digest_of_data(config, source))
+        with initial_weights(config, recorder.status) as weights:
+            built = build(config, self.device, source, weights, sizes_for)
+            if is_main():
+                recorder.status |= Status(
+                    initial=record_of_weights(config, weights), numbers_digest=digest_of_numbers(config)
+                )
+        return built
+
     @main_only
     def _open_folder(self, written: dict[str, Any], with_writers: bool) -> None:
         """Record this launch, and take the folder back to how it was at the checkpoint."""
@@ -181,6 +207,9 @@ class Run:
             self._state.point_to_best()
         self._state.checkpointer.tidy(progress.best_step)
         log.info("%s %s", f"Continuing after step {self.step} in" if self.step else "Starting in", self.folder)
+        if self._mirror:
+            self._mirror.start(lambda: self._recorder.status, self._recorder.update)
+            self._cleanup.callback(self._mirror.close)  # after the writers have closed
         if with_writers:
             self._metrics.open_writers(self.config.writers, self.folder, self.step)
         self._cleanup.enter_context(self.writers)
@@ -192,6 +221,8 @@ class Run:
         """Wait for the last save, whatever has become of the one further step."""
         self._state.checkpointer.wait()
         self._close(stop.summary.replace(status="interrupted"))
+        if self._mirror and self._mirror.failure:
+            log.warning("%s", self._mirror.failure)
         if error is stop:
             with suppress(RuntimeError):  # Another rank has had an error in that step, and has gone.
                 barrier()

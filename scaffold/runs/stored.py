@@ -5,6 +5,7 @@ import runpy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, nullcontext, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -19,38 +20,65 @@ from scaffold.checkpoint.format import read_state, read_weights
 from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys, checked, for_one_process
 from scaffold.config.resolve import RUN_FOLDER, WORKING_FOLDER, as_written, resolve_lengths, with_pins
-from scaffold.errors import Mistake, one_line
+from scaffold.errors import Mistake, listed
 from scaffold.folder.checkpoints import Damaged, check_files
-from scaffold.folder.folder import RunFolder
+from scaffold.folder.folder import RunFolder, opened
 from scaffold.folder.status import Status
 from scaffold.formats import read_record
 from scaffold.imports import replaced
 from scaffold.loading.plan import BatchPlan
-from scaffold.runs.build import build, build_model, build_source, build_split, set_up_torch
+from scaffold.runs.build import build, build_model, build_task
+from scaffold.runs.data import build_source, build_split
+from scaffold.runs.device import set_up_torch
 from scaffold.seeding import generators_kept
 from scaffold.training.evaluation import Evaluation, evaluate_set, sets_of
-from scaffold.training.state import TaskState
+from scaffold.training.state import TaskState, load_parts
 
 T = TypeVar("T")
 
 
-def load_model(folder: str | Path, checkpoint: str | int | None = None, ema: bool = True) -> nn.Module:
+def load_model(
+    folder: str | Path, checkpoint: str | int | None = None, ema: bool = True, part: str | None = None
+) -> nn.Module:
     """A run's model on the CPU, in eval mode, with the weights of `best`, `latest` or a step.
 
     If the run keeps an EMA, these are the averaged weights, which are the ones it scored, unless `ema=False`.
+    `part` names another module of the task instead, such as `"teacher"`, or one within it, such as `"model.encoder"`.
+    There, `"model"` has the trained weights, and `"ema"` is the model with the averaged ones.
     """
-    run = RunFolder.existing(folder)
+    with opened(folder, "code", "launches") as path:
+        run, named = RunFolder.with_checkpoint(path)
+        return load_part(run, named if checkpoint is None else checkpoint, ema, part)
+
+
+def load_part(run: RunFolder, checkpoint: str | int | None, ema: bool, part: str | None) -> nn.Module:
     config = OmegaConf.create(run.whole_config())
-    weights = read_checkpoint(run, checkpoint, lambda path: decode(read_weights(path, ema)))
+    first = (part or "model").partition(".")[0]
+    is_model = first == "model" or (first == "ema" and config.ema is not None)
+    read = partial(read_weights, ema=first == "ema" or (ema and part is None)) if is_model else read_checked
+    state = read_checkpoint(run, checkpoint, read)
     with surroundings_of(run, config) as config, generators_kept():
-        _resolve_lengths_as_recorded(config, run.status())  # The model's arguments may count steps.
-        needs_data = any(OmegaConf.is_missing(config.model, name) for name in config.model)
-        model = offline_if_possible(lambda: build_model(config, build_source(config) if needs_data else None))
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise Mistake(f"The checkpoint does not fit the model: {one_line(error)[:400]}") from error
-    return model.eval()
+        _resolve_lengths_as_recorded(config, run.status())  # The arguments may count steps.
+        if is_model:
+            model = offline_if_possible(lambda: build_model(config, _source_if_needed(config, "model")))
+            load_parts({"the model": model}, {"the model": decode(state)})
+            modules = dict(model.named_modules(prefix=first, remove_duplicate=False))
+        else:
+            config = for_one_process(config)
+            config.compile = False
+            cpu = torch.device("cpu")
+            task = offline_if_possible(lambda: build_task(config, cpu, _source_if_needed(config, "model", "task")))
+            TaskState(task).load_state_dict(state | {"ranks": [[]]})
+            parts = task.parts(nn.Module).items()
+            modules = {name: each for top, module in parts for name, each in module.named_modules(None, top, False)}
+    if (part or "model") not in modules:
+        raise Mistake(f"The task has no module {part}. It has {listed(sorted(modules, key=lambda n: n.count('.')))}.")
+    return modules[part or "model"].eval()
+
+
+def _source_if_needed(config: DictConfig, *sections: str) -> Any:
+    needs_data = any(OmegaConf.is_missing(config[section], name) for section in sections for name in config[section])
+    return build_source(config) if needs_data else None
 
 
 def _resolve_lengths_as_recorded(config: DictConfig, status: Status) -> None:
@@ -71,7 +99,7 @@ def score(
         config = checked(for_one_process(config), own_keys, processes=1)
         device = set_up_torch(config, torch.get_num_threads())
         source = offline_if_possible(lambda: build_source(config))
-        task, data = offline_if_possible(lambda: build(config, device, False, lambda asked: sizes or asked, source))
+        task, data = offline_if_possible(lambda: build(config, device, source, None, lambda asked: sizes or asked))
         state["ranks"] = [[]]  # Rank 0's state is scored.
         if config.ema is None:  # `ema=null` asks for the raw weights.
             state["task"].pop("ema", None)
@@ -131,10 +159,23 @@ def add_import_paths(paths: list[str]) -> None:
     sys.path += [path for path in paths if path not in sys.path]
 
 
+class _Offline(int):
+    """A true value that can be told from any other."""
+
+
 def offline_if_possible(build: Callable[[], T]) -> T:
     """Call `build` with the Hugging Face cache alone, and again with the network only if that lacks a file."""
-    with suppress(ImportError, OSError), replaced(import_module("huggingface_hub.constants"), "HF_HUB_OFFLINE", True):
-        return build()
+    with suppress(ImportError, OSError):
+        constants = import_module("huggingface_hub.constants")
+        imported = set(sys.modules)
+        try:
+            with replaced(constants, "HF_HUB_OFFLINE", _Offline(True)):
+                return build()
+        finally:  # Libraries copy the flag as they are imported.
+            for name in sys.modules.keys() - imported:
+                names = getattr(sys.modules[name], "__dict__", {})
+                for key in [key for key, value in names.items() if type(value) is _Offline]:
+                    names[key] = constants.HF_HUB_OFFLINE
     return build()
 
 

@@ -38,7 +38,7 @@ from scaffold.nested.digest import digest
 from scaffold.nested.objects import DATASET, GENERATOR_TYPES, HANDLE, kind_of
 from scaffold.nested.reachable import reachable
 from scaffold.patterns import matches_any
-from scaffold.runs.build import Data
+from scaffold.runs.data import Data
 from scaffold.runs.loop import STOPPING, Phase
 from scaffold.runs.resume import RunState
 from scaffold.training import Batch, Learner, Recipe, Task

@@ -33,7 +33,7 @@ from scaffold.checkpoint.packing import (
     owns_memory,
 )
 from scaffold.distributed.collectives import shard_like
-from scaffold.errors import Mistake, listed, one_line
+from scaffold.errors import Mistake, listed, one_line, type_name
 from scaffold.imports import collector_paused
 from scaffold.nested import objects
 from scaffold.nested.digest import digest
@@ -303,8 +303,7 @@ class _Recorder:
             return
         while isinstance(path[-1], int):  # A task cannot list an item of a list.
             path = path[:-1]
-        kind = f"{type(cause).__module__}.{type(cause).__qualname__}".removeprefix("builtins.")
-        self.lost[name_of(path)] = f"it has changed, and a checkpoint cannot hold a {kind}"
+        self.lost[name_of(path)] = f"it has changed, and a checkpoint cannot hold a {type_name(cause)}"
 
     def _describe(self, value: Any) -> Description | None:
         if id(value) in self.constructed.pickled:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Self
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from scaffold.distributed.collectives import all_gather_object, all_reduce_max
+from scaffold.distributed.collectives import all_gather_object, all_reduce_max, world_size
 from scaffold.errors import Mistake, listed
 from scaffold.images import CHANNELS, pixels
 from scaffold.loading.batches import EvalBatches
@@ -20,7 +21,7 @@ from scaffold.nested.reachable import reachable
 from scaffold.nested.tree import back_to_device, copied, gather_rule, paths_on_device, split
 from scaffold.torch_adapter import collectives_so_far
 from scaffold.training.learner import Learner, with_split
-from scaffold.training.metric_objects import MetricsInEvaluation, settle_metrics
+from scaffold.training.metric_objects import MetricsInEvaluation, never, settle_metrics
 from scaffold.training.metrics import OUTPUTS, SKIPPED, RunningMeans, as_means
 from scaffold.training.snapshot import Snapshot, is_dense
 from scaffold.training.task import Task, generators_of
@@ -44,10 +45,6 @@ class _MicroOutputs(NamedTuple):
     def of(cls, micro: MicroBatch, outputs: Any) -> Self:
         """It takes a copy, since the next pass may reuse a tensor, and one from a loader worker holds a file open."""
         return cls(micro.start, micro.size, copied(to_device(detach(outputs), "cpu")), paths_on_device(outputs))
-
-
-def never() -> bool:
-    return False
 
 
 def evaluate(task: Task, batches: Split, stop: Callable[[], bool] = never) -> dict[str, Any] | None:
@@ -103,6 +100,7 @@ def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = ne
     outputs: list[_MicroOutputs] = []
     buffers = _TrainedBuffers(task)
     with task.evaluating():
+        tallies = _tallies(task)
         for micro, values in _forward_in_step(evaluator, metrics, stop):
             if micro is None:
                 return None
@@ -113,10 +111,40 @@ def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = ne
         all_outputs = _gather_outputs(outputs, device)
         if batches.lists:
             all_outputs = _reordered(all_outputs, np.argsort(np.concatenate(list(batches.lists.values()))).tolist())
+        collected = [name for name, tally in _tallies(task).items() if tally != tallies.get(name)]
         pictures = evaluator.illustrate()
         with torch.autocast(device.type, enabled=False), buffers.undone_after(), metrics.summarizing():
             summary = with_split(task.summarize, batches.split)(all_outputs)
+    if world_size() > 1:
+        _check_ranks_agree(summary, collected)
     return Evaluation({**means.flush(), **summary, **pictures}, all_outputs)
+
+
+def _tallies(task: Task) -> dict[str, Any]:
+    """On several processes: the task's and the model's numbers and the lengths of their lists, by name."""
+    tallies: dict[str, Any] = {}
+    for owner, holder in (("task", task), ("model", task.model)) if world_size() > 1 else ():
+        for name, value in vars(holder).items():
+            if isinstance(value, list | dict | set | deque):
+                items = value.values() if isinstance(value, dict) and len(value) < 100 else ()
+                tallies[f"{owner}.{name}"] = len(value), [len(item) for item in items if isinstance(item, list)]
+            elif isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() < 10_000):
+                tallies[f"{owner}.{name}"] = digest(value)
+    return tallies
+
+
+def _check_ranks_agree(summary: Mapping[str, Any], collected: list[str]) -> None:
+    """What `forward` collects on the task is of one rank's samples, unless `summarize` gathers it itself."""
+    by_rank = all_gather_object((collected, numbers_in(summary)))
+    names = listed(dict.fromkeys(name for changed, _ in by_rank for name in changed), 3)
+    first = by_rank[0][1]
+    pairs = [(value, other.get(key, value)) for _, other in by_rank for key, value in first.items()]
+    if names and any(abs(theirs - ours) > 1e-4 * abs(ours) for ours, theirs in pairs):
+        _say_once(
+            f"`summarize` gives each rank another result, and rank 0's is logged. {names} has only one rank's "
+            'samples; have `forward` return them under "outputs" instead.',
+            logging.WARNING,
+        )
 
 
 class Evaluator:
@@ -199,8 +227,8 @@ class _TrainedBuffers:
 
 
 @functools.cache
-def _say_once(message: str) -> None:
-    log.info("%s", message)
+def _say_once(message: str, level: int = logging.INFO) -> None:
+    log.log(level, "%s", message)
 
 
 def numbers_in(results: Mapping[str, Any], prefix: str = "") -> dict[str, float]:

@@ -9,7 +9,7 @@ import inspect
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import itemgetter
 from typing import Any
@@ -18,11 +18,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from scaffold.distributed import is_main, reduce_scalars
+from scaffold.distributed import is_main, reduce_scalars, world_size
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max, full_tensor, local_part, shard_like
 from scaffold.errors import Failure, Mistake, listed
 from scaffold.loading.batches import Batch
 from scaffold.loading.reading import MicroBatch
+from scaffold.seeding import generators_kept, reseed
 from scaffold.training.by_hand import StepsByHand
 from scaffold.training.metrics import SKIPPED_UPDATES, Mean, TokenMean, as_means
 from scaffold.training.optimizers import Updater
@@ -31,6 +32,7 @@ from scaffold.training.recipe import PRECISIONS, Recipe, updaters_for
 
 log = logging.getLogger(__name__)
 MOST_SKIPS_IN_A_ROW = 20
+REPLACED = "A resume cannot bring back the {} that has replaced an optimizer. Make a Learner for each, at the start."
 Forward = Callable[[Any], Mapping[str, Any]]
 
 
@@ -53,10 +55,15 @@ class Learner:
             raise Mistake(f"{type(module).__name__} has no parameter to train; check `freeze`.")
         if self.updaters[0].has_line_search and recipe.clip_norm is not None:
             log.warning("clip_norm has no effect on LBFGS, whose line search needs the true gradients.")
+        # As timm's AdaHessian does, an optimizer may say that it differentiates the gradients.
+        self.is_second_order = any(getattr(each.optimizer, "is_second_order", False) for each in self.updaters)
+        if self.is_second_order and world_size() > 1:
+            raise Mistake("A second-order optimizer needs the gradients' graph, which several processes cannot sum.")
         self.rates = self._make_rates()
         self.scaler = torch.amp.GradScaler(recipe.device.type) if recipe.precision == "fp16" else None
         self.strategy = recipe.parallel.strategy_for(module, recipe.device, recipe.exact)
         self.skips_in_a_row = 0
+        self._replaced_by = ""  # the class of an optimizer that has taken the place of the config's
 
     @property
     def optimizer(self) -> Any:
@@ -69,6 +76,10 @@ class Learner:
 
     @optimizer.setter
     def optimizer(self, optimizer: Any) -> None:
+        if type(optimizer) is not type(self.optimizer):
+            self._replaced_by = type(optimizer).__name__
+            if self.rates.step:
+                log.warning("%s", REPLACED.format(self._replaced_by))
         self.updaters[0] = Updater(optimizer, factors=[1] * len(optimizer.param_groups))
         self.updaters[0].around_each_step(self.by_hand.before_optimizer_step, self.by_hand.after_optimizer_step)
         self.rates.note_groups()
@@ -93,7 +104,8 @@ class Learner:
         self.by_hand.give_way_to_update()
         self.begin_step(batch)
         batch.updates += 1
-        if skip_if_listed(batch, self.recipe, [self]):
+        if batch.step in self.recipe.skip_steps:
+            self.skip(batch)
             return {}
         self.follow_freezing()
         batch.is_in_update = True
@@ -119,11 +131,21 @@ class Learner:
             means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())
         self.rates.apply()
         for updater in self.updaters:
-            updater.step(lambda: self._recompute(forward, batch), self.scaler)
+            with self._same_draws_on_all_ranks(batch) if updater.may_draw else nullcontext():
+                updater.step(lambda: self._recompute(forward, batch), self.scaler)
         self.rates.withdraw()
         if self.scaler:
             self.scaler.update()
         return means
+
+    @contextmanager
+    def _same_draws_on_all_ranks(self, batch: Batch) -> Iterator[None]:
+        """After a pass, the generators are where that rank's last micro-batch has left them."""
+        with ExitStack() as stack:
+            if world_size() > 1 or self.recipe.exact:
+                stack.enter_context(generators_kept())
+                reseed(batch.seed, "optimizer", batch.step, batch.updates, device=self.recipe.device)
+            yield
 
     def skip(self, batch: Batch) -> None:
         """Leave out a step's update. The schedule moves on all the same."""
@@ -202,6 +224,8 @@ class Learner:
             "rates_by_hand": self.rates.by_hand,
             "stages_join": len(self._stages) > 1,
             "never_updated": self.by_hand.is_expected,
+            "scores_seen": self.rates.scores_seen,
+            "replaced_by": self._replaced_by,
         }
         state = self.updaters[0].state_dict() | {key: value for key, value in rare.items() if value}
         return state | {
@@ -217,6 +241,8 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the saved state, after the module's. The first release saved only some of the keys."""
+        if state.get("replaced_by", self._replaced_by) != self._replaced_by:
+            raise Mistake(REPLACED.format(state["replaced_by"]))
         known = len(self.updaters)
         for stage in state.get("unfrozen_stages", [])[len(self._stages) - 1 :]:
             for key in stage:
@@ -241,6 +267,7 @@ class Learner:
         self.by_hand.is_expected = state.get("never_updated", False)
         if has_scheduler:
             self.scheduler.load_state_dict(state["scheduler"])
+            self.rates.continue_count(state.get("scores_seen"))
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
         self.rates.note_groups()
@@ -334,17 +361,9 @@ class Learner:
 
 def with_split(method: Callable[..., Any], split: str) -> Callable[..., Any]:
     """The task's method, given the split's name if it has a parameter for that."""
-    code = getattr(inspect.unwrap(method), "__code__", None)
+    code = getattr(inspect.unwrap(method) if hasattr(method, "__wrapped__") else method, "__code__", None)
     asks = code is not None and "split" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     return functools.partial(method, split=split) if asks else method
-
-
-def skip_if_listed(batch: Batch, recipe: Recipe, learners: Iterable[Learner]) -> bool:
-    if batch.step not in recipe.skip_steps:
-        return False
-    for learner in learners:
-        learner.skip(batch)
-    return True
 
 
 class _Passes:
@@ -388,7 +407,7 @@ class _Passes:
     def backward(self, loss: Tensor, counts: bool = True) -> None:
         if self.learner.scaler:
             loss = self.learner.scaler.scale(loss)
-        loss.backward(torch.full_like(loss, 1 / self.size if counts else 0))
+        loss.backward(torch.full_like(loss, 1 / self.size if counts else 0), create_graph=self.learner.is_second_order)
 
 
 class Ema:

@@ -38,12 +38,15 @@ class TokenMean(Mean):
 
 def as_means(values: Mapping[str, Any], samples: int) -> dict[str, Mean]:
     """A task's values as `Mean`s. Each element of a tensor counts once; a lone number is a mean over `samples`."""
+    if not hasattr(values, "items"):
+        advice = " To leave a sample out, have the dataset return None for it." if values is None else ""
+        raise Mistake(f'`forward` must return a dict such as {{"loss": …}}, not a {type(values).__name__}.{advice}')
     means = {}
     for name, value in values.items():
         if name == OUTPUTS:
             continue
         if isinstance(value, Mean):
-            means[name] = value
+            means[name] = _zero_if_empty(value)
         elif isinstance(value, Tensor):
             total = _total_of(value)
             means[name] = Mean(total, value.numel()) if value.ndim else Mean(total * samples, samples)
@@ -94,6 +97,15 @@ class RunningMeans:
         means |= {name: self.sums[name][0] for name in means if name.endswith((SKIPPED, SKIPPED_UPDATES))}  # as totals
         self.sums = {}
         return means
+
+
+def _zero_if_empty(mean: Mean) -> Mean:
+    """In `Mean(loss * n, n)`, a micro-batch that has no token has a loss of NaN."""
+    if isinstance(mean.count, Tensor) and isinstance(mean.total, Tensor):
+        return type(mean)(torch.where(mean.count == 0, 0, mean.total), mean.count)
+    if isinstance(mean.count, Tensor) or mean.count:
+        return mean
+    return type(mean)(mean.total.nan_to_num() * 0 if isinstance(mean.total, Tensor) else 0, 0)
 
 
 def _total_of(values: Tensor) -> Tensor:

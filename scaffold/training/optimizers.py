@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim.adam import adam
 
 from scaffold.distributed.collectives import local_part, shard_like
 from scaffold.errors import Mistake, listed
 from scaffold.nested.tree import leaves
 from scaffold.patterns import matches
+from scaffold.torch_adapter import is_step_watched
 
 log = logging.getLogger(__name__)
 MODULE_ARGUMENTS = ("model", "model_or_params")  # A factory with one of these is given the module. timm has the second.
+ADAM_SETTINGS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize", "fused", "capturable")
 
 
 def muon(
@@ -64,6 +67,7 @@ class Updater:
         self.configured = [_settings_of(group) for group in optimizer.param_groups]
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         requires_closure = closure is not None and closure.default is closure.empty
+        self.may_draw = not type(optimizer).__module__.startswith("torch.optim")  # random numbers; none of torch's does
         self.has_line_search = isinstance(optimizer, torch.optim.LBFGS)
         self.needs_closure = requires_closure or self.has_line_search
 
@@ -118,7 +122,7 @@ class Updater:
         try:
             if scaler:
                 scaler.step(self.optimizer)
-            else:
+            elif not _step_fused_adam(self.optimizer):
                 self.optimizer.step()
         except Exception as error:
             if "closure" not in str(error).lower():  # Most versions of SAM take None by default, and then refuse it.
@@ -235,6 +239,32 @@ def make_updaters(
     if module_argument and (left_out := [name for name, parameter in parameters.items() if parameter not in covered]):
         log.warning("No optimizer has %s, so nothing trains it.", listed(left_out))
     return updaters
+
+
+def _step_fused_adam(optimizer: Any) -> bool:
+    """Do what its `step` does, through torch's functional form, unless anyone could tell. Returns whether it has.
+
+    The method's own bookkeeping takes a tenth of a small model's whole step.
+    """
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or is_step_watched(optimizer, own_hooks=2):
+        return False
+    calls: list[Any] = []
+    for group in optimizer.param_groups:
+        rows = []
+        for weight in group["params"]:
+            if weight.grad is not None:
+                state = optimizer.state.get(weight)
+                if not state or not group["fused"] or group["amsgrad"]:
+                    return False
+                rows.append((weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]))
+        if rows:
+            calls.append((group, *map(list, zip(*rows, strict=True))))
+    with torch.no_grad():
+        for group, weights, gradients, means, squares, counts in calls:
+            beta1, beta2 = group["betas"]
+            settings = {name: group[name] for name in ADAM_SETTINGS}
+            adam(weights, gradients, means, squares, [], counts, beta1=beta1, beta2=beta2, **settings)
+    return True
 
 
 def _keeps_tensors(optimizer: Any) -> bool:

@@ -41,6 +41,7 @@ class Rates:
         self.by_hand: dict[int, Any] = {}  # by a group's number, a rate that has taken the place of the function's
         self.latest = self._rates(step=None)  # of each parameter group, in the latest update
         self.step = 0
+        self.scores_seen = 0  # by timm's plateau scheduler, whose warm-up counts in the same unit as its patience
         self._has_ended = True
         self._scheduled: list[Any] = []  # the scheduler's own rates, while the groups have others
         self._we_stepped_it = False
@@ -100,8 +101,14 @@ class Rates:
     def observe(self, score: float) -> None:
         self.end_step()
         if self.follows_scores:
+            self.scores_seen += self._is_timm
             with self._as_scheduler_knows_it():
-                self.scheduler.step(*([self.step] if self._is_timm else []), score)
+                self.scheduler.step(*([self.scores_seen] if self._is_timm else []), score)
+
+    def continue_count(self, scores_seen: int | None) -> None:
+        """Once the scheduler is loaded. Earlier releases saved no count, so its own stands in."""
+        if self._is_timm and self.follows_scores:
+            self.scores_seen = scores_seen or self.scheduler.state_dict().get("last_epoch", 0)
 
     def note_groups(self) -> None:
         """Call it once the groups or the scheduler are made or loaded, so that this is not taken for the user's."""
@@ -121,7 +128,7 @@ class Rates:
 
     def rate_at(self, step: int) -> float:
         """The first group's. Of a scheduler, only that of its latest step is known."""
-        return float(self.latest[0] if self.scheduler else self._rates(step)[0])
+        return float((self.latest[0] if self.scheduler else self._rates(step)[0]) or 0)
 
     def describe(self) -> str | None:
         if self.scheduler is None:
@@ -144,11 +151,11 @@ class Rates:
         for updater in self.updaters:
             for configured, factor in zip(updater.configured, updater.factors, strict=True):
                 if len(rates) < len(driven):
-                    rates.append(driven[len(rates)]["lr"] * factor)
+                    rates.append(_scaled(driven[len(rates)]["lr"], factor))
                     continue
                 if len(rates) == leader.first_groups and 0 in self.by_hand:  # The loop may never have seen these.
                     share = self.by_hand[0] / (leader.configured[0]["lr"] * leader.factors[0] or 1)
-                rates.append(self.by_hand.get(len(rates), configured["lr"] * factor * share))
+                rates.append(self.by_hand.get(len(rates), _scaled(_scaled(configured["lr"], factor), share)))
         return rates
 
     def _follow_cycled(self, groups: list[dict[str, Any]]) -> None:
@@ -176,6 +183,13 @@ class Rates:
         else:
             return
         log.warning("A learning rate that is set in `param_groups` is used from then on, and overrules %s.", overruled)
+
+
+def _scaled(rate: Any, factor: Any) -> Any:
+    """A rate of None is one that the optimizer sets itself, as Adafactor can."""
+    if rate is None and factor != 1:
+        raise Mistake("optimizer.lr is null, so no schedule or lr_factors can act on it; use schedule=constant.")
+    return None if rate is None else rate * factor
 
 
 def is_scheduler(schedule: Callable[..., Any]) -> bool:

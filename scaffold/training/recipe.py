@@ -83,6 +83,8 @@ def _enter_training_mode(module: nn.Module, frozen_for_now: Collection[str]) -> 
         woken = [name for name, part in module.named_children() if not part.training and id(part) not in resting_ids]
         if woken:
             log.info("%s arrives in eval mode, but has weights to train, so it is put in training mode.", listed(woken))
+    elif any(part.training for part in module.modules()):
+        log.info("%s arrives partly in eval mode, and is put in training mode as a whole.", type(module).__name__)
     module.train()
     for submodule in resting:
         submodule.eval()

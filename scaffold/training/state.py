@@ -30,6 +30,7 @@ from scaffold.imports import collector_paused
 from scaffold.nested import detach, map_leaves, objects, to_device
 from scaffold.nested.digest import digest
 from scaffold.nested.tree import KeyPath, back_to_device, leaves, paths_on_device
+from scaffold.patterns import is_within
 from scaffold.training.changes import Changes, Elsewhere, Lost, Restored
 from scaffold.training.learner import Ema, Learner
 from scaffold.training.metric_objects import settle_metrics
@@ -227,7 +228,7 @@ def _with_state_dict(container: Any, prefix: str, outer: tuple[int, ...]) -> Ite
 
 
 def _is_unsaved(task: Any, name: str) -> bool:
-    return any(f"{name}.".startswith(f"{path}.") for path in listed_as(task, "unsaved"))
+    return is_within(name, listed_as(task, "unsaved"))
 
 
 def _check_unsaved_are_no_weights(task: Any, parts: Parts) -> None:

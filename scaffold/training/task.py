@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from scaffold.errors import Mistake
 from scaffold.loading.batches import Batch
 from scaffold.loading.generators import Generators
-from scaffold.training.learner import Ema, Learner, skip_if_listed
+from scaffold.training.learner import Ema, Learner
 from scaffold.training.metric_objects import settle_metrics
 from scaffold.training.recipe import Recipe
 from scaffold.training.state import load_parts, of_kind, parts_of, save_parts, saved_parts
@@ -64,7 +64,10 @@ class Task:
         self._unfreeze_if_due(batch.step)
         begin_step(self, batch)
         values: Mapping[str, Any] = {}
-        if not skip_if_listed(batch, self.recipe, self._learners_found):
+        if batch.step in self.recipe.skip_steps:
+            for learner in self._learners_found:
+                learner.skip(batch)
+        else:
             if type(self).train_step is not Task.train_step:  # A user's own may draw random numbers outside an update.
                 batch.generators.reseed(batch.seed, "step", batch.step, device=self.recipe.device)
             if self.ema:

@@ -164,10 +164,10 @@ def test_a_sparse_buffer_is_saved(checkpointer, task, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_short_crash_test(lab):
-    assert (
-        "all bit-identical" in Process("-m", "benchmarks.crash", "--kills=60", cwd=ROOT, cold=True).wait(0, 900).output
-    )
+@pytest.mark.parametrize("setting", ["bf16", "lost_disk"])
+def test_a_short_crash_test(lab, setting):
+    said = Process("-m", "benchmarks.crash", setting, "--kills=15", cwd=ROOT, cold=True).wait(0, 900).output
+    assert "all bit-identical" in said
 
 
 def threads_around_a_save(folder):

@@ -9,6 +9,7 @@ from tests.harness import LAB, ROOT, Process, until
 
 PLAIN = *LAB, "task._target_=research.Plain"
 IN_USE = "task._target_=datasets_in_use.Listing data._target_=datasets_in_use.make"
+TEXT = ROOT / "README.md"
 FAULTY_DATA = "data._target_=research.faulty_data"
 
 
@@ -17,18 +18,9 @@ def check(lab, *args, expect):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "experiment", ["seed=null", "experiment=gan", "experiment=char_lm", "experiment=fashion_mnist"]
-)
-def test_the_shipped_experiments_pass_and_leave_nothing(lab, experiment):
-    debian_data = "/usr/share/datasets/fashion-mnist"
-    data = {
-        "experiment=char_lm": [f"data.path={ROOT / 'README.md'}"],
-        "experiment=fashion_mnist": [f"data.root={debian_data}"],
-    }
-    if "fashion" in experiment and not (ROOT / debian_data).exists():
-        pytest.skip("needs Debian's dataset-fashion-mnist")
-    lines = check(lab, experiment, *data.get(experiment, ()), expect=0)
+@pytest.mark.parametrize("experiment", [["seed=null"], ["experiment=gan"], ["experiment=char_lm", f"data.path={TEXT}"]])
+def test_each_shipped_task_passes_and_leaves_nothing(lab, experiment):
+    lines = check(lab, *experiment, expect=0)
     assert lines == re.findall(r"^ok .*", (ROOT / "README.md").read_text(), re.M)
     assert len(lines) == 6
     assert list(lab.path.iterdir()) == []

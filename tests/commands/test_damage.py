@@ -16,7 +16,7 @@ from scaffold import cli, load_model
 from scaffold.errors import Mistake
 from scaffold.formats import flatten
 from scaffold.launch import launch
-from scaffold.runs.build import torch_settings_kept
+from scaffold.runs.device import torch_settings_kept
 from tests.harness import ROOT, bits, contents, weights
 from train import train
 

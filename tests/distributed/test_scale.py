@@ -22,7 +22,7 @@ from scaffold.launch.processes import gpus_to_ask_for
 from scaffold.loading.plan import deal
 from scaffold.loading.reading import DeviceMover
 from scaffold.models.gpt import GPT
-from scaffold.runs.build import LAYOUTS, choose_device
+from scaffold.runs.device import LAYOUTS, choose_device
 from scaffold.torch_adapter import make_strictly_deterministic
 from scaffold.training import EvalBatches, Recipe, Task, TrainBatches, evaluate
 from tests.harness import (

@@ -3,6 +3,7 @@
 Requests come through the environment, so that the config stays that of an undisturbed run:
 TRIP="ACTION@STEP[:eval|:test][#RANK]", where ACTION is a signal's name, the same with "group-" before it,
 raise, nan, poison, hang, or dawdle (until a stop signal).
+WAIT=STEP,… holds each such step until there is a file `goSTEP`.
 With ONCE=FILE, it trips only while that file is absent, and then creates it.
 TRIP_SEED limits it to one seed, and READS=FILE lists the training samples that are read.
 """
@@ -126,6 +127,8 @@ class Tripwire(Task):
 
     def train_step(self, batch):
         self.clock.at, self.clock.seed = batch.step, batch.seed
+        while str(batch.step) in os.environ.get("WAIT", "").split(",") and not Path(f"go{batch.step}").exists():
+            time.sleep(0.01)
         self.extras["counters"][0].draws.append(random.random())
         values = super().train_step(batch)
         if self.trip(None) == "poison":

@@ -1,6 +1,7 @@
 """Tasks, models and data that each do one unusual thing."""
 
 import ast
+import copy
 import logging
 import os
 import socket
@@ -9,6 +10,9 @@ from pathlib import Path
 
 import parts
 import torch
+from hydra.utils import instantiate
+from parts import Net, Points
+from torch import nn
 
 from scaffold.training import Task
 
@@ -17,6 +21,10 @@ class Headed(parts.Tripwire):
     def __init__(self, model, recipe):
         super().__init__(model, recipe)
         self.head, self.frozen = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1).requires_grad_(False)
+
+    def forward(self, batch):
+        values = super().forward(batch)
+        return values | {"loss": self.frozen(self.head(values["loss"][:, None]))}
 
 
 class EvalOnly(parts.Tripwire):
@@ -102,3 +110,39 @@ class Hungry(parts.Tripwire):
         if len(batch["y"]) > 6 and os.environ["WHERE"] == ("training" if self.model.training else "evaluation"):
             torch.empty(2**60)
         return super().forward(batch)
+
+
+class BuildsItsHead(nn.Sequential):
+    """As the models of lightning-hydra-template do, it reads its config by attribute, and keeps it."""
+
+    def __init__(self, width, part, **_):
+        super().__init__(nn.Linear(8, width), instantiate(part, in_features=width))
+        self.settings = part
+        assert part.out_features == 3
+
+
+class Distilling(Task):
+    def __init__(self, model, recipe):
+        super().__init__(model, recipe)
+        self.teacher = copy.deepcopy(model).requires_grad_(False)
+
+    def train_step(self, batch):
+        for theirs, ours in zip(self.teacher.parameters(), self.model.parameters(), strict=True):
+            theirs.lerp_(ours.detach(), 0.3)
+        return super().train_step(batch)
+
+    def forward(self, batch):
+        return {"loss": nn.functional.cross_entropy(self.model(batch["x"]), batch["y"], reduction="none")}
+
+
+class FromFile:
+    """Data that no config describes."""
+
+    def __init__(self, **_):
+        self.train, self.val = Points(48, int(Path("version").read_text())), Points(9, 0)
+
+
+def net_that_imports_datasets(**arguments):
+    import datasets  # noqa: F401
+
+    return Net(**arguments)

@@ -5,7 +5,7 @@ from functools import partial
 import timm
 import torch
 from timm.optim import create_optimizer_v2
-from timm.scheduler import CosineLRScheduler
+from timm.scheduler import CosineLRScheduler, PlateauLRScheduler
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
@@ -34,4 +34,13 @@ for step, batch in TrainBatches(data, 8, 6).after():
     schedule.step_update(step)
 torch.testing.assert_close(task.model.state_dict(), model.state_dict())
 assert not model.fc.weight.equal(make_model().fc.weight)
+
+plateau = partial(PlateauLRScheduler, warmup_t=2, warmup_lr_init=0.001)
+task, rates = Classification(make_model(), Recipe(make_optimizer, plateau)), []
+for step, batch in TrainBatches(data, 8, 12).after():
+    task.step(batch)
+    if step % 3 == 0:
+        rates.append(task.learner.lr)
+        task.learner.observe(1 / step)
+torch.testing.assert_close(rates, [0.001, 0.0055, 0.01, 0.01])  # The warm-up counts evaluations.
 print("The weights agree.")

@@ -6,10 +6,11 @@ import numpy as np
 import parts
 import research
 import torch
+from parts import Points
 from torch.nn.functional import cross_entropy
 from torch.utils.data import IterableDataset, Subset
 
-from scaffold.distributed import rank, world_size
+from scaffold.distributed import all_gather, rank, world_size
 from scaffold.training import Task
 
 
@@ -121,3 +122,85 @@ class Scored(Task):
 
     def summarize(self, outputs):
         return {"error": (self.model(torch.rand(9, 8)) - 1).abs().mean()}
+
+
+class Packed:
+    """Sequences of any length, which a batch lays end to end."""
+
+    def __init__(self, **_):
+        generator = torch.Generator().manual_seed(0)
+        self.train = self.val = [torch.randn(1 + number**2 % 7, 8, generator=generator) for number in range(30)]
+        self.collate_fn = lambda rows: (torch.cat(rows), torch.tensor([0, *map(len, rows)]).cumsum(0))
+
+
+class OverPacked(Task):
+    def __init__(self, model, recipe, kind):
+        super().__init__(model, recipe)
+        self.kind = kind
+
+    def forward(self, batch):
+        tokens, edges = batch
+        losses = self.model(tokens).square().mean(1)
+        if self.kind == "none":
+            return None
+        by_sample = torch.stack([part.mean() for part in losses.split(edges.diff().tolist())])
+        return {"loss": (losses if self.kind == "tokens" else by_sample).mean()}
+
+
+class WithACopy(Task):
+    def __init__(self, model, recipe, is_used):
+        super().__init__(model, recipe)
+        self.other, self.is_used = torch.nn.Linear(8, 3), is_used
+
+    def forward(self, batch):
+        logits = self.model(batch["x"]) + (self.other(batch["x"]) if self.is_used else 0)
+        return {"loss": logits.square()}
+
+
+class Collects(Task):
+    """As in a LightningModule, the validation's outputs go into a list of its own."""
+
+    def __init__(self, model, recipe, gathers):
+        super().__init__(model, recipe)
+        self.seen, self.gathers = [], gathers
+
+    def forward(self, batch, split):
+        if split != "train":
+            self.seen.append(batch["x"])
+        return {"loss": self.model(batch["x"]).square()}
+
+    def summarize(self, outputs):
+        rows, self.seen = torch.cat(self.seen), []
+        return {"rows": len(all_gather(rows) if self.gathers else rows)}
+
+
+class Switches(Task):
+    def train_step(self, batch):
+        if batch.step == 3:
+            self.learner.optimizer = torch.optim.SGD(self.model.parameters())
+        return super().train_step(batch)
+
+    def forward(self, batch):
+        return {"loss": self.model(batch["x"]).square()}
+
+
+class Relabelled:
+    latest = None
+
+    def __init__(self, note, **_):
+        self.train = self.val = Relabelled.latest = Points(48, 0)
+        if note == "shared":
+            self.train.x.share_memory_()
+
+
+class Relabels(Switches):
+    def train_step(self, batch):
+        Relabelled.latest.x.mul_(0.9)
+        return Task.train_step(self, batch)
+
+
+class Langevin(torch.optim.SGD):
+    def step(self):
+        super().step()
+        for weight in self.param_groups[0]["params"]:
+            weight.data += 0.01 * torch.randn_like(weight)

@@ -1,6 +1,7 @@
 """Hydra as its users write it, and the limits on what a config may be."""
 
 import shlex
+import shutil
 
 import pytest
 
@@ -95,3 +96,58 @@ def test_a_config_past_a_limit_is_refused(tmp_path, text, told):
     (tmp_path / "experiment/big.yaml").write_text(f"# @package _global_\n{text}\n")
     with pytest.raises(Mistake, match=told):
         Composer(config_dir=str(tmp_path)).compose(["experiment=big"])
+
+
+@pytest.mark.parametrize(
+    ("entry", "text"),
+    [
+        ("optional site: default", None),
+        ("site: default", "# @package _global_\npaths: {data: here}\nbatch: {eval: 5}"),
+        ("site@paths.more: default", "data: here"),
+    ],
+)
+def test_a_group_of_ones_own_in_any_package_leaves_a_repeat_the_same_run(lab, entry, text):
+    (lab.path / "mine/site").mkdir(parents=True)
+    config = (ROOT / "conf/config.yaml").read_text().replace("  - debug: null", f"  - {entry}\n  - debug: null")
+    (lab.path / "mine/config.yaml").write_text(config)
+    if text:
+        (lab.path / "mine/site/default.yaml").write_text(text)
+    args = "--config-dir", "mine", "name=a", "model=mlp", "steps=2"
+    lab.train(*args, "stop_at=1", preset=(), expect=75)
+    assert "Changed after" not in lab.train(*args, preset=()).output
+
+
+def test_a_name_that_a_timed_folder_ignores_is_refused(lab):
+    assert (
+        "name=a has no effect on hydra.run.dir"
+        in lab.train("name=a", "hydra.run.dir='logs/${now:%f}'", expect=2).output
+    )
+    for folder in ("'logs/${name}/${now:%f}'", "fixed"):
+        assert "Warning" not in lab.train("name=a", f"hydra.run.dir={folder}", "steps=1").output
+
+
+def test_a_target_gets_its_parts_as_recursive_and_convert_say(resumes):
+    part = "+model.part={_target_:torch.nn.Linear,out_features:3}"
+    resumes("model._target_=quirks.BuildsItsHead", "+model._recursive_=false", "+model._convert_=none", part)
+
+
+@pytest.mark.parametrize(
+    ("setup", "args"),
+    [("logging.basicConfig(format='%(name)s says %(message)s')", []), ("", ["hydra/job_logging=default"])],
+)
+def test_logging_that_is_already_set_up_shows_each_line_once(lab, setup, args):
+    (lab.path / "mine.py").write_text(f"import logging\n{setup}\n" + (ROOT / "train.py").read_text())
+    said = Process("mine.py", *LAB, "name=a", "steps=1", *args, cwd=lab.path).wait().output
+    [line] = [line for line in said.splitlines() if "Starting in" in line]
+    assert "scaffold.runs.run" in line and "The run is finished" not in said
+    assert (lab["a"] / "train.log").read_text().count("Starting in") == 1
+
+
+def test_half_a_setting_of_hydras_logging_is_refused(lab):
+    assert "Remove hydra.job_logging" in lab.train("+hydra.job_logging.handlers.file.filename=x.log", expect=2).output
+
+
+def test_a_path_with_an_equals_sign_gets_advice_that_works(lab, reference):
+    shutil.copy(reference() / "checkpoints/best/model.pt", lab.path / "epoch=3-step=40.ckpt")
+    advice = lab.train("init_from=epoch=3-step=40.ckpt", expect=2).output.split("quote it as ")[1]
+    assert "Loaded" in lab.train(*shlex.split(advice), "steps=0").output

@@ -30,3 +30,7 @@ def test_odd_tensors_and_cycles_have_a_digest():
     before = digest(cycle)
     cycle.append(cycle)
     assert before != digest(cycle) != digest([2 * cycle[0], *cycle[1:]])
+
+
+def test_a_tensor_of_many_blocks_has_the_digest_that_the_second_release_gave_it():
+    assert digest(torch.arange(300_001) * 0x1234567890ABCDE) == "5f519a76d545fad9"

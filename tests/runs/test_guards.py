@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import logged, status
+from tests.harness import bits, logged, status, weights
 
 PLAIN = "task._target_=research.Plain"
 TWO = "distributed.nproc=2"
@@ -120,3 +120,50 @@ def test_a_task_without_a_dataset_is_evaluated_ranked_and_resumed(lab, resumes, 
     assert list(errors) == [5, 10, 15, 20]
     assert status(lab["a"])["best"]["step"] == min(errors, key=errors.get)
     assert status(lab["a"])["metrics"].get("val/made", 0) == samples
+
+
+@pytest.mark.parametrize(("kind", "is_named"), [("tokens", True), ("samples", False)])
+def test_a_packed_batchs_loss_is_checked_too(lab, kind, is_named):
+    args = "task._target_=unlike_plain.OverPacked", "data._target_=unlike_plain.Packed", "steps=1", "batch.micro=6"
+    assert ["Mean(loss * n, n)" in line for line in warnings(lab, *args, f"+task.kind={kind}")] == [True] * is_named
+
+
+def test_a_forward_that_returns_no_dict_is_named(lab):
+    args = "task._target_=unlike_plain.OverPacked", "data._target_=unlike_plain.Packed", "+task.kind=none"
+    assert "`forward` must return a dict" in lab.train(*args, expect=2).output
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_module_beside_the_model_is_named_as_untrained_only_if_it_gets_gradients(lab, is_used):
+    found = warnings(lab, "task._target_=unlike_plain.WithACopy", f"+task.is_used={is_used}", "steps=2")
+    assert ["Nothing trains the task's other" in line for line in found] == [True] * is_used
+
+
+@pytest.mark.parametrize("gathers", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_score_over_one_ranks_samples_is_named(lab, gathers):
+    found = warnings(lab, "task._target_=unlike_plain.Collects", f"+task.gathers={gathers}", TWO, "steps=6")
+    assert ["task.seen has only one rank's samples" in line for line in found] == [True] * (not gathers)
+
+
+def test_an_optimizer_of_another_kind_is_named_as_it_comes_and_at_the_resume(lab):
+    [warning] = warnings(lab, "task._target_=unlike_plain.Switches", "stop_at=4", expect=75)
+    assert warning.removeprefix("Warning: ") in lab.resume("a", expect=2).output
+    assert "the SGD that has replaced an optimizer" in warning
+
+
+def test_a_tuple_in_yaml_is_named(lab):
+    assert "optimizer.betas=(0.8, 0.9) is text" in lab.train("optimizer.betas='(0.8, 0.9)'", expect=2).output
+
+
+@pytest.mark.parametrize(("note", "workers", "is_named"), [("own", 1, True), ("own", 0, False), ("shared", 1, False)])
+def test_a_change_of_the_dataset_that_the_workers_miss_is_named(lab, note, workers, is_named):
+    args = "task._target_=unlike_plain.Relabels", "data._target_=unlike_plain.Relabelled", f"+data.note={note}"
+    found = warnings(lab, *args, f"batch.workers={workers}", "steps=5")
+    assert ["data.train.x has changed, but the loader's workers" in line for line in found] == [True] * is_named
+
+
+@pytest.mark.slow
+def test_an_optimizer_that_draws_does_so_alike_on_all_ranks(lab, reference):
+    args = "optimizer=sgd", "optimizer._target_=unlike_plain.Langevin", "determinism=exact", "batch.micro=6"
+    assert warnings(lab, *args, TWO) == []
+    assert bits(weights(lab["a"])) == bits(weights(reference(*args)))

@@ -1,4 +1,4 @@
-"""The table of phases at the head of runs/loop.py is the one that the code follows."""
+"""The loop's phases: the code follows the table at the head of runs/loop.py, and names a call that is out of order."""
 
 import re
 
@@ -29,3 +29,14 @@ def test_the_header_has_each_phase_with_its_transitions():
 def test_a_real_loop_goes_through_these_phases_and_steps(lab, ending, code, phases):
     output = Process(SCRIPTS / "noting_phases.py", *LAB, ending, cwd=lab.path).wait(code).output
     assert ", ".join(re.findall(r"^phase (.*)", output, re.MULTILINE)) == phases
+
+
+@pytest.mark.parametrize("update", ["task.step(batch)", "task.learner.update(task.forward, batch)"])
+@pytest.mark.parametrize("saves_first", [True, False])
+def test_a_save_that_comes_before_its_steps_update_is_warned_of(lab, update, saves_first):
+    first, second = ["if step == 2: run.save()", update][:: 1 if saves_first else -1]
+    lines = ["task, _ = run.start()", "for step, batch in run.steps():", f"    {first}", f"    {second}"]
+    body = "".join(f"    {line}\n" for line in lines)
+    (lab.path / "own.py").write_text(f"from scaffold.launch import launch\ndef train(run):\n{body}launch(train)\n")
+    output = Process("own.py", *LAB, "steps=4", cwd=lab.path).wait().output
+    assert re.findall(r"Warning: (.{34})", output) == ["Step 2 was saved before its update"] * saves_first

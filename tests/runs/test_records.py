@@ -16,6 +16,7 @@ import pytest
 
 from scaffold.files import is_locked, locked
 from scaffold.folder.folder import RunFolder
+from scaffold.reports.records import Record
 from scaffold.runs.stored import read_checked, read_checkpoint
 from scaffold.secrecy import holds_secret
 from tests.harness import LAB, TRAIN, assert_same_run, contents, status, until
@@ -138,9 +139,9 @@ def test_a_long_curve_is_thinned_with_its_spikes_kept(tmp_path):
     rows = (json.dumps({"step": step, "train/loss": value}) + "\n" for step, value in enumerate(values))
     (tmp_path / "metrics.jsonl").write_text("".join(rows))
     page = pytest.importorskip("scaffold.reports.page")  # It needs matplotlib.
-    curve = page.mean_curves([RunFolder(tmp_path)])["train/loss"]
-    assert len(curve.steps) <= 1002 and {0, 7, 31_234, 49_999} <= set(curve.steps)
-    assert curve.mean.tolist() == values[curve.steps.astype(int)].tolist()
+    curve = page.mean_curves([Record(RunFolder(tmp_path))], "step")["train/loss"]
+    assert len(curve.x) <= 1002 and {0, 7, 31_234, 49_999} <= set(curve.x)
+    assert curve.mean.tolist() == values[curve.x.astype(int)].tolist()
 
 
 def test_a_checkpoint_that_is_pruned_while_it_is_read_is_looked_up_again(lab, reference):

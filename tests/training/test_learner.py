@@ -107,7 +107,22 @@ def test_accumulation_syncs_once_a_step():
 
 
 def test_exact_has_no_small_buckets_since_it_cannot_overlap_them():
-    assert on_ranks(2, collectives_in_a_step, True, 16) == [["c10d::alltoall_base_", "c10d::allgather_"]] * 2
+    assert on_ranks(2, collectives_in_a_step, True, 16) == [["c10d::alltoall_base_"]] * 2
+
+
+def exact_gradients(largest_sent_whole):
+    replicated.LARGEST_SENT_WHOLE = largest_sent_whole
+    task, _ = trained(Classify, Recipe(SGD, exact=True), 0)
+    with torch.profiler.profile() as profile:
+        task.step(next(TrainBatches(problem()[1], 21, 1, micro=3, whole_micros=True).after())[1])
+    gathers = sum(event.name == "c10d::allgather_" for event in profile.events())
+    return bits([each.grad for each in task.model.parameters()]), gathers
+
+
+@pytest.mark.parametrize(("largest_sent_whole", "gathers"), [(0, 1), (2**18, 0)])
+def test_an_exact_sum_has_the_bits_of_one_process_whether_it_is_sent_whole_or_in_slices(largest_sent_whole, gathers):
+    [(expected, _)] = on_ranks(1, exact_gradients, 0)
+    assert on_ranks(3, exact_gradients, largest_sent_whole) == [(expected, gathers)] * 3
 
 
 def test_a_batch_with_nothing_to_count_leaves_the_weights_alone():
@@ -205,3 +220,24 @@ def test_an_optimizers_hooks_are_called():
     task.learner.optimizer.register_step_post_hook(lambda *_: calls.append("after"))
     task.step(next(TrainBatches(problem()[1], 8, 1).after())[1])
     assert calls == ["after"]
+
+
+@pytest.mark.parametrize("as_count", [int, torch.as_tensor])
+def test_a_micro_batch_without_a_token_counts_for_nothing(as_count):
+    class Masked(Task):
+        def forward(self, batch):
+            labels = batch[1].masked_fill(batch[0][:, 0] < 0.5, -100)
+            count = as_count((labels != -100).sum())
+            return {"loss": Mean(nn.functional.cross_entropy(self.model(batch[0]), labels) * count, count)}
+
+    (model, data), (plain, _) = problem(), problem()
+    task, optimizer = Masked(model, Recipe(SGD)), SGD(plain.parameters())
+    inputs, labels, *_ = data.tensors
+    for _, batch in TrainBatches(data, len(data), 2, micro=2).after():
+        found = task.step(batch)["loss"]
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(plain(inputs), labels.masked_fill(inputs[:, 0] < 0.5, -100))
+        loss.backward()
+        optimizer.step()
+        torch.testing.assert_close(found.total / found.count, loss)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())

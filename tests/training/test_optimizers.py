@@ -1,7 +1,8 @@
 """Each kind of optimizer, schedule and freezing, against a plain torch loop that is fed the same batches."""
 
 import copy
-from functools import partial
+from contextlib import nullcontext
+from functools import partial, wraps
 from itertools import islice
 
 import pytest
@@ -9,12 +10,13 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from scaffold.distributed import all_gather, rank, world_size
 from scaffold.distributed.collectives import full_tensor
 from scaffold.distributed.layout import Layout
 from scaffold.distributed.sharded import ShardedLayout
-from scaffold.errors import Failure
+from scaffold.errors import Failure, Mistake
 from scaffold.training import EvalBatches, Recipe, Task, TrainBatches, evaluate, schedules
 from scaffold.training.optimizers import muon
 from tests.harness import ROOT, Process, bits, on_ranks
@@ -542,3 +544,74 @@ def test_a_rate_set_by_hand_holds_for_parameters_that_are_unfrozen_later(kind):
     optimizer = MOMENTUM(model.parameters())
     task = ours(Recipe(MOMENTUM, freeze_until=2, frozen_names=["0.weight", "0.bias"]), half_frozen, before_step, kind)
     torch.testing.assert_close(task.model.state_dict(), plain_loop(model, update))
+
+
+class OwnRate(torch.optim.SGD):
+    """As Adafactor can, it has no rate. As AdaHessian does, it differentiates the gradients."""
+
+    is_second_order = True
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.param_groups[0]["lr"] = None
+
+    def step(self):
+        weights = self.param_groups[0]["params"]
+        gradients = [weight.grad for weight in weights]
+        curvatures = torch.autograd.grad(gradients, weights, list(map(torch.ones_like, weights)))
+        for weight, gradient, curvature in zip(weights, gradients, curvatures, strict=True):
+            weight.data -= 0.1 * gradient.detach() / (1 + curvature.abs())
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_an_optimizer_without_a_rate_and_of_second_order_gives_the_plain_loops_weights():
+    (model, data), (plain, _) = problem(), problem()
+    task, optimizer = Classify(model, Recipe(OwnRate)), OwnRate(plain.parameters())
+    for _, batch in TrainBatches(data, len(data), 3, micro=5).after():
+        task.step(batch)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(plain(data.tensors[0]), data.tensors[1]).backward(create_graph=True)
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    with pytest.raises(Mistake, match="no schedule or lr_factors can act"):
+        Classify(model, Recipe(OwnRate, lr_factors={"*": 2}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.AdamW, {"weight_decay": 0.3, "betas": (0.5, 0.9), "eps": 1e-3}),
+        (torch.optim.Adam, {"weight_decay": 0.3, "maximize": True}),
+        (torch.optim.Adam, {"amsgrad": True, "betas": (0.5, 0.5)}),
+        (torch.optim.AdamW, {"fused": False}),
+    ],
+)
+def test_adam_gives_the_very_bits_of_its_own_step(kind, options):
+    task = ours(Recipe(partial(kind, lr=0.1, **options)))
+    model = problem()[0]
+    optimizer = kind(model.parameters(), lr=0.1, **{"fused": True} | options)
+    assert bits(task.model.state_dict()) == bits(plain_loop(model, lambda *_: optimizer.step()))
+
+
+@pytest.mark.parametrize("watcher", ["pre hook", "post hook", "global hook", "instance", "class", "profiler"])
+def test_whatever_watches_adams_step_sees_each_one(watcher, monkeypatch):
+    task, calls = Classify(problem()[0], Recipe(torch.optim.AdamW)), []
+    optimizer = task.learner.optimizer
+
+    def counted(function):
+        return wraps(function)(lambda *args: calls.append(function(*args)))
+
+    watch = {
+        "pre hook": lambda: optimizer.register_step_pre_hook(lambda *_: calls.append(None)),
+        "post hook": lambda: optimizer.register_step_post_hook(lambda *_: calls.append(None)),
+        "global hook": lambda: register_optimizer_step_pre_hook(lambda *_: calls.append(None)),
+        "instance": lambda: nullcontext(monkeypatch.setattr(optimizer, "step", counted(optimizer.step))),
+        "class": lambda: nullcontext(monkeypatch.setattr(torch.optim.AdamW, "step", counted(torch.optim.AdamW.step))),
+        "profiler": torch.profiler.profile,
+    }
+    with watch[watcher]() as profile:
+        for _, batch in batches():
+            task.step(batch)
+    if watcher == "profiler":
+        calls = [event for event in profile.events() if event.name == "Optimizer.step#AdamW.step"]
+    assert len(calls) == STEPS

@@ -1,0 +1,2 @@
+_target_: my_project.data.Data
+samples: 1200   # to train on

@@ -1,0 +1,309 @@
+"""A run outlives its machine, through `mirror=`, and a branch outlives its parent."""
+
+import json
+import resource
+import shutil
+import signal
+import sys
+
+import pytest
+
+import scaffold
+from scaffold.errors import Mistake
+from tests.conftest import Lab
+from tests.harness import LAB, SCRIPTS, Process, assert_same_run, bits, contents, status, until, weights
+
+
+class Machine:
+    """A working directory of its own, which shares only the folder `bucket` with the others."""
+
+    def __init__(self, lab, name):
+        self.path, self.bucket = lab.path / name, lab.path / "bucket"
+        self.run = self.path / "outputs/a"
+        self.path.mkdir()
+
+    def start(self, *args, **env):
+        script = SCRIPTS / "with_lab_store.py"
+        return Process(script, *LAB, "name=a", f"mirror=lab://{self.bucket}", *args, cwd=self.path, env=env)
+
+    def train(self, *args, expect=0, **env):
+        return self.start(*args, **env).wait(expect).output
+
+    def arrived(self):
+        return [line.partition("/bucket/a/")[2] for line in (self.path / "arrived").read_text().splitlines()]
+
+
+@pytest.fixture
+def machines(lab):
+    return [Machine(lab, name) for name in ("first", "second", "third")]
+
+
+def steps_in(run):
+    return sorted(int(path.parent.name[5:]) for path in run.glob("checkpoints/step_*/checkpoint.json"))
+
+
+def safe_step(run):
+    return status(run)["saved"] if (run / "status.json").exists() else 0
+
+
+def test_the_same_command_goes_on_from_an_empty_disk_with_only_what_it_needs(lab, machines, reference):
+    first, second, _ = machines
+    args = "checkpoint.keep_every=4", "checkpoint.keep=1", "ema=0.9"
+    said = first.train(*args, "stop_at=13", expect=75)
+    assert f"resume=outputs/a mirror=lab://{first.bucket}" in said and "Warning" not in said
+    assert status(first.run)["mirrored"] == 13
+    best = status(first.run)["best"]["step"]
+    assert steps_in(first.bucket / "a") == sorted({4, 8, 12, 13, best})
+    order = first.arrived()
+    assert order.index("checkpoints/step_00000013/checkpoint.json") > order.index("checkpoints/step_00000013/model.pt")
+
+    second.train(*args, "stop_at=13", expect=75)
+    assert steps_in(second.run) == sorted({13, best})
+    assert "Warning" not in second.train(*args)
+    assert_same_run(second.run, reference(*args), unverified=[2])
+    assert status(second.run)["id"] == status(first.run)["id"]
+    assert not [name for name in second.arrived() if name.startswith(("code/", "checkpoints/step_00000013"))]
+    assert steps_in(first.bucket / "a") == steps_in(reference(*args))
+
+    assert "already finished" in first.train(*args)  # The mirror is further on than this disk.
+    assert_same_run(first.run, reference(*args), unverified=[2])
+
+
+def test_another_run_is_refused_by_name_and_nothing_changes(lab, machines):
+    first, second, third = machines
+    first.train("stop_at=6", expect=75)
+    third.train("mirror=null", "stop_at=9", expect=75)
+    before = contents(first.bucket)
+    assert f"{first.bucket}/a holds a different run: model.width" in second.train("model.width=8", expect=2)
+    assert list(second.path.iterdir()) == []
+    assert "holds another run than" in third.train(expect=2)
+    assert "holds a single run" in second.train("-m", "seed=0,1", expect=2)
+    assert contents(first.bucket) == before
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("hydra.run.dir=memory://bucket/a", "hydra.run.dir must be a local path, not a URL. To keep"),
+        ("writers.tensorboard.save_dir=gs://bucket/a", "use mirror=URL"),
+        ("mirror=nosuch://bucket", "Protocol not known: nosuch"),
+        ("mirror=sftp://me:hunter2hunter2@127.0.0.1/runs", "me:***@127.0.0.1/runs/a holds a credential"),
+        ("mirror=s3:/bucket", "s3:/bucket/a needs two slashes"),
+        ("mirror=outputs", "leads to the run's own folder"),
+        ("mirror=/dev/null", "/dev/null/a"),
+        ("mirror=.", "is no run folder, and holds notes.txt"),
+    ],
+)
+def test_a_wrong_place_is_named_before_the_first_step(lab, override, message):
+    (lab.path / "a").mkdir()
+    (lab.path / "a/notes.txt").touch()
+    said = lab.train("name=a", override, expect=2).output
+    assert message in said and "hunter2" not in said
+    assert [path.name for path in lab.path.rglob("*")] == ["a", "notes.txt"]
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(Mistake, match=r"gs://bucket/a needs an extra.*\[gcs\]"):
+        scaffold.load_model("gs://bucket/a")
+
+
+def test_a_url_works_wherever_a_run_does_and_frozen_weights_go_once(lab, machines, reference):
+    first = machines[0]
+    args = "freeze=[blocks]", "checkpoint.frozen=once", "checkpoint.keep_every=8"
+    first.train(*args, "stop_at=10", expect=75)
+    url = f"file://{first.bucket}/a"
+    lab.train(f"resume={url}", preset=())
+    whole = reference(*args)
+    assert_same_run(lab["a"], whole)
+    assert len([name for name in first.arrived() if "frozen" in name]) == len(list(first.bucket.rglob("frozen*"))) == 1
+    shutil.rmtree(lab.outputs)
+
+    for address in (url, first.bucket / "a"):
+        assert bits(scaffold.load_model(address).state_dict()) == bits(scaffold.load_model(whole).state_dict())
+    lab.train(f"branch_from={url}/checkpoints/step_00000008", "name=b", preset=())
+    assert_same_run(lab["b"], whole)
+    assert status(first.bucket / "b")["parent"]["folder"] == url
+    assert f"from {url}/checkpoints/step_" in lab.train(f"init_from={url}", "steps=0", "name=c").output
+    assert status(lab["c"])["metrics"]["val/loss"] == status(whole)["best"]["val/loss"]
+    rows = json.loads(lab.scaffold("runs", f"file://{first.bucket}", "--json").output)
+    assert [(row["run"], row["status"]) for row in rows] == [(url, "finished"), (f"{url[:-1]}b", "finished")]
+    assert f"{url} has no checkpoint 9" in lab.scaffold("eval", url, "--checkpoint", "9", expect=2).output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["12/model.pt", "12/checkpoint.json"])
+def test_half_an_upload_is_never_taken_for_whole(machines, reference, name):
+    first, second, _ = machines
+    first.train("checkpoint.keep=1", "stop_at=8", expect=75)
+    first.train("checkpoint.keep=1", "stop_at=12", KILL_AT=name, expect=-9)
+    second.train("checkpoint.keep=1")
+    assert status(second.run)["launches"][-1]["step"] in (8, 10)
+    assert_same_run(second.run, reference(), unverified=[2, 3])
+
+
+@pytest.mark.slow
+def test_what_is_fetched_is_checked(machines, reference):
+    first, second, third = machines
+    first.train("stop_at=7", expect=75)
+    first.train("stop_at=8", expect=75)
+    flipped = first.bucket / "a/checkpoints/step_00000008/model.pt"
+    flipped.write_bytes(flipped.read_bytes()[:-1] + b"x")
+    assert "step 8 is left out: model.pt does not match" in second.train()
+    assert_same_run(second.run, reference())
+    for path in first.bucket.glob("a/checkpoints/*/training.pt"):
+        path.write_bytes(b"")
+    assert "No checkpoint of" in third.train(expect=2)
+
+
+@pytest.mark.slow
+def test_a_store_that_falls_behind_gets_the_newest_the_best_and_the_milestones(machines, reference):
+    first, second, _ = machines
+    args = "steps=60", "every.save=1", "checkpoint.keep=1", "checkpoint.keep_every=25"
+    first.train(*args, DELAY=0.1)
+    assert len([name for name in first.arrived() if name.endswith("model.pt")]) < 20
+    assert steps_in(first.bucket / "a") == steps_in(first.run) != [60]
+    second.train(*args)
+    assert_same_run(second.run, first.run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", [["stop_at=13"], []])
+def test_a_last_upload_that_fails_is_told_of_and_made_up_for(machines, end):
+    first = machines[0]
+    process = first.start(*end, WAIT="10")
+    until(lambda: safe_step(first.bucket / "a") == 8 == status(first.run).get("mirrored"))
+    (first.path / "outage").touch()
+    (first.path / "go10").touch()
+    said = process.wait(75 if end else 1).output
+    assert "The last upload failed, and the mirror has step 8" in said and "the store is down" in said
+    assert "Traceback" not in said
+    (first.path / "outage").unlink()
+    first.train()
+    assert (status(first.bucket / "a")["status"], status(first.run)["mirrored"]) == ("finished", 20)
+
+
+@pytest.mark.slow
+def test_a_replaced_job_stops_writing(machines, reference):
+    first, second, _ = machines
+    old = first.start(WAIT="10")
+    until(lambda: safe_step(first.bucket / "a") == 8)
+    second.train()
+    before = contents(first.bucket)
+    (first.path / "go10").touch()
+    assert old.wait().output.count("A newer launch") == 1
+    assert contents(first.bucket) == before
+    assert_same_run(second.run, reference(), unverified=[2])
+
+
+@pytest.mark.slow
+def test_a_disk_that_is_behind_takes_the_mirrors_config_and_leaves_its_milestones(lab, machines):
+    bucket = machines[0].bucket / "a"
+    resume = "resume=outputs/a", "mirror=../bucket"
+    first, second = (Lab(machine.path) for machine in machines[:2])
+    first.train("name=a", "mirror=../bucket", "checkpoint.keep_every=4", "stop_at=4", expect=75)
+    first.resume("a", "mirror=null", "stop_at=9", expect=75)
+    second.train(*resume, "optimizer.lr=0.001", "stop_at=13", preset=(), expect=75)
+    milestone = contents(bucket / "checkpoints/step_00000008")
+    first.train(*resume, preset=())
+    second.resume("a", "mirror=null")
+    assert_same_run(first["a"], second["a"], unverified=[2])  # That launch changed the rate.
+    assert contents(bucket / "checkpoints/step_00000008") == milestone
+    assert list(first["a"].glob("checkpoints/abandoned_00000008_*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("grid", ["seed=0,1", "model.width=4,8"])
+def test_another_sweep_is_refused_and_nothing_changes(machines, grid):
+    first, second, _ = machines
+    first.train("-m", "steps=1", "seed=0,1")
+    second.train("-m", "steps=2", grid, "mirror=null")
+    before = contents(first.bucket)
+    assert "holds another sweep than" in second.train("-m", "steps=2", grid, expect=2)
+    assert contents(first.bucket) == before
+
+
+@pytest.mark.slow
+def test_a_failure_reaches_the_mirror_and_so_does_a_finished_run_that_had_none(lab, machines):
+    first, second, _ = machines
+    first.train(TRIP="raise@7", expect=1)
+    assert status(first.bucket / "a")["error"] == "KeyError: 'tripped'"
+    assert "Traceback" in (first.bucket / "a/train.log").read_text()
+    second.train("name=b", "mirror=null")
+    second.train("name=b")
+    assert bits(scaffold.load_model(f"file://{first.bucket}/b").state_dict()) == bits(
+        scaffold.load_model(second.run.with_name("b")).state_dict()
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_several_processes_go_on_from_an_empty_disk(machines, reference, layout):
+    first, second, _ = machines
+    args = f"distributed={layout}", "distributed.nproc=2"
+    first.train(*args, "stop_at=7", expect=75)
+    second.train(*args)
+    assert_same_run(second.run, reference(*args))
+    loaded = scaffold.load_model(f"file://{first.bucket}/a", "latest").state_dict()
+    assert bits(dict(sorted(loaded.items()))) == bits(dict(sorted(weights(second.run).items())))
+
+
+@pytest.mark.slow
+def test_a_sweep_goes_on_from_an_empty_disk_and_ranks_the_jobs_that_it_no_longer_names(machines, reference):
+    first, second, _ = machines
+    first.train("-m", "seed=0,1", TRIP="SIGTERM@7", TRIP_SEED=1, expect=128 + signal.SIGTERM)
+    assert "3 finished" in second.train("-m", "seed=1,2")
+    [job] = second.run.glob("seed-1_*")
+    assert_same_run(job, reference("seed=1"))
+    assert [launch["step"] for launch in status(job)["launches"]] == [0, 7]
+    assert (first.bucket / "a/summary.csv").read_text().count("finished") == 3
+
+
+@pytest.mark.slow
+def test_the_trackers_go_on_with_the_same_run(lab, machines):
+    mlflow = pytest.importorskip("mlflow")
+    first, second, _ = machines
+    uri = f"sqlite:///{lab.path}/mlflow.db"
+    args = "writers=[mlflow,wandb]", f"writers.mlflow.uri={uri}", "writers.wandb.mode=offline"
+    first.train(*args, "stop_at=7", expect=75)
+    second.train(*args)
+    [run] = mlflow.MlflowClient(uri).search_runs(["1"])
+    assert run.info.status == "FINISHED"
+    assert {path.name.split("-")[-1] for path in second.run.glob("wandb/offline-run-*")} == {status(first.run)["id"]}
+
+
+def test_a_secret_is_warned_of_before_it_is_uploaded(machines):
+    said = machines[0].train("+data.note=hf_" + "A1" * 15, "steps=1")
+    assert said.index("uploaded to the mirror") < said.index("Starting in")
+
+
+@pytest.mark.parametrize("fate", ["deleted", pytest.param("trained on", marks=pytest.mark.slow)])
+def test_a_branch_outlives_its_parent(lab, reference, fate):
+    lab.train("name=a", "stop_at=6", expect=75)
+    branch = "branch_from=outputs/a", "name=b${seed}", "data.noise=0.1", "+optimizer.eps=1e-8"
+    lab.train(*branch, "stop_at=9", preset=(), expect=75)
+    shutil.rmtree(lab["a"]) if fate == "deleted" else lab.resume("a", "steps=24", "optimizer.lr=0.1")
+    assert "data.noise" in lab.train(*branch, "data.noise=0.3", preset=(), expect=2).output
+    lab.train(*branch, preset=())
+    assert_same_run(lab["b0"], reference())
+
+
+@pytest.mark.slow
+def test_a_sweep_of_branches_outlives_its_parent_and_its_disk(lab):
+    lab.train("name=a", "stop_at=6", expect=75)
+    sweep = "-m", "branch_from=outputs/a", "name=s", "mirror=bucket", "optimizer.lr=0.01,0.02"
+    lab.train(*sweep, "stop_at=9", preset=(), expect=75)
+    shutil.rmtree(lab.outputs)
+    lab.train(*sweep, preset=())
+    assert [[launch["step"] for launch in status(job)["launches"]] for job in lab.runs()] == [[0, 6, 9]] * 2
+
+
+def test_a_full_disk_and_a_folder_that_cannot_be_written_get_a_message(lab, reference):
+    script = lab.path / "small_disk.py"
+    limit = f"resource.setrlimit({resource.RLIMIT_FSIZE}, (40_000, 40_000))"
+    script.write_text(f"import resource, runpy\n{limit}\nrunpy.run_module('train', run_name='__main__')")
+    said = Process(script, f"branch_from={reference('model.width=128')}", "name=b", cwd=lab.path).wait(2).output
+    assert "Could not copy" in said and "File too large" in said and "Traceback" not in said
+    assert not lab.outputs.exists()
+    said = lab.train("hydra.run.dir=/sys/kernel", expect=2).output  # Not even root may write there.
+    assert said.startswith("Cannot write in /sys/kernel") or said.startswith("Cannot make")
