@@ -1,16 +1,18 @@
 """Kill runs at random moments until they finish, and compare each with a run that was never killed.
 
-python -m benchmarks.crash --kills=500
+python -m benchmarks.crash --kills=2000
 """
 
 import argparse
 import itertools
 import os
 import random
+import shutil
 import signal
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from tabulate import tabulate
@@ -18,16 +20,21 @@ from tabulate import tabulate
 from tests.harness import LAB, ROOT, TRAIN, Process, assert_same_run, processes_in, status, until, verified
 
 BASE = "name=run", "steps=120", "model.width=192", "threads=1", "checkpoint.keep=2"
-SETTINGS = [
-    "every={log:3,eval:7,save:1}",
-    "every={log:4,eval:5,save:3} batch.micro=5 precision=bf16 ema=0.9 model.batchnorm=true",
-    "every={log:5,eval:9,save:2} data._target_=benchmarks.ours.Sampled determinism=exact batch.micro=5",
-    "every={log:7,eval:9,save:2} task._target_=benchmarks.ours.TelltaleTeacher distributed.nproc=3",
-    "every={log:4,eval:7,save:3} data._target_=benchmarks.ours.Mixed determinism=exact batch.micro=3 clip_norm=1",
-    "every={log:3,eval:11,save:4} distributed=fsdp distributed.nproc=2 clip_norm=1",
-]
+SETTINGS = {
+    "plain": "every={log:3,eval:7,save:1}",
+    "bf16": "every={log:4,eval:5,save:3} batch.micro=5 precision=bf16 ema=0.9 model.batchnorm=true",
+    "sampler": "every={log:5,eval:9,save:2} data._target_=benchmarks.ours.Sampled determinism=exact batch.micro=5",
+    "teacher": "every={log:7,eval:9,save:2} task._target_=benchmarks.ours.TelltaleTeacher distributed.nproc=3",
+    "mixture": (
+        "every={log:4,eval:7,save:3} data._target_=benchmarks.ours.Mixed determinism=exact batch.micro=3 clip_norm=1"
+    ),
+    "fsdp": "every={log:3,eval:11,save:4} distributed=fsdp distributed.nproc=2 clip_norm=1",
+    "replay": "every={log:5,eval:8,save:2} task._target_=benchmarks.ours.TelltaleReplay",
+    "stages": "every={log:4,eval:9,save:2} batch.stages=[{from_step:30,size:10},{from_step:75,size:50}] batch.micro=8",
+    "lost_disk": "every={log:3,eval:7,save:2} mirror=bucket checkpoint.keep_every=25",  # Each kill deletes outputs/.
+}
 # A random delay seldom lands in what takes a millisecond, so some kills wait for it to begin.
-AMBUSHES = {"mid-save": "checkpoints/.writing_*", "mid-prune": "checkpoints/.deleting_*"}
+AMBUSHES = {"mid-save": "checkpoints/.writing_*", "mid-prune": "checkpoints/.deleting_*", "mid-upload": ".uploading/*"}
 
 
 def launch(folder, setting, *more):
@@ -42,28 +49,35 @@ def launches(run):
 def kill_once(folder, setting, span, rng, resumes):
     """Launch, kill, and say what was cut; None if the run finished first."""
     run = folder / "outputs/run"
-    before = launches(run)
+    loses_disk = "mirror=" in setting
+    lasting = folder / "bucket/run" if loses_disk else run
+    before = launches(lasting)
     newest = max(run.glob("checkpoints/step_*"), default=None)
+    if loses_disk and before and status(lasting)["saved"]:
+        newest = lasting / f"checkpoints/step_{status(lasting)['saved']:08d}"
     comparable = newest is not None and (newest / "next_step.json").exists()
     (folder / "evaluating").unlink(missing_ok=True)
     varied = [f"batch.workers={rng.choice([0, 0, 1])}"]
     if "determinism=exact" in setting:
         varied.append(f"distributed.nproc={rng.choice([1, 2, 3, 4])}")
     process = launch(folder, setting, *varied)
-    aim = rng.choice(["start-up", "any", "any", "any", *AMBUSHES])
+    aim = rng.choice(["start-up", "any", "any", "any", "mid-save", "mid-prune", *["mid-upload"] * 3 * loses_disk])
     if aim == "start-up":
         time.sleep(rng.uniform(0, 0.5))
     else:
         until(lambda: launches(run) > before or process.code is not None)
         time.sleep(rng.uniform(0, span))
-    while aim in AMBUSHES and process.code is None and not any(run.glob(AMBUSHES[aim])):
+    while aim in AMBUSHES and process.code is None and not is_in(run, aim):
         os.sched_yield()
+    if aim == "mid-upload":
+        time.sleep(rng.uniform(0, 0.03))
     process.send(signal.SIGKILL, group=rng.random() < 0.5)
     process.wait(None)
     until(lambda: not processes_in(folder))
     assert process.code in (0, -signal.SIGKILL), process.output
-    if launches(run) > before and newest is not None:
-        got_further = max(run.glob("checkpoints/step_*")) > newest
+    has_begun = launches(run) > before
+    if has_begun and newest is not None:
+        got_further = max(run.glob("checkpoints/step_*")).name > newest.name
         if verified(run)[-1] is None:
             assert not (comparable and got_further), "A resume that had a fingerprint to compare with did not."
             resumes["killed before its first step ended" if comparable else "had no fingerprint yet"] += 1
@@ -72,21 +86,29 @@ def kill_once(folder, setting, span, rng, resumes):
             resumes["verified"] += 1
     if process.code == 0:
         return None
-    if launches(run) == before:
+    cut = [phase for phase in reversed(AMBUSHES) if is_in(run, phase)]
+    if loses_disk:
+        shutil.rmtree(folder / "outputs", ignore_errors=True)
+    if not has_begun:
         return "start-up"
-    cut = [phase for phase, pattern in reversed(AMBUSHES.items()) if any(run.glob(pattern))]
     return cut[0] if cut else "evaluation" if (folder / "evaluating").exists() else "steps"
+
+
+def is_in(run, phase):
+    with suppress(FileNotFoundError):  # A folder has gone while it was listed.
+        return any(run.glob(AMBUSHES[phase]))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", nargs="*", metavar="SETTING", help=f"any of {', '.join(SETTINGS)}; default: all")
     parser.add_argument("--kills", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     rng, kills, resumes, runs = random.Random(args.seed), Counter(), Counter(), 0
     moves = 0
     with tempfile.TemporaryDirectory() as scratch:
-        for seed, setting in enumerate(itertools.cycle(SETTINGS)):
+        for seed, setting in enumerate(itertools.cycle(SETTINGS[name] for name in args.settings or SETTINGS)):
             if kills.total() >= args.kills:
                 break
             setting += f" seed={seed}"
@@ -96,8 +118,10 @@ def main():
             began = time.monotonic()
             process.wait()
             span = (time.monotonic() - began) / 8
-            while phase := kill_once(victim, setting, span, rng, resumes):
+            span *= 3 if "mirror=" in setting else 1  # A launch gets nowhere unless an upload ends.
+            while kills.total() < args.kills and (phase := kill_once(victim, setting, span, rng, resumes)):
                 kills[phase] += 1
+            launch(victim, setting).wait()
             checked_by_kill_once = range(1 + launches(victim / "outputs/run"))
             assert_same_run(victim / "outputs/run", reference / "outputs/run", unverified=checked_by_kill_once)
             runs += 1

@@ -96,18 +96,16 @@ def decay_groups(model, weight_decay):
 
 
 def same_work(steps):
-    """Not a target, but the profile of our gap: what is left of it is the library's own Python."""
+    """What ours takes beyond this is the library's own Python."""
     return tuned_with_metrics(steps, like_ours=True)
 
 
 def tuned_with_metrics(steps, like_ours=False):
     """The tuned loop, which also logs what ours does, to TensorBoard and as lines of JSON.
 
-    If `like_ours`, it also spares biases the weight decay, seeds each step, and adds up a loss for each sample.
+    If `like_ours`, it also seeds each step, and adds up a loss for each sample.
     """
     model, optimizer, loader = parts(tuned=True)
-    if like_ours:
-        optimizer = torch.optim.AdamW(decay_groups(model, 0.01), fused=True)
     timer = Timer()
     losses, correct, waited, began = 0.0, 0, 0.0, time.perf_counter()
     batches = indexed(loader.dataset, 64)

@@ -1,8 +1,10 @@
 """Measuring real launches of train.py from the inside."""
 
 import json
+import random
 import tempfile
 import time
+from collections import deque
 from pathlib import Path
 
 import torch
@@ -60,6 +62,21 @@ class TelltaleTeacher(Telltale):
         return super().forward(batch | {"x": shifted})
 
 
+class TelltaleReplay(Telltale):
+    """Mixes earlier samples into each batch, from a buffer that it has no line to save."""
+
+    def __init__(self, model, recipe):
+        super().__init__(model, recipe)
+        self.replay = deque(maxlen=50)
+
+    def forward(self, batch):
+        if not self.model.training:
+            return super().forward(batch)
+        self.replay.append((batch["x"][0].numpy().copy(), {"weight": random.random()}))
+        earlier, notes = random.choice(self.replay)
+        return super().forward(batch | {"x": batch["x"] + notes["weight"] * torch.from_numpy(earlier)})
+
+
 class Sampled(Noisy):
     def __init__(self, **options):
         super().__init__(**options)
@@ -88,17 +105,17 @@ class VirtualMixture:
         self.val = half.val
 
 
-def ticks(*overrides, cold=False):
+def ticks(*overrides, cold=False, script=TRAIN, env=None):
     """For each job of a launch with the default writers: (step, seconds since the launch, peak MB) at each log."""
     writers = "--config-dir", ROOT / "benchmarks/conf", "writers=[console,tensorboard,local,clock]"
     with tempfile.TemporaryDirectory() as scratch:
         began, clock = time.time(), Path(scratch, "clock.jsonl")
-        Process(TRAIN, *writers, *QUIET, *overrides, cwd=scratch, cold=cold).wait(timeout=3000)
+        Process(script, *writers, *QUIET, *overrides, cwd=scratch, cold=cold, env=env).wait(timeout=3000)
         jobs = map(json.loads, clock.read_text().splitlines())
         return [[(step, at - began, memory) for step, at, memory in job] for job in jobs]
 
 
-def step_time(*overrides):
+def step_time(*overrides, **options):
     """Seconds a step, from the first log to the last."""
-    [[(first, began, _), *_, (last, ended, _)]] = ticks(*overrides)
+    [[(first, began, _), *_, (last, ended, _)]] = ticks(*overrides, **options)
     return (ended - began) / (last - first)

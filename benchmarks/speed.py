@@ -1,4 +1,4 @@
-"""Run the contenders in turn, several times, and print medians and ratios.
+"""Run the contenders in turn, several times, and print their ratios with the spread.
 
 python -m benchmarks.speed [--rounds N] [SECTION…]      # by default, all but gpu_tiny
 """
@@ -20,7 +20,7 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import loops, ours, saving, state
-from tests.harness import ROOT, TRAIN, VISION, Process, on_ranks
+from tests.harness import ROOT, SCRIPTS, TRAIN, VISION, Process, on_ranks
 
 TINY = "model=mlp", "batch.size=64", "threads=1", "device=cpu"
 STEPS = 2000
@@ -37,13 +37,22 @@ def timed(*argv):
     return time.perf_counter() - began
 
 
-def medians(rounds, contenders):
-    found = [[measure() for measure in contenders.values()] for _ in range(rounds)]
-    return dict(zip(contenders, np.median(found, axis=0), strict=True))
+def in_turns(rounds, contenders):
+    """Each contender's measure in each round. The rounds go forwards and backwards, so that a drift favours none."""
+    found = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in list(contenders)[:: -1 if number % 2 else 1]:
+            found[name].append(contenders[name]())
+    return {name: np.array(values) for name, values in found.items()}
 
 
 def show(title, seconds, *bases):
-    rows = [(name, value * 1e3, *(value / seconds[base] for base in bases)) for name, value in seconds.items()]
+    """The median time, and of the ratios within each round the median and the quartiles."""
+
+    def ratio(values, base):
+        return "{:.2f} ({:.2f} to {:.2f})".format(*np.quantile(values / seconds[base], [0.5, 0.25, 0.75]))
+
+    rows = [(name, np.median(each) * 1e3, *(ratio(each, base) for base in bases)) for name, each in seconds.items()]
     print(tabulate(rows, [title, "ms", *(f"× {base}" for base in bases)], "github", floatfmt=".3f"), "\n", flush=True)
 
 
@@ -56,7 +65,7 @@ def tiny(rounds, _):
     contenders = {"scaffold": partial(ours.step_time, *TINY, f"steps={STEPS}")}
     plain = {loop.__name__: loop for loop in (loops.textbook, loops.tuned, loops.tuned_with_metrics, loops.same_work)}
     contenders |= {name: elsewhere(loop, STEPS) for name, loop in plain.items()}
-    show("step, tiny MLP", medians(rounds * 5, contenders), *plain)
+    show("step, tiny MLP", in_turns(rounds * 5, contenders), *plain)
 
 
 def peers(rounds, _):
@@ -64,7 +73,7 @@ def peers(rounds, _):
     for peer in (loops.lightning, loops.accelerate, loops.ignite):
         contenders[peer.__name__] = elsewhere(peer, STEPS, False)
         contenders[f"{peer.__name__}, tuned"] = elsewhere(peer, STEPS, True)
-    show("step, tiny MLP", medians(rounds, contenders), "scaffold")
+    show("step, tiny MLP", in_turns(rounds * 2, contenders), "scaffold", "ignite, tuned")
 
 
 def language(scratch, steps):
@@ -82,7 +91,7 @@ def char_lm(rounds, scratch):
         "scaffold": partial(ours.step_time, *language(scratch, 100), "threads=2", "device=cpu"),
         "tuned": elsewhere(loops.tuned_lm, text_file(scratch), 100, 2, 12, 10),
     }
-    show("step, char_lm", medians(rounds * 2, contenders), "tuned")
+    show("step, char_lm", in_turns(rounds * 2, contenders), "tuned")
 
 
 def jpeg(rounds, scratch):
@@ -96,14 +105,14 @@ def jpeg(rounds, scratch):
         "scaffold": partial(ours.step_time, *jpeg.overrides(scratch)),
         "tuned": elsewhere(jpeg.tuned, scratch),
     }
-    show(f"step, JPEG folder, torch {torch.__version__}", medians(rounds * 3, contenders), "tuned")
+    show(f"step, JPEG folder, torch {torch.__version__}", in_turns(rounds * 3, contenders), "tuned")
 
 
 def lora(rounds, _):
     from benchmarks import lora
 
     contenders = {"scaffold": partial(ours.step_time, *lora.OVERRIDES), "Trainer": elsewhere(lora.trainer)}
-    show("step with saves, distilgpt2 with LoRA", medians(rounds, contenders), "Trainer")
+    show("step with saves, distilgpt2 with LoRA", in_turns(rounds, contenders), "Trainer")
 
 
 def ranks(rounds, scratch):
@@ -116,15 +125,27 @@ def ranks(rounds, scratch):
         launch = partial(ours.step_time, *overrides, f"distributed.nproc={count}", "threads=1")
         contenders = {"scaffold": launch, "exact": partial(launch, "determinism=exact", f"batch.micro={micro}")}
         contenders["DDP"] = elsewhere(*plain, ranks=count)
-        show(f"step, {title}, {count} ranks", medians(rounds * 2, contenders), "DDP")
+        show(f"step, {title}, {count} ranks", in_turns(rounds * 2, contenders), "DDP")
 
 
 def save(rounds, _):
-    ways = "ours", "torch.save", "dcp.async_save", "a plain copy"
-    found = medians(rounds, {way: elsewhere(saving.measure, way) for way in ways})
+    contenders = {way: elsewhere(saving.others, way) for way in ("torch.save", "dcp.async_save", "a plain copy")}
+    found = in_turns(rounds * 2, {"scaffold": elsewhere(saving.ours), **contenders})
     for index, title in enumerate(["wait, first 600 MB save", "wait, later saves"]):
-        show(title, {way: values[index] for way, values in found.items()}, "torch.save")
-    show("steps' time lost while it writes", {way: found[way][2] for way in ("ours", "dcp.async_save")})
+        show(title, {way: values[:, index] for way, values in found.items()}, "a plain copy", "torch.save")
+    show("steps' time lost while it writes", {way: found[way][:, 2] for way in ("scaffold", "dcp.async_save")})
+
+
+def mirror(rounds, scratch):
+    """The steps of a run that saves 200 kB twice a second, and of one that saves 50 MB every two seconds."""
+    store = {"script": SCRIPTS / "with_lab_store.py", "env": {"DELAY": 1, "PYTHONPATH": ROOT}}
+    for title, overrides in (
+        ("tiny MLP", ("steps=6000", "every.save=500")),
+        ("4M parameters", ("model.hidden=[2000,2000]", "steps=250", "every.save=50")),
+    ):
+        launch = partial(ours.step_time, *TINY, *overrides, **store)
+        contenders = {"mirrored": partial(launch, "mirror=lab://bucket"), "not mirrored": launch}
+        show(f"step with saves, {title}, a second for each request", in_turns(rounds * 4, contenders), "not mirrored")
 
 
 def start(rounds, _):
@@ -134,7 +155,7 @@ def start(rounds, _):
         return float(subprocess.check_output([sys.executable, "-c", script])) - began
 
     contenders = {"scaffold": lambda: ours.ticks("steps=1", cold=True)[0][0][1], "torch and an optimizer": bare}
-    show("launch to first step", medians(rounds * 3, contenders), "torch and an optimizer")
+    show("launch to first step", in_turns(rounds * 3, contenders), "torch and an optimizer")
 
 
 def sweep_ticks(jobs):
@@ -146,7 +167,7 @@ def sweep(rounds, _):
         "each further job": lambda: (sweep_ticks(12)[-1][1] - sweep_ticks(2)[-1][1]) / 10,
         "import torch": partial(timed, "-c", "import os, torch; os._exit(0)"),
     }
-    show("a sweep of one-step jobs", medians(rounds, contenders), "import torch")
+    show("a sweep of one-step jobs", in_turns(rounds, contenders), "import torch")
 
 
 def scaling(_, scratch):
@@ -178,7 +199,7 @@ def listing(rounds, scratch):
         "scaffold runs": partial(timed, "-m", "scaffold", "runs", scratch / "many"),
         "import torch": partial(timed, "-c", "import torch"),
     }
-    show("listing 1,000 runs", medians(rounds, contenders), "import torch")
+    show("listing 1,000 runs", in_turns(rounds, contenders), "import torch")
 
 
 def memory(_, scratch):
@@ -203,7 +224,7 @@ def gpu(rounds, scratch, shape=(12, 12, 768), context=1024, size=16, vocabulary=
     contenders["tuned"] = elsewhere(
         loops.tuned_lm, text_file(scratch), 60, 1, size, 10, "cuda", context, shape, vocabulary
     )
-    show(f"step of {size * context:,} tokens, {layers} layers of width {width}", medians(rounds, contenders), "tuned")
+    show(f"step of {size * context:,} tokens, {layers} layers of width {width}", in_turns(rounds, contenders), "tuned")
 
 
 def objects(rounds, scratch):
@@ -216,7 +237,23 @@ def gpu_tiny(rounds, scratch):
 
 
 def main():
-    in_order = tiny, peers, char_lm, jpeg, lora, ranks, save, objects, start, sweep, scaling, listing, memory, gpu
+    in_order = (
+        tiny,
+        peers,
+        char_lm,
+        jpeg,
+        lora,
+        ranks,
+        save,
+        mirror,
+        objects,
+        start,
+        sweep,
+        scaling,
+        listing,
+        memory,
+        gpu,
+    )
     sections = {section.__name__: section for section in (*in_order, gpu_tiny)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(sections)}")
