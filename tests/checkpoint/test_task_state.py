@@ -90,6 +90,7 @@ def test_the_best_step_is_scored_with_its_own_attributes(lab, reference):
     assert scores["test/loss"] == status(run)["metrics"]["test/loss"]
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_initial_weights_outlives_their_file(lab, reference):
     shutil.copy(reference() / "checkpoints/best/model.pt", lab.path / "start.pt")
     args = HOARDER, "init_from=start.pt", "schedule=constant"

@@ -68,6 +68,7 @@ def test_a_run_stored_without_some_keys_continues_with_their_defaults(lab, refer
     assert status(lab["a"])["launches"][1]["changes"] == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["repeat", "resume"])
 def test_keys_and_groups_that_the_user_declares_later_strand_no_run(lab, reference, conf, how):
     folder, preset = conf

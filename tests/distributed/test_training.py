@@ -51,6 +51,7 @@ def test_evaluation_counts_each_sample_once(lab, reference, strategy, samples, r
     assert (ours["val/samples"], ours["val/counted"], ours["val/in_order"]) == (samples, samples, 1)
 
 
+@pytest.mark.slow
 def test_unused_parameters_are_named_or_allowed(lab, reference):
     args = *CALM, "model.spare=true"
     assert "spare.bias got no gradient" in lab.train(*args, "distributed.nproc=2", expect=1).output
@@ -78,12 +79,9 @@ def test_streams_of_unequal_length_resume_and_never_hang(lab, reference, setting
     assert (status(lab["a"])["best"]["val/samples"], status(lab["a"])["best"]["val/counted"]) == (101, 101)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "setting",
-    [
-        "ema=0.9 clip_norm=0.5 model.batchnorm=true",
-        pytest.param("precision=fp16 optimizer.lr=1.0 clip_norm=1", marks=pytest.mark.slow),
-    ],
+    "setting", ["ema=0.9 clip_norm=0.5 model.batchnorm=true", "precision=fp16 optimizer.lr=1.0 clip_norm=1"]
 )
 def test_fsdp_resumes_exactly_and_past_a_damaged_shard(lab, reference, setting):
     args = *FSDP, *setting.split(), "batch.micro=6", "distributed.activation_checkpointing=true"
@@ -109,6 +107,7 @@ def test_checkpoints_move_between_fsdp_ddp_and_rank_counts(lab, reference):
     assert [row[2] for row in logged(lab["a"])] == pytest.approx([row[2] for row in logged(reference(*args))], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_under_fsdp_each_rank_holds_only_its_share(lab):
     def largest_share(ranks):
         args = "distributed=fsdp", f"distributed.nproc={ranks}", "model.width=512", "stop_at=1"
@@ -118,6 +117,7 @@ def test_under_fsdp_each_rank_holds_only_its_share(lab):
     assert largest_share(4) / largest_share(1) == pytest.approx(0.25, abs=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "then"), [("fsdp", "ddp"), ("ddp", "fsdp")])
 def test_channels_last_weights_keep_their_moments_when_the_layout_changes(lab, first, then):
     """FSDP makes them contiguous. Neither strategy changes the arithmetic of one process, but for rounding."""

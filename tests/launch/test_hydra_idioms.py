@@ -36,6 +36,7 @@ def test_runtime_values_and_own_resolvers_mean_the_same_in_every_command(lab, re
     assert [line[5] == str(run) for line in lines] == [chdir] * 6
 
 
+@pytest.mark.slow
 def test_a_sweep_with_job_numbers_and_an_interpolated_name_can_be_repeated(lab, reference):
     args = (
         "-m",

@@ -82,6 +82,7 @@ def test_a_job_that_dies_fails_alone_unless_told_to_stop_the_sweep(lab, option, 
     assert states(lab) == expected
 
 
+@pytest.mark.slow
 def test_a_signal_saves_the_running_job_and_the_printed_command_continues(lab, reference):
     sweep = lab.start("-m", "seed=0,1,2", TRIP="dawdle@7", TRIP_SEED=1)
     until((lab.path / "dawdling").exists)

@@ -110,6 +110,7 @@ def test_a_mixtures_stages_begin_at_their_steps_and_its_sources_are_logged(lab, 
     assert {(20, "train/epoch/big", 0.27), (20, "train/epoch/small", 21.0)} <= set(logged(lab["a"]))
 
 
+@pytest.mark.slow
 def test_after_a_change_of_weights_each_source_goes_on_from_its_place(seen):
     as_it_began = [number for number in flat(seen("mixture", name="whole")) if number < 1000]
     seen("mixture", "stop_at=5", expect=75)

@@ -66,7 +66,7 @@ def test_step_one_billion_is_reached_by_arithmetic_and_reads_on_in_the_same_orde
     ("data", "workers", "stateful"),
     [
         ("plain", 1, ""),
-        ("whole_stream", 0, ""),
+        pytest.param("whole_stream", 0, "", marks=pytest.mark.slow),
         pytest.param("whole_stream", 1, "1", marks=pytest.mark.slow),
         pytest.param("files_by_worker", 2, "", marks=pytest.mark.slow),
         pytest.param("files_by_worker", 2, "1", marks=pytest.mark.slow),
@@ -100,6 +100,7 @@ def test_lengths_in_epochs_and_in_percent_follow_the_stages(lab):
     assert list(curve(lab["a"], "train/epoch").values())[5:8] == [1, 1.5, 2]
 
 
+@pytest.mark.slow
 def test_another_size_on_a_resume_is_a_stage_that_later_launches_keep(lab, reference):
     lab.train("name=a", "batch.eval=24", "stop_at=3", expect=75)
     lab.resume("a", "batch.size=10", "stop_at=5", expect=75)

@@ -12,6 +12,7 @@ from tests.harness import ROOT, assert_same_run, bits, logged, status, weights
 FIRST = "evaluate_first=true"
 
 
+@pytest.mark.slow
 def test_a_score_before_training_changes_nothing_else_and_survives_kills(lab, resumes, reference):
     resumes(FIRST, stops=["SIGKILL@2", 7])
     assert [row for row in logged(lab["a"]) if row[0]] == logged(reference())

@@ -111,6 +111,7 @@ def test_each_method_that_asks_for_its_split_is_told(lab):
         assert [metrics[f"{split}/{name}"] for name in ("letters", "summarized", "illustrated")] == [len(split)] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [0, 7])
 def test_a_task_without_a_dataset_is_evaluated_ranked_and_resumed(lab, resumes, samples):
     resumes(

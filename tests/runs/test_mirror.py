@@ -108,6 +108,7 @@ def test_a_missing_extra_is_named(monkeypatch):
         scaffold.load_model("gs://bucket/a")
 
 
+@pytest.mark.slow
 def test_a_url_works_wherever_a_run_does_and_frozen_weights_go_once(lab, machines, reference):
     first = machines[0]
     args = "freeze=[blocks]", "checkpoint.frozen=once", "checkpoint.keep_every=8"

@@ -151,6 +151,7 @@ def test_a_finished_run_says_so_and_a_different_one_is_refused_untouched(lab):
     assert contents(lab["a"]) == before
 
 
+@pytest.mark.slow
 def test_a_drawn_seed_is_recorded_and_gives_the_run_again(lab):
     lab.train("name=a", "seed=null", "stop_at=7", expect=75)
     lab.train("name=a", "seed=null")

@@ -51,6 +51,7 @@ def test_a_spike_is_left_out_by_a_branch_but_not_after_the_fact(lab, reference):
     assert [(step, value) for step, name, value in logged(lab["c"]) if "skipped_updates" in name] == [(12, 1)]
 
 
+@pytest.mark.slow
 def test_a_resume_moves_the_unfreezing_but_not_into_the_past(lab, reference):
     lab.train("name=a", "freeze=[blocks]", "freeze_until=8", "stop_at=6", expect=75)
     assert "freeze_until would change step 6" in lab.resume("a", "freeze_until=5", expect=2).output
