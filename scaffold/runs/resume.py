@@ -9,6 +9,7 @@ any other, whose changes are recorded and whose first step is verified. The pare
 """
 
 import logging
+import pkgutil
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +18,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
@@ -217,10 +217,17 @@ def _first_size(stored: dict[str, Any]) -> list[list[int]]:
 def _allowed_changes(stored: dict[str, Any], config: DictConfig, starts_branch: bool) -> set[OnResume]:
     if config.resume is None and not starts_branch:
         return {FREE}
-    schedules = (stored["schedule"]["_target_"], config.schedule._target_)
-    if starts_branch or not any(is_scheduler(get_object(schedule)) for schedule in schedules):
+    schedules = (stored.get("schedule", {}).get("_target_", ""), config.schedule._target_)
+    if starts_branch or not any(map(_names_scheduler, schedules)):
         return {FREE, WITH_RESUME, UNLESS_SCHEDULER}
     return {FREE, WITH_RESUME}
+
+
+def _names_scheduler(target: str) -> bool:
+    try:
+        return is_scheduler(pkgutil.resolve_name(target))
+    except (ImportError, AttributeError, ValueError):  # A stored schedule may have moved; then its new name decides.
+        return False
 
 
 def _check_nothing_in_the_way(folder: RunFolder, config: DictConfig) -> None:

@@ -178,6 +178,16 @@ def test_a_new_rate_takes_effect_and_is_recorded_with_its_step(lab):
     assert rates == [0.02, 0.0]
 
 
+@pytest.mark.slow
+def test_a_schedule_whose_module_was_renamed_resumes_under_its_new_name(lab, reference):
+    (lab.path / "before.py").write_text("from scaffold.training.schedules import cosine")
+    lab.train("name=a", "schedule._target_=before.cosine", "stop_at=7", expect=75, cold=True, PYTHONPATH=lab.path)
+    (lab.path / "before.py").unlink()
+    assert "cannot import before.cosine" in lab.resume("a", expect=2).output
+    lab.resume("a", "schedule._target_=scaffold.training.schedules.cosine")
+    assert bits(weights(lab["a"])) == bits(weights(reference()))
+
+
 @pytest.mark.parametrize(
     ("change", "named"), [("optimizer.lr=0.1", "optimizer.lr"), ("steps=30", "schedule.total_steps")]
 )
