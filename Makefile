@@ -38,7 +38,7 @@ $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 # torchvision is tied to one build of torch, so the tests and the benchmark that need it have their own environment.
 .venv/vision/.ready: pyproject.toml | $(BIN)/python
 	$(PYTHON) -m venv .venv/vision
-	.venv/vision/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm==1.0.32 --editable .
+	.venv/vision/bin/pip install --quiet --no-compile torch==2.14.1 torchvision==0.29.1 timm==1.0.32 --editable .
 	@touch $@
 
 $(BIN)/python:

@@ -51,6 +51,13 @@ def tool(*arguments):
     return exit.value.code, printed
 
 
+def listing(run):
+    """Every column of `scaffold runs`, but for the two that measure the files themselves."""
+    code, printed = tool("runs", run, "--json")
+    assert tool("runs", run)[0] == code
+    return code or [row | {"run/last_seen": None, "run/bytes": None} for row in json.loads(printed)]
+
+
 def report(run):
     """The page's text, and what its pictures show."""
     code, _ = tool("report", run, "-o", "page.html")
@@ -94,7 +101,7 @@ def test_every_command_gives_its_usual_result_or_names_the_damaged_file(lab, dam
     monkeypatch.setattr(sys, "argv", [])
     whole, run = lab["whole"], lab["a"]
     commands = {
-        "runs": lambda: tool("runs", run),
+        "runs": lambda: listing(run),
         "diff": lambda: tool("diff", whole, run),
         "report": lambda: report(run),
         "eval": lambda: tool("eval", run),

@@ -35,6 +35,7 @@ def test_a_project_made_from_an_installed_library_passes_its_two_commands_in_a_n
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git clone")
     env = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "MAKEFLAGS", "ARGS")}
+    env["PIP_COMPILE"] = "false"  # Compiling all of torch is most of the time that an install takes.
 
     def run(*command, cwd=tmp_path, **more):
         done = subprocess.run(command, cwd=cwd, env=env | more, capture_output=True, text=True)

@@ -111,5 +111,5 @@ def test_the_report_shows_in_a_browser_with_config_values_as_text(swept, tmp_pat
     assert "<title>outputs</title>" in dom
     assert "=cmd|&lt;script&gt;" in dom
     assert f'data-shown="{dom.count("<img")}"' in dom
-    for alt in ("val/loss against step", "val/loss against optimizer.lr", "val/picture"):
+    for alt in ("val/loss against step", "best/val/loss against optimizer.lr", "val/picture"):
         assert f'alt="{alt}"' in dom
