@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from scaffold.checkpoint.checkpointer import _Buffers
 from scaffold.training import Recipe, Task
-from scaffold.training.state import TaskState
+from scaffold.training.task_state import TaskState
 
 ROUNDS = 3
 

@@ -13,7 +13,7 @@ _PARENT_ON_IMPORT = {os.getpid(): os.getppid()}
 def __getattr__(name: str) -> Any:
     # Imported on demand, so that `import scaffold` costs neither torch nor Hydra.
     if name == "load_model":
-        from scaffold.runs.stored import load_model
+        from scaffold.building.stored import load_model
 
         return load_model
     raise AttributeError(f"module 'scaffold' has no attribute {name!r}")

@@ -1,6 +1,6 @@
 """`python -m scaffold` is the `scaffold` command."""
 
-from scaffold.cli import main
+from scaffold.commands.cli import main
 
 if __name__ == "__main__":
     main()

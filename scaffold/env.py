@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
-from scaffold.secrecy import masked
+from scaffold.base.secrecy import masked
 
 _PACKAGE = Path(__file__).resolve().parent
 TEMPLATE = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent  # has the library's own train.py and conf/

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from scaffold.torch_adapter import make_strictly_deterministic
+from scaffold.base.torch_adapter import make_strictly_deterministic
 
 
 def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int:

@@ -36,8 +36,8 @@ from scaffold.distributed.layout import Layout
 from scaffold.errors import Failure, Mistake
 from scaffold.files import write_text
 from scaffold.folder.checkpoints import FROZEN, KEEP, CheckpointStore, Damaged, check_files
-from scaffold.nested.digest import digest
 from scaffold.nested.tree import KeyPath, leaves, map_with_path, spell
+from scaffold.state.hashing import digest
 
 log = logging.getLogger(__name__)
 

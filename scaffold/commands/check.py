@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from scaffold.base.patterns import is_within
+from scaffold.checks.loss_reduction import Finding
+from scaffold.checks.verify import TRACE_VARIABLE
+from scaffold.commands.scratch import Scratch, scratch_folder
 from scaffold.env import project_folder
 from scaffold.errors import Mistake, listed
 from scaffold.folder.folder import RunFolder
 from scaffold.launch.compose import path_override
-from scaffold.patterns import is_within
 from scaffold.runs.job import REFUSED
 from scaffold.runs.loop import PAUSED
-from scaffold.runs.verify import TRACE_VARIABLE
-from scaffold.scratch import Scratch, scratch_folder
-from scaffold.training.cutting import Finding
 
 STEPS = 6
 # The run keeps its length, and so its schedule; `stop_at` ends it. Step 4 follows both an evaluation and the stop.

@@ -4,12 +4,12 @@ import argparse
 import difflib
 from typing import Any
 
+from scaffold.base.formats import cell, to_table
+from scaffold.base.secrecy import masked_value
 from scaffold.errors import Mistake
 from scaffold.folder.folder import Code, changed_files, load_code, package_changes
-from scaffold.formats import cell, to_table
 from scaffold.reports.records import Record
 from scaffold.reports.summary import opened_run
-from scaffold.secrecy import masked_value
 
 
 def main(arguments: list[str]) -> int:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from scaffold.base.formats import to_table
+from scaffold.base.remote import local_path
+from scaffold.building.stored import score
 from scaffold.errors import Mistake
 from scaffold.files import replacing, strict_json
-from scaffold.formats import to_table
 from scaffold.launch.compose import Composer, as_job, path_override
 from scaffold.nested import map_leaves, to_device, to_tensor
-from scaffold.remote import local_path
 from scaffold.reports.summary import opened_run
-from scaffold.runs.stored import score
 from scaffold.training.evaluation import Evaluation, numbers_in
 
 

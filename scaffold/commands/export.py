@@ -7,11 +7,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from scaffold.base.remote import local_path
+from scaffold.building.stored import load_part
 from scaffold.errors import Mistake, listed
 from scaffold.files import replacing
-from scaffold.remote import local_path
 from scaffold.reports.summary import opened_run
-from scaffold.runs.stored import load_part
 
 
 def main(arguments: list[str]) -> int:

@@ -6,10 +6,10 @@ import importlib.util
 import keyword
 import re
 
+from scaffold.base.remote import local_path
 from scaffold.env import TEMPLATE, git
 from scaffold.errors import Mistake
-from scaffold.library import requirement
-from scaffold.remote import local_path
+from scaffold.records.library import requirement
 
 PLACEHOLDER = "my_project"  # the package's name in starter/
 PINNED = ("torch", "numpy", "hydra-core", "omegaconf")  # A run's bits, or the meaning of its config, rest on these.

@@ -4,10 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
+from scaffold.base.remote import is_url, local_path
 from scaffold.errors import Mistake, missing_extra
 from scaffold.files import write_text
 from scaffold.folder.folder import opened
-from scaffold.remote import is_url, local_path
 from scaffold.reports.records import find_runs
 
 

@@ -11,23 +11,23 @@ from typing import Any, NamedTuple
 import torch
 from omegaconf import OmegaConf
 
+from scaffold.base.formats import read_record
+from scaffold.base.imports import is_installed
+from scaffold.building.pretrained import digest_of_weights, found_weights
+from scaffold.building.stored import read_checked, read_checkpoint
 from scaffold.checkpoint.format import read_state
-from scaffold.checkpoint.pretrained import digest_of_weights, found_weights
+from scaffold.commands.scratch import Scratch, scratch_folder
 from scaffold.config.resolve import escaped
 from scaffold.env import git, source_folder
 from scaffold.errors import Failure, Mistake
 from scaffold.folder.folder import LEFT_OUT, RunFolder, load_code, package_changes
 from scaffold.folder.status import Launch
-from scaffold.formats import read_record
-from scaffold.imports import is_installed
 from scaffold.launch.compose import path_override
-from scaffold.library import requirement, version_in
 from scaffold.nested.tree import leaves, spell
+from scaffold.records.library import requirement, version_in
+from scaffold.records.recorder import repository_root
 from scaffold.reports.summary import opened_run
 from scaffold.runs.loop import PAUSED
-from scaffold.runs.recorder import repository_root
-from scaffold.runs.stored import read_checked, read_checkpoint
-from scaffold.scratch import Scratch, scratch_folder
 
 MACHINE_ROWS = ("Platform", "Python", "CPU", "GPU", "CUDA", "cuDNN", "Threads", "ATEN")  # of env.txt
 

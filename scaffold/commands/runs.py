@@ -10,12 +10,12 @@ from datetime import datetime
 from itertools import takewhile
 from typing import Any
 
+from scaffold.base.formats import cell, columns, to_csv, to_table
+from scaffold.base.secrecy import masked_value
 from scaffold.errors import Mistake, listed, nearest
 from scaffold.files import strict_json
 from scaffold.folder.folder import opened
-from scaffold.formats import cell, columns, to_csv, to_table
 from scaffold.reports.records import STATES, Record, differing_keys, find_runs
-from scaffold.secrecy import masked_value
 
 Row = dict[str, Any]
 WIDEST_CELL = 24  # letters, but for a run's name

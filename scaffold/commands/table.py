@@ -9,9 +9,9 @@ from typing import Any
 
 from tabulate import tabulate
 
+from scaffold.base.formats import cell, columns, to_csv
 from scaffold.errors import Mistake, listed, nearest
 from scaffold.folder.folder import opened
-from scaffold.formats import cell, columns, to_csv
 from scaffold.reports.points import Point, Ranking
 from scaffold.reports.records import Record, find_runs
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.base.formats import Changes, fill_missing, flatten
+from scaffold.base.patterns import matches_any
+from scaffold.base.secrecy import masked_value
 from scaffold.config.check import OwnKeys, argument_defaults
 from scaffold.config.resolve import ToSteps, as_written, resolve_lengths, with_stand_in_lengths
 from scaffold.config.schema import FREE, FREE_IN_A_BRANCH, KEYS, LAUNCH_ONLY, UNLESS_SCHEDULER, OnResume, on_resume
 from scaffold.errors import Mistake, listed
-from scaffold.formats import Changes, fill_missing, flatten
-from scaffold.patterns import matches_any
-from scaffold.secrecy import masked_value
 
 
 def as_stored(config: DictConfig) -> dict[str, Any]:

@@ -12,12 +12,12 @@ from hydra.utils import get_object
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from scaffold.base.formats import MOST_VALUES, flatten
+from scaffold.base.patterns import is_within
+from scaffold.base.remote import local_path
 from scaffold.config.resolve import as_written, convert, keys_to_convert, with_stand_in_lengths
 from scaffold.config.schema import ARGUMENT_TYPES, BUILT, DEFAULTS, FLAG, KEYS, WITH_TARGET, Type, integer, number
 from scaffold.errors import Mistake, listed, missing_extra, nearest
-from scaffold.formats import MOST_VALUES, flatten
-from scaffold.patterns import is_within
-from scaffold.remote import local_path
 
 FROM_DATA = ("task", "model")  # In these sections, an argument left as ??? is the data's attribute of that name.
 PRESETS = ("experiment", "debug")  # groups whose files set keys of other sections

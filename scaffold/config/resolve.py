@@ -24,10 +24,10 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.base.formats import flatten
+from scaffold.base.remote import is_url
 from scaffold.config.schema import ARGUMENT_TYPES, KEYS, Type
 from scaffold.errors import Mistake
-from scaffold.formats import flatten
-from scaffold.remote import is_url
 
 INTERPOLATION = re.compile(r"(?<!\\)\$\{(?:now|hydra):[^${}]*\}")
 WORKING_FOLDER = "${hydra:runtime.cwd}"

@@ -8,8 +8,8 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from scaffold.formats import fill_missing, unflatten
-from scaffold.patterns import matches_any
+from scaffold.base.formats import fill_missing, unflatten
+from scaffold.base.patterns import matches_any
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from scaffold.base.markers import Handle
 from scaffold.distributed.collectives import world_size
 from scaffold.distributed.replicated import Alone, Replicated, broadcast_tensors
 from scaffold.errors import Mistake, listed
@@ -21,7 +22,7 @@ Buffers = dict[tuple[nn.Module, str], Tensor]  # by the module that holds each, 
 
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(Handle):
     """The keys of `conf/distributed` that concern a module. Each process of the world holds a copy of it."""
 
     blocks: Sequence[str] = ()

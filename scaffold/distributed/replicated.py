@@ -21,11 +21,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from scaffold.base.imports import replaced
+from scaffold.base.markers import Handle
+from scaffold.base.torch_adapter import call_after_backward, collectives_so_far, copy_all, multiply_all
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max, local_part, rank, world_size
 from scaffold.errors import Mistake
-from scaffold.imports import replaced
 from scaffold.nested.tree import to_device
-from scaffold.torch_adapter import call_after_backward, collectives_so_far, copy_all, multiply_all
 
 Gradients = list[Tensor | None]  # one for each parameter
 # Each bucket is twice the size of the one before, up to the largest, so that small models overlap too.
@@ -52,7 +53,7 @@ class Passes(Protocol):
     def backward(self, loss: Tensor, counts: bool = True) -> None: ...
 
 
-class Alone:
+class Alone(Handle):
     """The strategy of a single process, and the interface of the others. Every rank makes the same calls."""
 
     def __init__(self, module: nn.Module, device: torch.device, exact: bool, allow_unused: bool) -> None:
@@ -284,7 +285,7 @@ def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
         copy_all(bucket.tensors, bucket.slots)
 
 
-class GradientReducer:
+class GradientReducer(Handle):
     """Sums gradients, and the count that they are to be divided by, over the ranks.
 
     With `overlap`, a bucket is sent as soon as backward has filled it and those before it.

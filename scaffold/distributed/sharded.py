@@ -20,6 +20,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.overrides import TorchFunctionMode
 
+from scaffold.base.markers import Handle
+from scaffold.base.torch_adapter import refresh_fsdp_dtypes
 from scaffold.distributed.collectives import all_reduce_max, rank, world_size
 from scaffold.distributed.layout import Layout, make_contiguous
 from scaffold.distributed.replicated import (
@@ -32,7 +34,6 @@ from scaffold.distributed.replicated import (
 )
 from scaffold.errors import Mistake
 from scaffold.nested.tree import leaves
-from scaffold.torch_adapter import refresh_fsdp_dtypes
 
 CAN_REDUCE_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # Older versions of torch cannot.
 NOTHING = -1  # what a rank needs that has finished its own calls
@@ -148,7 +149,7 @@ class Sharded(Replicated):
         self.gatherer.serve_other_ranks()
 
 
-class _Usage:
+class _Usage(Handle):
     """Notes which parameters each rank's backward reaches.
 
     Left alone, FSDP reduces whichever gradients a rank has, and so mixes them up if the ranks have different ones.
@@ -193,7 +194,7 @@ class _Usage:
         self.used.add(name)
 
 
-class _OnDemandGatherer:
+class _OnDemandGatherer(Handle):
     """Evaluating when the ranks call the model in different ways, as they do in `generate()`.
 
     FSDP gathers a unit's parameters in a collective, and counts on all ranks to reach the same units in the same order.

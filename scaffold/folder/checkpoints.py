@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from scaffold.base.formats import FORMAT, check_format, read_record
+from scaffold.base.remote import fetched
 from scaffold.errors import Mistake, listed
 from scaffold.files import strict_json, symlink, sync, write_text
-from scaffold.formats import FORMAT, check_format, read_record
-from scaffold.remote import fetched
 
 KEEP = "keep"  # A checkpoint that holds a file of this name is never pruned.
 FROZEN = "frozen.pt"  # with `checkpoint.frozen=once`: the tensors that the state's key `frozen` lists

@@ -12,13 +12,13 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
+from scaffold.base.formats import read_record
+from scaffold.base.remote import Remote, View, address_of, is_url, view_of
 from scaffold.config.schema import BUILT, WITH_TARGET, with_defaults
 from scaffold.errors import Mistake, listed
 from scaffold.files import is_locked, locked, strict_json, write_text
 from scaffold.folder.checkpoints import MANIFEST, CheckpointStore
 from scaffold.folder.status import Status
-from scaffold.formats import read_record
-from scaffold.remote import Remote, View, address_of, is_url, view_of
 
 LAUNCH_RECORD = "launch.json"  # in each launch's folder
 # What a run writes at the top of its folder.

@@ -10,9 +10,9 @@ from pathlib import Path
 from types import GenericAlias
 from typing import Any, Self
 
+from scaffold.base.formats import FORMAT, Changes, check_format
+from scaffold.base.secrecy import MASK
 from scaffold.errors import Mistake, listed
-from scaffold.formats import FORMAT, Changes, check_format
-from scaffold.secrecy import MASK
 
 INHERITED = ("import_paths", "choices", "pins", "timestamped", "initial")  # by a branch
 MACHINE_FACTS = {"processes": "processes", "threads": "threads", "cpu_kernels": "the CPU's kernels", "gpu": "the GPU"}

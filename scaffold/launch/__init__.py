@@ -1,6 +1,6 @@
 """From a command line to processes: one run or a sweep, in this process or in several. Start with `main.py`."""
 
-from scaffold.imports import collector_paused
+from scaffold.base.imports import collector_paused
 
 with collector_paused():
     from scaffold.launch.main import Result, launch

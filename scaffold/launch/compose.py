@@ -17,15 +17,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from scaffold.base.formats import fill_missing, flatten, unflatten
+from scaffold.base.remote import local_path
 from scaffold.config.check import PRESETS, OwnKeys
 from scaffold.config.resolve import as_written, escaped
 from scaffold.config.schema import BUILT
 from scaffold.env import project_folder
 from scaffold.errors import Mistake, listed, missing_extra, nearest, one_line
-from scaffold.formats import fill_missing, flatten, unflatten
 from scaffold.launch.hydra_adapter import Base, checked_yaml, make_hydra
 from scaffold.launch.stored_run import StoredRun
-from scaffold.remote import local_path
 
 # A run writes its own config and log, and only once it is known to be free of mistakes. So Hydra writes neither.
 QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]

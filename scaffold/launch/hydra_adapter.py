@@ -29,13 +29,13 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from scaffold.base.formats import DEEPEST_NESTING, check_yaml_expansion
+from scaffold.base.imports import replaced
 from scaffold.config.check import check_interpolations
 from scaffold.config.resolve import as_written, convert_literals
 from scaffold.config.schema import DEFAULTS
 from scaffold.env import TEMPLATE, project_folder
 from scaffold.errors import Mistake
-from scaffold.formats import DEEPEST_NESTING, check_yaml_expansion
-from scaffold.imports import replaced
 
 IS_HYDRA_1_3 = hydra.__version__.startswith("1.3")
 FORGET_JOBS = f"+hydra.callbacks.forget._target_={__name__}.ForgetJobs"  # an override that installs that callback

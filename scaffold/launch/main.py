@@ -20,6 +20,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from scaffold import _PARENT_ON_IMPORT
+from scaffold.base.remote import local_path
+from scaffold.base.signals import catching, die_with_parent
+from scaffold.building.device import torch_settings_kept
+from scaffold.building.stored import add_import_paths
 from scaffold.config.check import check_sections
 from scaffold.config.resolve import as_written
 from scaffold.config.schema import KEYS
@@ -33,13 +37,9 @@ from scaffold.launch.hydra_adapter import parse_command_line, register_resolver
 from scaffold.launch.processes import JobLauncher, distributed_timeout, gpus_to_ask_for, mirror_key, overrides_to_resume
 from scaffold.launch.stored_run import StoredRun
 from scaffold.launch.sweep import run_sweep, short_digest, swept_keys_of
-from scaffold.remote import local_path
 from scaffold.reports.summary import Summary
-from scaffold.runs.device import torch_settings_kept
 from scaffold.runs.job import REFUSED, Outcome
 from scaffold.runs.run import Run
-from scaffold.runs.stored import add_import_paths
-from scaffold.signals import catching, die_with_parent
 from scaffold.writers.console import say
 
 

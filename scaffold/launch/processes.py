@@ -29,6 +29,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.base.signals import Signals, blocked, catching, die_with_parent, unblock
+from scaffold.base.torch_adapter import fork_breaks_cuda, preload_compiler
+from scaffold.building.stored import add_import_paths
 from scaffold.config.check import OwnKeys
 from scaffold.config.resolve import convert
 from scaffold.config.schema import KEYS
@@ -36,12 +39,9 @@ from scaffold.distributed.rendezvous import RankInfo, local_ranks
 from scaffold.env import packages
 from scaffold.folder.status import Status
 from scaffold.launch.compose import path_override
+from scaffold.records.log import append_to_log
 from scaffold.runs.job import FAILED, REFUSED, Job, Outcome, execute, record_failure
-from scaffold.runs.log import append_to_log
 from scaffold.runs.run import Run
-from scaffold.runs.stored import add_import_paths
-from scaffold.signals import Signals, blocked, catching, die_with_parent, unblock
-from scaffold.torch_adapter import fork_breaks_cuda, preload_compiler
 from scaffold.writers.console import say
 
 # Without this, a `torch.cuda.is_available()` in a user's module would touch CUDA, and children could not be forked.

@@ -8,16 +8,16 @@ from typing import Any, Self
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from scaffold.base.formats import read_record
+from scaffold.base.remote import is_url
+from scaffold.building.stored import recorded_working_folder
 from scaffold.config.resolve import escaped, typed_address
 from scaffold.config.schema import with_defaults
 from scaffold.errors import Mistake
 from scaffold.folder.folder import PARENT_CONFIG, RunFolder, opened
 from scaffold.folder.status import Status
-from scaffold.formats import read_record
 from scaffold.launch.hydra_adapter import Base
-from scaffold.remote import is_url
-from scaffold.runs.mirror import mirror_name, mirror_url
-from scaffold.runs.stored import recorded_working_folder
+from scaffold.mirror.mirror import mirror_name, mirror_url
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,16 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.base.formats import flatten, read_record
+from scaffold.base.remote import StoreError
+from scaffold.base.secrecy import masked_by_form, masked_value
+from scaffold.base.signals import Signals, catching, die_with_parent
+from scaffold.building.build import build
+from scaffold.building.data import build_source, check_batches_can_be_dealt
+from scaffold.building.device import choose_device
+from scaffold.building.origins import initial_weights
+from scaffold.building.stored import add_import_paths
+from scaffold.checks.trial_evaluation import check_before_training
 from scaffold.config.changes import as_stored
 from scaffold.config.check import checked, for_one_process
 from scaffold.config.resolve import as_written
@@ -33,25 +43,16 @@ from scaffold.errors import Failure, Mistake
 from scaffold.files import locked, write_text
 from scaffold.folder.folder import RunFolder, lock_folder
 from scaffold.folder.status import Status
-from scaffold.formats import flatten, read_record
 from scaffold.launch.compose import QUIET, Composer, as_job, path_override, without_hydra
 from scaffold.launch.hydra_adapter import FORGET_JOBS, grid_points, register_resolver
 from scaffold.launch.processes import JobLauncher, distributed_timeout, mirror_key, prepare_to_fork, supervise
-from scaffold.remote import StoreError
+from scaffold.mirror.fetch import fetch_sweep
+from scaffold.mirror.mirror import mirror_of, send_sweep
 from scaffold.reports.records import find_runs
 from scaffold.reports.summary import Summary
-from scaffold.runs.build import build, check_before_training
-from scaffold.runs.data import build_source, check_batches_can_be_dealt
-from scaffold.runs.device import choose_device
-from scaffold.runs.fetch import fetch_sweep
 from scaffold.runs.job import FAILED, REFUSED, Outcome
 from scaffold.runs.loop import PAUSED
-from scaffold.runs.mirror import mirror_of, send_sweep
-from scaffold.runs.origins import initial_weights
-from scaffold.runs.resume import Parent
-from scaffold.runs.stored import add_import_paths
-from scaffold.secrecy import masked_by_form, masked_value
-from scaffold.signals import Signals, catching, die_with_parent
+from scaffold.runs.plan import Parent
 from scaffold.writers.console import say
 
 MOST_POINTS = 100_000

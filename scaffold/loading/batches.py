@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from scaffold.base.markers import Handle
 from scaffold.distributed.collectives import all_gather_object, rank, world_size
 from scaffold.errors import Mistake
-from scaffold.loading.generators import Generators
 from scaffold.loading.orders import DrawnOrder, ListOrder, MixtureOrder, Order, SamplerOrder, lists_of, make_order
 from scaffold.loading.plan import BatchPlan, Period, Sizes, Step
 from scaffold.loading.reading import Collate, DeviceMover, Loader, LoaderOptions, MicroBatch, Reader, ReadRequest
 from scaffold.loading.streams import Piece, StepRead, Stream, StreamSource, in_turn
 from scaffold.nested.tree import copied
+from scaffold.state.rngs import Generators
 
 log = logging.getLogger(__name__)
 GLOBAL_GENERATORS = Generators()
@@ -47,7 +48,7 @@ class Batch:
 
 
 @dataclass
-class TrainBatches:
+class TrainBatches(Handle):
     """`steps` batches of `size` samples, each cut into micro-batches and divided among the processes."""
 
     dataset: Any
@@ -258,7 +259,7 @@ class ListSource(IndexedSource):
 
 
 @dataclass
-class EvalBatches:
+class EvalBatches(Handle):
     """A split in order, in micro-batches of `size` that are dealt to the processes in turn.
 
     A micro-batch whose samples were all None has size 0 and no data. With no dataset, only `summarize` is called.

@@ -14,11 +14,11 @@ from torch.utils.data import ConcatDataset, IterableDataset
 
 from scaffold.distributed.collectives import all_gather_object
 from scaffold.errors import Mistake, listed, nearest
-from scaffold.loading.generators import Generators
 from scaffold.loading.plan import BatchPlan
-from scaffold.nested.digest import digest
-from scaffold.nested.reachable import reachable
 from scaffold.seeding import derive
+from scaffold.state.hashing import digest
+from scaffold.state.rngs import Generators
+from scaffold.state.walk import reachable
 
 ROUNDS = 12
 LONGEST_PASS_WITHOUT_LENGTH = 20  # times the dataset's length, and a million more

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from scaffold import signals
-from scaffold.loading.generators import Generators
+from scaffold.base import signals
+from scaffold.base.torch_adapter import set_worker_info, stop_workers
 from scaffold.loading.orders import Mixture
 from scaffold.nested.tree import copied, map_leaves
-from scaffold.torch_adapter import set_worker_info, stop_workers
+from scaffold.state.rngs import Generators
 
 Collate = Callable[[list[Any]], Any]
 CPU = torch.device("cpu")

@@ -17,13 +17,13 @@ from torch.utils.data import Dataset, get_worker_info
 
 from scaffold.distributed.collectives import all_gather_object, rank, world_size
 from scaffold.errors import Failure, Mistake
-from scaffold.loading.generators import Generators
 from scaffold.loading.plan import BatchPlan, Stage
 from scaffold.loading.reading import Collate, Loader, LoaderOptions, MicroBatch, collated
-from scaffold.nested.digest import digest
-from scaffold.nested.objects import set_state, state_of
-from scaffold.nested.reachable import reachable
 from scaffold.seeding import reseed
+from scaffold.state.hashing import digest
+from scaffold.state.objects import set_state, state_of
+from scaffold.state.rngs import Generators
+from scaffold.state.walk import reachable
 
 log = logging.getLogger(__name__)
 SeedKey = tuple[int | str, ...]

@@ -12,8 +12,8 @@ import torch
 from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
+from scaffold.base.torch_adapter import was_made_from_probs
 from scaffold.nested.tree import Attribute, Device, KeyPath, Node, attributes, check_depth, gather_rule, spell, split
-from scaffold.torch_adapter import was_made_from_probs
 
 PLAIN = (str, bytes, numbers.Number, np.generic, enum.Enum)
 

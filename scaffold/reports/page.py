@@ -13,9 +13,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from scaffold.base.formats import cell, columns
 from scaffold.errors import Mistake
 from scaffold.folder.folder import RunFolder
-from scaffold.formats import cell, columns
 from scaffold.reports.points import Point, Ranking
 from scaffold.reports.records import Record
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from scaffold.base.formats import cell, read_record
+from scaffold.base.patterns import matches_any
 from scaffold.config.schema import FREE, alters_steps, on_resume
 from scaffold.errors import Mistake
-from scaffold.formats import cell, read_record
-from scaffold.patterns import matches_any
 from scaffold.reports.records import CodeVersions, Record, differing_keys
 
 ONLY_ROUNDING = ("device", "threads", "compile", "tf32", "determinism")  # is what a change of these alters

@@ -9,11 +9,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
+from scaffold.base.formats import flatten
+from scaffold.base.secrecy import masked_by_form, masked_value
 from scaffold.errors import Mistake
 from scaffold.folder.folder import FETCHING, Code, RunFolder, describe_drift, load_code
 from scaffold.folder.status import Status
-from scaffold.formats import flatten
-from scaffold.secrecy import masked_by_form, masked_value
 
 STATES = ("running", "finished", "left early", "interrupted", "killed", "failed", "damaged")
 KILLED = "killed without a chance to save, as by SIGKILL, a lack of memory or a lost machine"

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from scaffold.base.formats import FORMAT, cell, to_csv, to_table
+from scaffold.base.remote import address_of
 from scaffold.errors import Mistake, listed
 from scaffold.files import locked, strict_json, write_text
 from scaffold.folder.folder import RunFolder, opened
-from scaffold.formats import FORMAT, cell, to_csv, to_table
-from scaffold.remote import address_of
 from scaffold.reports.points import Ranking, sweep_keys
 from scaffold.reports.records import CodeVersions, Record
 

@@ -14,7 +14,15 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.base.formats import flatten
+from scaffold.base.remote import Remote, is_url
+from scaffold.base.secrecy import masked, remember_secrets
+from scaffold.base.signals import Signals
+from scaffold.base.torch_adapter import preload_compiler
+from scaffold.building.data import check_batches_can_be_dealt
+from scaffold.building.device import layout_of, set_up_torch
 from scaffold.checkpoint.checkpointer import check_disk_is_shared
+from scaffold.checks.memory import advice_on_memory, is_out_of_memory
 from scaffold.config.changes import as_stored, describe, differences
 from scaffold.config.check import OwnKeys, checked
 from scaffold.config.resolve import as_written
@@ -25,22 +33,14 @@ from scaffold.errors import Failure, Mistake, listed
 from scaffold.files import write_text
 from scaffold.folder.folder import RunFolder, lock_folder
 from scaffold.folder.status import Status
-from scaffold.folder.upload import Upload
-from scaffold.formats import flatten
-from scaffold.remote import Remote, is_url
-from scaffold.runs.data import check_batches_can_be_dealt
-from scaffold.runs.device import layout_of, set_up_torch
-from scaffold.runs.fetch import Check, fetch_run
-from scaffold.runs.log import append_to_log, logging_to
+from scaffold.mirror.fetch import Check, fetch_run
+from scaffold.mirror.mirror import Mirror, mirror_of
+from scaffold.mirror.upload import Upload
+from scaffold.records.log import append_to_log, logging_to
+from scaffold.records.recorder import Recorder
 from scaffold.runs.loop import Interrupted, StopSignals, describe_early_end
-from scaffold.runs.memory import advice_on_memory, is_out_of_memory
-from scaffold.runs.mirror import Mirror, mirror_of
-from scaffold.runs.recorder import Recorder
-from scaffold.runs.resume import ResumePlan
+from scaffold.runs.plan import ResumePlan
 from scaffold.runs.run import Run
-from scaffold.secrecy import masked, remember_secrets
-from scaffold.signals import Signals
-from scaffold.torch_adapter import preload_compiler
 
 log = logging.getLogger(__name__)
 FAILED = 1  # exit statuses

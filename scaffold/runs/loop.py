@@ -33,13 +33,13 @@ from typing import Any, Protocol
 import torch
 from omegaconf import DictConfig
 
+from scaffold.base.signals import Signals
 from scaffold.distributed.collectives import all_reduce_max, is_main, world_size
 from scaffold.files import write_text
 from scaffold.folder.status import Status
+from scaffold.records.recorder import Recorder
 from scaffold.runs.metric_log import MetricLog
-from scaffold.runs.recorder import Recorder
-from scaffold.runs.resume import RunState
-from scaffold.signals import Signals
+from scaffold.runs.run_state import RunState
 from scaffold.training import Batch, Step
 from scaffold.training.task import begin_step, end_step, generators_of
 from scaffold.writers.base import Writers

@@ -10,31 +10,33 @@ from typing import Any, NoReturn, Self
 import torch
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.base.formats import flatten
+from scaffold.base.markers import Handle
+from scaffold.base.secrecy import masked_value
+from scaffold.building.build import build, module_sizes
+from scaffold.building.data import Data, build_source
+from scaffold.building.device import layout_of
+from scaffold.building.origins import digest_of_data, digest_of_numbers, initial_weights, record_of_weights
 from scaffold.checkpoint.checkpointer import newest_sound_step
+from scaffold.checks.trial_evaluation import check_before_training
+from scaffold.checks.verify import Trace, Verifier
 from scaffold.config.changes import as_stored
 from scaffold.distributed.collectives import barrier, is_main, main_only
 from scaffold.errors import Failure, Mistake
 from scaffold.folder.status import Status
-from scaffold.formats import flatten
 from scaffold.loading.plan import sizes_after
-from scaffold.runs.build import build, check_before_training, module_sizes
-from scaffold.runs.data import Data, build_source
-from scaffold.runs.device import layout_of
+from scaffold.mirror.mirror import Mirror
+from scaffold.records.recorder import Recorder
 from scaffold.runs.loop import ENDED, STOPPING, Interrupted, Loop, StopSignals
 from scaffold.runs.metric_log import MetricLog
-from scaffold.runs.mirror import Mirror
-from scaffold.runs.origins import digest_of_data, digest_of_numbers, initial_weights, record_of_weights
-from scaffold.runs.recorder import Recorder
-from scaffold.runs.resume import RunState
-from scaffold.runs.verify import Trace, Verifier
-from scaffold.secrecy import masked_value
+from scaffold.runs.run_state import RunState
 from scaffold.training import Batch, Learner, Step, Task
 from scaffold.writers.base import RunInfo, Writers
 
 log = logging.getLogger(__name__)
 
 
-class Run:
+class Run(Handle):
     """A run's folder, writers, checkpoints and stop signals. Every rank makes the same calls."""
 
     def __init__(

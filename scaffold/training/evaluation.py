@@ -10,20 +10,20 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from scaffold.base.torch_adapter import collectives_so_far
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max, world_size
 from scaffold.errors import Mistake, listed
 from scaffold.images import CHANNELS, pixels
 from scaffold.loading.batches import EvalBatches
 from scaffold.loading.reading import MicroBatch
 from scaffold.nested import detach, gather, to_device, to_numpy
-from scaffold.nested.digest import digest
-from scaffold.nested.reachable import reachable
 from scaffold.nested.tree import back_to_device, copied, gather_rule, paths_on_device, split
-from scaffold.torch_adapter import collectives_so_far
+from scaffold.state.hashing import digest
+from scaffold.state.snapshot import Snapshot, is_dense
+from scaffold.state.walk import reachable
 from scaffold.training.learner import Learner, with_split
 from scaffold.training.metric_objects import MetricsInEvaluation, never, settle_metrics
 from scaffold.training.metrics import OUTPUTS, SKIPPED, RunningMeans, as_means
-from scaffold.training.snapshot import Snapshot, is_dense
 from scaffold.training.task import Task, generators_of
 
 log = logging.getLogger(__name__)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from scaffold.base.markers import SavesOwnState
 from scaffold.distributed import is_main, reduce_scalars, world_size
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max, full_tensor, local_part, shard_like
 from scaffold.errors import Failure, Mistake, listed
@@ -36,7 +37,7 @@ REPLACED = "A resume cannot bring back the {} that has replaced an optimizer. Ma
 Forward = Callable[[Any], Mapping[str, Any]]
 
 
-class Learner:
+class Learner(SavesOwnState):
     """A module and its optimizers. With a `name`, its metrics are `<name>_loss`, `<name>_lr` and so on."""
 
     def __init__(self, module: nn.Module, recipe: Recipe, name: str = "") -> None:
@@ -98,6 +99,9 @@ class Learner:
     def lr(self) -> float:
         """The first parameter group's learning rate in the latest update."""
         return self.rates.latest[0]
+
+    def tracked_objects(self) -> dict[str, Any]:
+        return {"module": self.module, "optimizer": self.optimizer}
 
     def update(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
         """One optimizer step on the mean of `forward(micro_batch)["loss"]` over every process's samples."""
@@ -410,7 +414,7 @@ class _Passes:
         loss.backward(torch.full_like(loss, 1 / self.size if counts else 0), create_graph=self.learner.is_second_order)
 
 
-class Ema:
+class Ema(SavesOwnState):
     """The averages of a module's trainable parameters.
 
     It holds tensors only. torch's `AveragedModel` copies the module, which FSDP does not allow.

@@ -15,11 +15,11 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
+from scaffold.base.imports import replaced
 from scaffold.distributed.collectives import all_gather_object
-from scaffold.imports import replaced
-from scaffold.nested.digest import digest
-from scaffold.nested.reachable import reachable
 from scaffold.nested.tree import to_device
+from scaffold.state.hashing import digest
+from scaffold.state.walk import reachable
 
 log = logging.getLogger(__name__)
 State = dict[str, Any]

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.adam import adam
 
+from scaffold.base.patterns import matches
+from scaffold.base.torch_adapter import is_step_watched
 from scaffold.distributed.collectives import local_part, shard_like
 from scaffold.errors import Mistake, listed
 from scaffold.nested.tree import leaves
-from scaffold.patterns import matches
-from scaffold.torch_adapter import is_step_watched
 
 log = logging.getLogger(__name__)
 MODULE_ARGUMENTS = ("model", "model_or_params")  # A factory with one of these is given the module. timm has the second.

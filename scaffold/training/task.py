@@ -13,11 +13,11 @@ from torch.utils.data import IterableDataset
 
 from scaffold.errors import Mistake
 from scaffold.loading.batches import Batch
-from scaffold.loading.generators import Generators
+from scaffold.state.rngs import Generators
 from scaffold.training.learner import Ema, Learner
 from scaffold.training.metric_objects import settle_metrics
 from scaffold.training.recipe import Recipe
-from scaffold.training.state import load_parts, of_kind, parts_of, save_parts, saved_parts
+from scaffold.training.task_state import load_parts, of_kind, parts_of, save_parts, saved_parts
 
 
 class Task:

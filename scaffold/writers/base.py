@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from scaffold.base.markers import Handle
 from scaffold.distributed import is_main
 from scaffold.images import Image, pixels
 from scaffold.nested import to_float
@@ -29,7 +30,7 @@ class RunInfo:
     steps: int
 
 
-class Writer:
+class Writer(Handle):
     """Callers use the `write_` methods; a subclass fills in the `add_` methods that it has a use for."""
 
     essential = True  # If False, an error drops this writer with a warning instead of ending the run.

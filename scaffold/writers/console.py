@@ -9,7 +9,7 @@ import time
 from tabulate import tabulate
 from tqdm import tqdm
 
-from scaffold.imports import in_notebook
+from scaffold.base.imports import in_notebook
 from scaffold.writers.base import RunInfo, Writer
 
 

@@ -12,11 +12,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from scaffold import cli, load_model
+from scaffold import load_model
+from scaffold.base.formats import flatten
+from scaffold.building.device import torch_settings_kept
+from scaffold.commands import cli
 from scaffold.errors import Mistake
-from scaffold.formats import flatten
 from scaffold.launch import launch
-from scaffold.runs.device import torch_settings_kept
 from tests.harness import ROOT, bits, contents, weights
 from train import train
 

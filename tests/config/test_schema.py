@@ -6,8 +6,8 @@ import shutil
 import pytest
 import yaml
 
+from scaffold.base.formats import flatten
 from scaffold.config.schema import DEFAULTS, KEYS
-from scaffold.formats import flatten
 from tests.harness import LAB, ROOT, assert_same_run, status
 
 

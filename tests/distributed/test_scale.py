@@ -14,6 +14,8 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import TensorDataset
 
+from scaffold.base.torch_adapter import make_strictly_deterministic
+from scaffold.building.device import LAYOUTS, choose_device
 from scaffold.distributed import rank
 from scaffold.distributed.collectives import full_tensor
 from scaffold.distributed.replicated import subtrees_by_rank, tree_sum
@@ -22,8 +24,6 @@ from scaffold.launch.processes import gpus_to_ask_for
 from scaffold.loading.plan import deal
 from scaffold.loading.reading import DeviceMover
 from scaffold.models.gpt import GPT
-from scaffold.runs.device import LAYOUTS, choose_device
-from scaffold.torch_adapter import make_strictly_deterministic
 from scaffold.training import EvalBatches, Recipe, Task, TrainBatches, evaluate
 from tests.harness import (
     LAB,

@@ -21,8 +21,8 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
+from scaffold.base.signals import STOP_SIGNALS
 from scaffold.distributed import rank, world_size
-from scaffold.signals import STOP_SIGNALS
 from scaffold.training import Task
 
 

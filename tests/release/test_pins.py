@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from scaffold.checkpoint.encoding import decode, encode
 from scaffold.distributed.replicated import subtrees_by_rank
 from scaffold.launch.sweep import job_name
 from scaffold.loading.orders import shuffled
 from scaffold.loading.plan import deal
-from scaffold.nested.digest import digest
 from scaffold.seeding import derive
+from scaffold.state.encoding import decode, encode
+from scaffold.state.hashing import digest
 from scaffold.training import Mean
 from tests.harness import LAB, RELEASES, ROOT
 

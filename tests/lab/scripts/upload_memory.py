@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scaffold.remote import Remote
+from scaffold.base.remote import Remote
 
 remote = Remote(sys.argv[1])
 for megabytes in (100, 400):

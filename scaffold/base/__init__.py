@@ -1,0 +1,1 @@
+"""Small helpers that every other folder may import: file formats, signals, secrets and object stores."""
