@@ -16,7 +16,7 @@ from scaffold.errors import Mistake, one_line
 FORMAT = 1
 MOST_VALUES = 100_000  # in a config, with every alias and interpolation written out
 DEEPEST_NESTING = 32
-Changes = dict[str, list[Any]]  # [old value, new value] by dotted config key
+ConfigChanges = dict[str, list[Any]]  # [old value, new value] by dotted config key
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -14,7 +14,7 @@ def is_installed(file: str) -> bool:
 
 
 @contextmanager
-def collector_paused(objects_stay: bool = True) -> Iterator[None]:
+def gc_paused(objects_stay: bool = True) -> Iterator[None]:
     """Collect no garbage within the block. Going through torch's objects again and again costs its import a second.
 
     With `objects_stay`, garbage that is there at its end may stay for long, so that is not for code that runs often.
@@ -37,7 +37,7 @@ def in_notebook() -> bool:
 
 
 @contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
     original = getattr(owner, name)
     setattr(owner, name, value)
     try:

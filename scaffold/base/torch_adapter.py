@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributions import Distribution
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from scaffold.base.imports import collector_paused
+from scaffold.base.imports import gc_paused
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -119,5 +119,5 @@ def fork_breaks_cuda() -> bool:
 @functools.cache
 def preload_compiler() -> None:
     """Import what the first optimizer of a process would import, which takes about a second."""
-    with collector_paused():
+    with gc_paused():
         importlib.import_module("torch._dynamo")

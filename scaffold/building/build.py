@@ -18,7 +18,7 @@ from scaffold.config.resolve import (
 )
 from scaffold.config.schema import KEYS
 from scaffold.distributed.layout import move_module
-from scaffold.errors import Mistake, listed, nearest
+from scaffold.errors import Mistake, comma_list, did_you_mean
 from scaffold.loading.no_data import NoData
 from scaffold.seeding import reseed
 from scaffold.training import EvalBatches, Learner, Recipe, Task
@@ -101,7 +101,7 @@ def _check_parameter_patterns(model: nn.Module, config: DictConfig) -> None:
     for key in ("freeze", "lr_factors"):
         for pattern in config[key]:
             if not any(matches(name, pattern) for name in names):
-                advice = nearest(pattern, names) or f" They are {listed(names)}."
+                advice = did_you_mean(pattern, names) or f" They are {comma_list(names)}."
                 raise Mistake(f"{key}: {pattern} matches no parameter of the model.{advice}")
 
 

@@ -25,7 +25,7 @@ from scaffold.config.resolve import (
 from scaffold.distributed.collectives import all_gather_object, world_size
 from scaffold.errors import Mistake
 from scaffold.loading.batches import IndexedSource, plan_of_lists
-from scaffold.loading.plan import BatchPlan, Period, Sizes, deal
+from scaffold.loading.plan import BatchPlan, Period, Sizes, split_batch
 from scaffold.loading.streams import Stream
 from scaffold.seeding import reseed
 from scaffold.training import EvalBatches, TrainBatches
@@ -79,14 +79,14 @@ class Data(Handle):
             batches.close()
 
 
-def check_batches_can_be_dealt(config: DictConfig, processes: int) -> None:
+def check_batch_fits_processes(config: DictConfig, processes: int) -> None:
     """Raise a Mistake if a batch cannot be divided among so many processes. It needs no data."""
     batch = config.batch
     if batch.per_step > 1:
         plan_of_lists(batch.per_step, processes)
         return
     for size in (batch.size, *(stage.size for stage in batch.stages)):
-        deal(size, batch.micro, processes, whole_micros=config.determinism == "exact")
+        split_batch(size, batch.micro, processes, whole_micros=config.determinism == "exact")
 
 
 def build_source(config: DictConfig) -> Any:

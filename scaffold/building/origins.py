@@ -17,15 +17,15 @@ from torch.utils.data import IterableDataset
 from scaffold.base.formats import flatten
 from scaffold.base.remote import address_of
 from scaffold.base.secrecy import environment_variables
-from scaffold.building.pretrained import digest_of_weights, found_weights
+from scaffold.building.pretrained import found_weights, hash_of_weights
 from scaffold.config.resolve import as_written, typed_address, with_stand_in_lengths
-from scaffold.config.schema import alters_steps
+from scaffold.config.schema import affects_training
 from scaffold.errors import Mistake
 from scaffold.folder.status import Status
 from scaffold.seeding import generators_kept, reseed
-from scaffold.state.hashing import digest
+from scaffold.state.hashing import hash_of
 from scaffold.state.snapshot import is_dense
-from scaffold.state.walk import reachable
+from scaffold.state.walk import walk
 
 log = logging.getLogger(__name__)
 VALUES_OF_AN_ARRAY = 256
@@ -54,10 +54,10 @@ def record_of_weights(config: DictConfig, weights: Path | None) -> dict[str, str
     if weights is None:
         return {}
     named = typed_address(config.init_from)
-    return {"named": named, "loaded": address_of(weights), "digest": digest_of_weights(weights)}
+    return {"named": named, "loaded": address_of(weights), "digest": hash_of_weights(weights)}
 
 
-def digest_of_data(config: DictConfig, source: Any) -> str:
+def hash_of_data(config: DictConfig, source: Any) -> str:
     """Of the training set's length, and of a few values of each array and list in it. Call it right after its build.
 
     It is empty if the data follows from the seed, as a random split does, since runs then differ by design.
@@ -71,7 +71,7 @@ def digest_of_data(config: DictConfig, source: Any) -> str:
         return ""
     arrays: list[Any] = []
     items = []
-    for name, value in islice(reachable(dataset, ""), 2000):
+    for name, value, _ in islice(walk(dataset, ""), 2000):
         if type(value) is torch.Tensor and is_dense(value) and value.is_contiguous():
             arrays.append(value.view(-1))
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -80,17 +80,17 @@ def digest_of_data(config: DictConfig, source: Any) -> str:
             arrays.append(value)
         elif isinstance(value, int | float | str) and re.search(r"\.\d+\b", name):  # It lies within a list.
             items.append(PurePath(str(value)).name)
-    return digest(
+    return hash_of(
         [len(dataset), items, *(each[:: len(each) // VALUES_OF_AN_ARRAY | 1] for each in arrays[:MOST_ARRAYS])]
     )
 
 
-def digest_of_numbers(config: DictConfig) -> str:
+def hash_of_env_numbers(config: DictConfig) -> str:
     """Of those that training takes from the environment. Texts are left out: they may be paths, or secrets."""
     keys = [key for key, text in flatten(as_written(config)).items() if environment_variables(text) and key != "seed"]
-    values = {key: OmegaConf.select(config, key) for key in keys if alters_steps(key)}
+    values = {key: OmegaConf.select(config, key) for key in keys if affects_training(key)}
     numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
-    return digest(numbers)[:6] if numbers else ""
+    return hash_of(numbers)[:6] if numbers else ""
 
 
 def _refers_to_seed(config: DictConfig) -> bool:
@@ -102,4 +102,4 @@ def _refers_to_seed(config: DictConfig) -> bool:
 
 
 def _generator_states() -> str:
-    return digest([torch.get_rng_state(), np.random.get_state(), random.getstate()])
+    return hash_of([torch.get_rng_state(), np.random.get_state(), random.getstate()])

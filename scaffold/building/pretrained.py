@@ -22,11 +22,11 @@ from scaffold.base.patterns import matches, matches_any
 from scaffold.base.remote import address_of, fetched
 from scaffold.checkpoint.format import SHARDS, read_weights
 from scaffold.distributed.collectives import broadcast_object, shard_like
-from scaffold.errors import Mistake, listed, one_line
+from scaffold.errors import Mistake, comma_list, one_line
 from scaffold.folder.checkpoints import MANIFEST, checksum, read_checksums
-from scaffold.folder.folder import RunFolder, opened
+from scaffold.folder.folder import RunFolder, open_run
 from scaffold.state.encoding import decode
-from scaffold.state.hashing import digest
+from scaffold.state.hashing import hash_of
 
 log = logging.getLogger(__name__)
 # The weights of a Hugging Face, timm or diffusers folder, or an index of the files that they are split into.
@@ -41,19 +41,19 @@ WRAPPER_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "modul
 @contextmanager
 def found_weights(address: str) -> Iterator[Path]:
     """The file or checkpoint at a path or URL. A run stands for its best checkpoint. Every rank must call it."""
-    with opened(address) as path:
+    with open_run(address) as path:
         source = _weights_at(path)
         yield source.with_name(broadcast_object(source.name))  # A live run's best may change between two ranks' looks.
 
 
-def digest_of_weights(source: Path) -> str:
+def hash_of_weights(source: Path) -> str:
     """What tells these weights from any others, wherever they lie."""
     if source.is_dir():
         files = read_checksums(source)
         is_sharded = any(name.startswith(SHARDS) for name in files)  # It gets its `model.pt` later, or never.
         prefixes = "shards/__" if is_sharded else ("model", "ema", "frozen")
-        return digest([files[name] for name in sorted(files) if name.startswith(prefixes)])
-    return digest([checksum(fetched(part)) for part in _parts_of(source)])
+        return hash_of([files[name] for name in sorted(files) if name.startswith(prefixes)])
+    return hash_of([checksum(fetched(part)) for part in _parts_of(source)])
 
 
 def _weights_at(path: Path) -> Path:
@@ -94,7 +94,7 @@ def load_initial_weights(model: nn.Module, source: Path, skip: list[str]) -> Non
             f"init_from={source} does not fit the model ({misfits}). Name keys to leave out in init_skip=[…]."
         )
     model.load_state_dict({key: shard_like(value, wanted[key]) for key, value in given.items()}, strict=False)
-    left_out = listed(sorted(skipped)) or "none"
+    left_out = comma_list(sorted(skipped)) or "none"
     log.info("Loaded %d tensors from %s; skipped %s.", len(given), address_of(source), left_out)
 
 
@@ -133,7 +133,7 @@ def _describe_misfits(given: dict[str, Any], wanted: dict[str, Any]) -> str:
         "unexpected": [key for key in given if key not in wanted],
         "mismatched": mismatched,
     }
-    return "; ".join(f"{kind}: {listed(keys)}" for kind, keys in misfits.items() if keys)
+    return "; ".join(f"{kind}: {comma_list(keys)}" for kind, keys in misfits.items() if keys)
 
 
 def weight_file_in(folder: Path) -> Path | None:
@@ -168,7 +168,9 @@ def _load_safely(path: Path) -> Any:
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
         holds_objects = is_zip and "Unsupported global" in str(error)
         unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(path) if holds_objects else []
-        advice = f" It holds {listed(unsafe)}; if you trust it, load it and save only the weights." if unsafe else ""
+        advice = (
+            f" It holds {comma_list(unsafe)}; if you trust it, load it and save only the weights." if unsafe else ""
+        )
         raise Mistake(f"init_from={path} is not a state dict that torch.load can read safely.{advice}") from error
 
 

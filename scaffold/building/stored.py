@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from scaffold.base.formats import read_record
-from scaffold.base.imports import replaced
+from scaffold.base.imports import patched
 from scaffold.building.build import build, build_model, build_task
 from scaffold.building.data import build_source, build_split
 from scaffold.building.device import set_up_torch
@@ -24,9 +24,9 @@ from scaffold.checkpoint.format import read_state, read_weights
 from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys, checked, for_one_process
 from scaffold.config.resolve import RUN_FOLDER, WORKING_FOLDER, as_written, resolve_lengths, with_pins
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.folder.checkpoints import Damaged, check_files
-from scaffold.folder.folder import RunFolder, opened
+from scaffold.folder.folder import RunFolder, open_run
 from scaffold.folder.status import Status
 from scaffold.loading.plan import BatchPlan
 from scaffold.seeding import generators_kept
@@ -46,7 +46,7 @@ def load_model(
     `part` names another module of the task instead, such as `"teacher"`, or one within it, such as `"model.encoder"`.
     There, `"model"` has the trained weights, and `"ema"` is the model with the averaged ones.
     """
-    with opened(folder, "code", "launches") as path:
+    with open_run(folder, "code", "launches") as path:
         run, named = RunFolder.with_checkpoint(path)
         return load_part(run, named if checkpoint is None else checkpoint, ema, part)
 
@@ -72,7 +72,9 @@ def load_part(run: RunFolder, checkpoint: str | int | None, ema: bool, part: str
             parts = task.parts(nn.Module).items()
             modules = {name: each for top, module in parts for name, each in module.named_modules(None, top, False)}
     if (part or "model") not in modules:
-        raise Mistake(f"The task has no module {part}. It has {listed(sorted(modules, key=lambda n: n.count('.')))}.")
+        raise Mistake(
+            f"The task has no module {part}. It has {comma_list(sorted(modules, key=lambda n: n.count('.')))}."
+        )
     return modules[part or "model"].eval()
 
 
@@ -169,7 +171,7 @@ def offline_if_possible(build: Callable[[], T]) -> T:
         constants = import_module("huggingface_hub.constants")
         imported = set(sys.modules)
         try:
-            with replaced(constants, "HF_HUB_OFFLINE", _Offline(True)):
+            with patched(constants, "HF_HUB_OFFLINE", _Offline(True)):
                 return build()
         finally:  # Libraries copy the flag as they are imported.
             for name in sys.modules.keys() - imported:
@@ -190,7 +192,7 @@ def _run_script_up_to_launch(run: RunFolder) -> None:
         add_import_paths([str(script.parent)])
         with (
             suppress(_ReachedLaunch),
-            replaced(import_module("scaffold.launch"), "launch", stop),
-            replaced(sys, "argv", [str(script)]),
+            patched(import_module("scaffold.launch"), "launch", stop),
+            patched(sys, "argv", [str(script)]),
         ):
             runpy.run_path(str(script), run_name="__main__")

@@ -36,8 +36,8 @@ from scaffold.distributed.layout import Layout
 from scaffold.errors import Failure, Mistake
 from scaffold.files import write_text
 from scaffold.folder.checkpoints import FROZEN, KEEP, CheckpointStore, Damaged, check_files
-from scaffold.nested.tree import KeyPath, leaves, map_with_path, spell
-from scaffold.state.hashing import digest
+from scaffold.nested.tree import KeyPath, format_path, leaves, map_with_path
+from scaffold.state.hashing import hash_of
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class Checkpointer:
         now = leaves(state)
         then = leaves({key: self._copied[key] for key in state})
         is_whole = now.keys() == then.keys() or self._frozen is not None
-        return is_whole and all(digest(now.get(path)) == digest(value) for path, value in then.items())
+        return is_whole and all(hash_of(now.get(path)) == hash_of(value) for path, value in then.items())
 
     def add_file(self, step: int, name: str, text: str) -> None:
         """Put a file into a checkpoint once that is written, if it is. Only `close` waits for this."""
@@ -135,7 +135,7 @@ class Checkpointer:
             target = targets.get(path)
             if type(target) is Tensor and (target.shape, target.dtype) == (tensor.shape, tensor.dtype):
                 return target.copy_(tensor)
-            is_on_device = path[0] == "task" and spell("", path[2:]) in on_device.get(path[1], ())
+            is_on_device = path[0] == "task" and format_path("", path[2:]) in on_device.get(path[1], ())
             return tensor.to(self._device) if is_on_device else tensor
 
         return broadcast_state(state, place)
@@ -209,7 +209,7 @@ class Checkpointer:
                 self._store.prune(step)
 
 
-def newest_sound_step(store: CheckpointStore, layout: Layout, last_saved: int) -> int:
+def newest_valid_step(store: CheckpointStore, layout: Layout, last_saved: int) -> int:
     """The step to continue after, or 0 for a new run. Newer checkpoints are set aside. Every rank must call it.
 
     The folders' names decide, so a copy that has lost its links still resumes. A run that has saved never starts over.
@@ -302,12 +302,12 @@ class _FrozenWeights:
         frozen = _frozen_entries(state["task"], modules)
         if (previous / FROZEN).exists() and any(self.digests.values()):
             self.digests = {
-                part: {key: text for key, text in known.items() if digest(frozen.get(part, {}).get(key)) == text}
+                part: {key: text for key, text in known.items() if hash_of(frozen.get(part, {}).get(key)) == text}
                 for part, known in self.digests.items()
             }
             source: dict[str, Any] = {"frozen_from": previous}
         else:
-            self.digests = {part: {key: digest(tensor) for key, tensor in frozen[part].items()} for part in frozen}
+            self.digests = {part: {key: hash_of(tensor) for key, tensor in frozen[part].items()} for part in frozen}
             source = {"frozen_weights": frozen}
         if not any(self.digests.values()):
             return state

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, empty
 
+from scaffold.checkpoint.upgrade import upgrade_state
 from scaffold.distributed import is_main, rank
-from scaffold.errors import Failure, listed
+from scaffold.errors import Failure, comma_list
 from scaffold.files import replacing, sync
 from scaffold.folder.checkpoints import (
     FROZEN,
@@ -26,7 +27,7 @@ from scaffold.folder.checkpoints import (
     read_checksums,
     write_manifest,
 )
-from scaffold.nested.tree import leaves, map_leaves, map_with_path, spell
+from scaffold.nested.tree import format_path, leaves, map_leaves, map_with_path
 
 OWN_FILE = ("model", "ema")  # These parts of the task get a file each. All other state is in TRAINING.
 TRAINING = "training.pt"
@@ -60,7 +61,7 @@ def write_state(state: dict[str, Any], folder: Path, shard_group: "dist.ProcessG
 
 def read_state(folder: Path, mesh: DeviceMesh | None = None, into: Any = None) -> dict[str, Any]:
     """A checkpoint's state, still encoded. `_read_shards` says what `mesh` and `into` do to sharded tensors."""
-    state = _upgraded(_load(folder / TRAINING))
+    state = upgrade_state(_load(folder / TRAINING))
     if (folder / SHARDS).exists():
         return _read_shards(state, folder, mesh, into)
     for name in OWN_FILE:
@@ -90,7 +91,7 @@ def read_weights(folder: Path, ema: bool, mesh: DeviceMesh | None = None) -> dic
 def read_progress(folder: Path) -> dict[str, Any]:
     """The key `progress` of a checkpoint's state, without reading its tensors."""
     check_files(folder, lambda _: [TRAINING])
-    return _upgraded(_load(folder / TRAINING, mapped=True))["progress"]
+    return upgrade_state(_load(folder / TRAINING, mapped=True))["progress"]
 
 
 def add_plain_weights(folder: Path, in_pieces: bool) -> None:
@@ -109,13 +110,6 @@ def add_plain_weights(folder: Path, in_pieces: bool) -> None:
     write_manifest(folder, checksums)
 
 
-def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """A state with each entry that earlier releases did not write. None and 0 stand for what is not known."""
-    progress = {"tokens": None, "launch": 0} | state["progress"]
-    absent: dict[str, Any] = {"objects": {}, "sharded": [], "lost": {}, "ranks": [[]], "on_device": {}}
-    return absent | state | {"progress": progress}
-
-
 def _frozen_entries(state: dict[str, Any], folder: Path) -> dict[str, dict[str, Any]]:
     """By part, what a state has left to `frozen.pt`. That file may also hold tensors that have changed since."""
     if "frozen" not in state:
@@ -131,7 +125,7 @@ def _save(content: Any, path: Path) -> None:
     except RuntimeError as error:
         raise error.__context__ or error from None
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
-        raise Failure(f"A tensor of the task holds {listed(unsafe)}, which a resume could not load safely.")
+        raise Failure(f"A tensor of the task holds {comma_list(unsafe)}, which a resume could not load safely.")
     sync(path)
 
 
@@ -148,7 +142,7 @@ def _write_shards(state: dict[str, Any], folder: Path, group: "dist.ProcessGroup
     """Write this rank's part of each sharded tensor. Returns the checksums of all ranks' files."""
     import torch.distributed.checkpoint as dcp  # It is slow to import, and only FSDP needs it.
 
-    shards = {spell("", path): leaf for path, leaf in leaves(state).items() if isinstance(leaf, DTensor)}
+    shards = {format_path("", path): leaf for path, leaf in leaves(state).items() if isinstance(leaf, DTensor)}
     try:
         dcp.save(shards, checkpoint_id=folder / SHARDS, process_group=group)
     except dcp.CheckpointException as error:
@@ -179,7 +173,7 @@ def _read_shards(state: dict[str, Any], folder: Path, mesh: DeviceMesh | None, i
         tensor = existing.get(path)
         if not (isinstance(tensor, DTensor) and (tensor.shape, tensor.dtype) == (leaf.shape, leaf.dtype)):
             tensor = _empty_for(leaf, mesh)
-        return tensors.setdefault(spell("", path), tensor)
+        return tensors.setdefault(format_path("", path), tensor)
 
     state = map_with_path(allocate, state)
     _load_into(tensors, folder, alone=mesh is None)
@@ -209,7 +203,7 @@ def _write_in_pieces(part: str, entries: dict[str, Any], folder: Path, file: Pat
         while remaining and sum(tensor.nbytes for tensor in piece.values()) < PIECE_BYTES:
             path, leaf = remaining.pop()
             if leaf.is_meta:
-                piece[spell("", ("task", part, *path))] = mapped[path]
+                piece[format_path("", ("task", part, *path))] = mapped[path]
             else:
                 mapped[path].copy_(leaf)
         _load_into(piece, folder, alone=True)

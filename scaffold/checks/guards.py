@@ -21,16 +21,16 @@ from torch.utils.data import IterableDataset
 from scaffold.base.formats import flatten
 from scaffold.base.patterns import is_within
 from scaffold.building.data import Data
-from scaffold.checks.loss_reduction import Finding, find_how_loss_is_cut
+from scaffold.checks.loss_reduction import LossReduction, find_how_loss_is_cut
 from scaffold.checks.overlap import check_shards
 from scaffold.config.resolve import EPOCHS
 from scaffold.distributed.collectives import all_gather_object, broadcast_object, world_size
-from scaffold.errors import listed
+from scaffold.errors import comma_list
 from scaffold.loading.reading import MicroBatch
 from scaffold.nested.tree import copied, to_device
-from scaffold.state.hashing import digest
+from scaffold.state.hashing import hash_of
 from scaffold.state.objects import OPAQUE, kind_of
-from scaffold.state.walk import reachable
+from scaffold.state.walk import walk
 from scaffold.training import Batch, Learner, Task
 from scaffold.training.evaluation import sets_of
 from scaffold.training.rates import TO_ADD_PARAMETERS
@@ -46,7 +46,7 @@ class Guards:
         self.task = task
         self.data = data
         self.cuts_each_launch = False  # as `scaffold check` does. Otherwise only a run's first step is tried.
-        self.cut = Finding.MEAN_OF_SAMPLES  # what that has shown of the loss
+        self.cut = LossReduction.MEAN_OF_SAMPLES  # what that has shown of the loss
         self._to_cut: list[MicroBatch] = []
         self._have_replicas_differed = False
         self._has_named_untrained = False
@@ -57,7 +57,9 @@ class Guards:
         arguments = flatten({section: written[section] for section in ("task", "model", "optimizer", "schedule")})
         in_epochs = [key for key, typed in arguments.items() if key.startswith("schedule.") and typed == "${epochs}"]
         if in_epochs and config.steps != config.epochs and not any("per_epoch" in key for key in arguments):
-            log.warning("%s is the number of epochs, but a schedule counts steps; write ${steps}.", listed(in_epochs))
+            log.warning(
+                "%s is the number of epochs, but a schedule counts steps; write ${steps}.", comma_list(in_epochs)
+            )
         resolved = flatten({section: dict(config[section].items_ex(resolve=False)) for section in ("task", "model")})
         for key, value in resolved.items():
             if EPOCHS.fullmatch(str(arguments.get(key))) and isinstance(value, int):
@@ -78,9 +80,9 @@ class Guards:
         if done >= self.data.train.steps:
             return
         if world_size() > 1:
-            _check_same_data("data.train", self.data.train.dataset, lambda: source.read_aside(done, SAMPLES_COMPARED))
+            _check_same_data("data.train", self.data.train.dataset, lambda: source.peek_samples(done, SAMPLES_COMPARED))
             for batches in sets_of(self.data.val).values():
-                _check_same_data(batches.name, batches.dataset, partial(batches.read_aside, SAMPLES_COMPARED))
+                _check_same_data(batches.name, batches.dataset, partial(batches.peek_samples, SAMPLES_COMPARED))
         self._as_workers_have_it = self._copied_by_workers()
         if not done:
             for stream in self.data.streams():
@@ -109,7 +111,7 @@ class Guards:
         train = self.data.train
         if not train.workers or isinstance(train.dataset, IterableDataset) or hasattr(train.dataset, "set_epoch"):
             return {}
-        return {name: digest(value) for name, value in _outline(train.dataset, 300, with_shared=False).items()}
+        return {name: hash_of(value) for name, value in _outline(train.dataset, 300, with_shared=False).items()}
 
     def _check_workers_are_up_to_date(self) -> None:
         then, now = self._as_workers_have_it, self._copied_by_workers()
@@ -119,7 +121,7 @@ class Guards:
             log.warning(
                 "%s has changed, but the loader's workers keep the copy that they began with. Derive it in the "
                 "dataset's `set_epoch`, keep it on the task, or set batch.workers=0.",
-                listed(changed, 3),
+                comma_list(changed, 3),
             )
 
     def _check_all_is_trained(self) -> None:
@@ -133,7 +135,7 @@ class Guards:
         held |= {name: list(module.parameters()) for name, module in task.parts(nn.Module).items()}
         beside = [name for name in held if any(each.grad is not None and each not in trained for each in held[name])]
         if gained:
-            log.warning("Nothing trains %s, which a step has added. %s", listed(gained, 3), TO_ADD_PARAMETERS)
+            log.warning("Nothing trains %s, which a step has added. %s", comma_list(gained, 3), TO_ADD_PARAMETERS)
         for name in beside:
             log.warning("Nothing trains the task's %s: move it into the model, give it a Learner, or freeze it.", name)
         self._has_named_untrained = bool(gained or beside)
@@ -141,13 +143,13 @@ class Guards:
     def _check_replicas(self, step: int) -> None:
         if world_size() == 1 or self._have_replicas_differed:
             return
-        by_rank = all_gather_object({name: digest(weight) for name, weight in self._trained_weights().items()})
+        by_rank = all_gather_object({name: hash_of(weight) for name, weight in self._trained_weights().items()})
         if differing := [name for name in by_rank[0] if len({digests.get(name) for digests in by_rank}) > 1]:
             self._have_replicas_differed = True
             log.warning(
                 "After step %d, the ranks' copies of %s differ, and `model.pt` has rank 0's. Only a Learner averages "
                 "gradients: give one to each trained module, and change weights by hand only alike on all ranks.",
-                *(step, listed(differing, 3)),
+                *(step, comma_list(differing, 3)),
             )
 
     def _optimized(self) -> set[torch.Tensor]:
@@ -167,7 +169,7 @@ class Guards:
     def _check_cut(self, micros: list[MicroBatch]) -> None:
         train = self.data.train
         if all(micro.size == 1 for micro in micros):  # too few to be cut
-            micros = list(filter(None, (batches.read_aside(4) for batches in sets_of(self.data.val).values())))
+            micros = list(filter(None, (batches.peek_samples(4) for batches in sets_of(self.data.val).values())))
         if world_size() > 1:
             try:
                 sent = pickle.dumps(to_device(micros, "cpu"))
@@ -177,15 +179,17 @@ class Guards:
         self.cut = find_how_loss_is_cut(self.task, [train.move(micro) for micro in micros], train)
         is_accumulated = any(len(stage.spans[0]) > 1 for stage in train.plan.stages)
         is_cut = is_accumulated or world_size() > 1 or self.data.val is not None
-        if (self.cut is Finding.OTHER_WEIGHTS and is_cut) or (self.cut is Finding.NO_MEAN and is_accumulated):
+        if (self.cut is LossReduction.OTHER_WEIGHTS and is_cut) or (
+            self.cut is LossReduction.NO_MEAN and is_accumulated
+        ):
             log.warning("%s", self.cut)
 
     def _say_what_is_decided(self) -> None:
         task = self.task
         learners = task.parts(Learner).values()
-        seeded = [*self.data.train.source.seeded_generators(), *(f"task{name}" for name, _ in generators_of(task).own)]
+        seeded = [*self.data.train.source.seeded_rng_names(), *(f"task{name}" for name, _ in generators_of(task).own)]
         if seeded:
-            names = listed(dict.fromkeys(name.replace("task.model.", "model.", 1) for name in seeded), 4)
+            names = comma_list(dict.fromkeys(name.replace("task.model.", "model.", 1) for name in seeded), 4)
             log.info(
                 "The run's seed and the step decide the draws of %s, so any seed of their own has no effect.", names
             )
@@ -199,7 +203,9 @@ class Guards:
                 if not layer.training and not is_within(inner, resting):
                     resting.append(inner)
         if resting:
-            log.info("%s stays in eval mode, as it was built. Call its `train()` to change that.", listed(resting, 4))
+            log.info(
+                "%s stays in eval mode, as it was built. Call its `train()` to change that.", comma_list(resting, 4)
+            )
         if world_size() > 1 and type(task).train_step is not Task.train_step:
             log.info(
                 "Random draws in `train_step`, before its first update, are alike on all ranks. For each rank's own, "
@@ -211,9 +217,9 @@ def _check_same_data(name: str, dataset: Any, read: Callable[[], Any]) -> None:
     """Samples are read only if what the dataset holds differs, which it may for no more than a path or a handle."""
     if dataset is None or isinstance(dataset, IterableDataset):
         return
-    if len(set(all_gather_object(digest([len(dataset), *_outline(dataset, 20_000).values()])))) == 1:
+    if len(set(all_gather_object(hash_of([len(dataset), *_outline(dataset, 20_000).values()])))) == 1:
         return
-    first, again = digest(read()), digest(read())  # A sample may carry something that differs anyway, as a timing.
+    first, again = hash_of(read()), hash_of(read())  # A sample may carry something that differs anyway, as a timing.
     by_rank = all_gather_object((len(dataset), first if first == again else None))
     if any(samples is None for _, samples in by_rank):
         by_rank = [(length, None) for length, _ in by_rank]
@@ -228,7 +234,7 @@ def _check_same_data(name: str, dataset: Any, read: Callable[[], Any]) -> None:
 def _outline(dataset: Any, most: int, with_shared: bool = True) -> dict[str, Any]:
     """By name, the first of the numbers, texts and paths that it holds. Shared ones are in memory that forks share."""
     values: dict[str, Any] = {}
-    for name, value in islice(reachable(dataset, ""), most):
+    for name, value, _ in islice(walk(dataset, ""), most):
         if isinstance(value, np.ndarray) and (with_shared or value.flags.owndata):
             values[name] = value.flat[:256]
         elif type(value) is torch.Tensor and value.layout == torch.strided and (with_shared or not value.is_shared()):

@@ -19,7 +19,7 @@ from scaffold.base.torch_adapter import collectives_so_far
 from scaffold.loading.batches import EvalBatches, TrainBatches
 from scaffold.loading.reading import MicroBatch
 from scaffold.nested.tree import copied, split
-from scaffold.state.hashing import digest
+from scaffold.state.hashing import hash_of
 from scaffold.training.evaluation import snapshot_before_evaluation, undo_evaluation
 from scaffold.training.learner import Learner, with_split
 from scaffold.training.task import Task, generators_of
@@ -28,7 +28,7 @@ SAMPLES_COLLATED = 8
 Part = Callable[[slice], Any]  # the data of some of a micro-batch's samples
 
 
-class Finding(enum.StrEnum):
+class LossReduction(enum.StrEnum):
     MEAN_OF_SAMPLES = ""
     UNKNOWN = "`forward` draws random numbers, gathers from other ranks, or its batch cannot be cut"
     OTHER_WEIGHTS = (
@@ -43,7 +43,7 @@ class Finding(enum.StrEnum):
     )
 
 
-def find_how_loss_is_cut(task: Task, micros: list[MicroBatch], train: TrainBatches) -> Finding:
+def find_how_loss_is_cut(task: Task, micros: list[MicroBatch], train: TrainBatches) -> LossReduction:
     """It tries these in eval mode, and leaves no trace on the task. Every rank must call it, with the same ones."""
     before = snapshot_before_evaluation(task)
     findings = []
@@ -58,7 +58,7 @@ def find_how_loss_is_cut(task: Task, micros: list[MicroBatch], train: TrainBatch
             cuttable = _collated_anew(train)
         findings = [_try_cuts(task, size, part) for size, part in cuttable]
     undo_evaluation(before)
-    return max(findings, key=list(Finding).index, default=Finding.UNKNOWN)
+    return max(findings, key=list(LossReduction).index, default=LossReduction.UNKNOWN)
 
 
 def _collated_anew(train: TrainBatches) -> list[tuple[int, Part]]:
@@ -76,10 +76,10 @@ def _collated_anew(train: TrainBatches) -> list[tuple[int, Part]]:
         with closing(batches):
             return batches.move(batches.first).data  # type: ignore[arg-type]
 
-    return [(size, part)] if digest(part(slice(None), 1)) == digest(part(slice(None), 2)) else []
+    return [(size, part)] if hash_of(part(slice(None), 1)) == hash_of(part(slice(None), 2)) else []
 
 
-def _try_cuts(task: Task, size: int, part: Part) -> Finding:
+def _try_cuts(task: Task, size: int, part: Part) -> LossReduction:
     def loss_of(rows: slice, seed: int = 0) -> Tensor:
         data = copied(part(rows))
         generators_of(task).reseed("cut", seed, device=task.recipe.device)
@@ -91,22 +91,22 @@ def _try_cuts(task: Task, size: int, part: Part) -> Finding:
     collectives_before = collectives_so_far()
     loss = loss_of(slice(None))
     if not isinstance(loss, Tensor) or loss.ndim:
-        return Finding.MEAN_OF_SAMPLES
+        return LossReduction.MEAN_OF_SAMPLES
     whole = loss.item()
     is_precise = loss.is_cpu and task.recipe.precision == "fp32"
     tolerance = max(2e-5 if is_precise else 2e-3, 2 * torch.finfo(loss.dtype).eps) * max(abs(whole), 0.1)
     if any(loss_of(slice(None), seed).item() != whole for seed in (1, 2, 3)):
-        return Finding.UNKNOWN
+        return LossReduction.UNKNOWN
     misfits = []
     for cut in sorted({1, size // 2, size - 1}):
         first, second = loss_of(slice(cut)).item(), loss_of(slice(cut, None)).item()
         if abs((cut * first + (size - cut) * second) / size - whole) > tolerance:
             misfits.append(min(first, second) - tolerance <= whole <= max(first, second) + tolerance)
     if not misfits:
-        return Finding.MEAN_OF_SAMPLES
+        return LossReduction.MEAN_OF_SAMPLES
     if all(misfits):
-        return Finding.OTHER_WEIGHTS
-    return Finding.UNKNOWN if collectives_so_far() > collectives_before else Finding.NO_MEAN
+        return LossReduction.OTHER_WEIGHTS
+    return LossReduction.UNKNOWN if collectives_so_far() > collectives_before else LossReduction.NO_MEAN
 
 
 def _rows_of(data: Any, samples: int, rows: slice) -> Any:

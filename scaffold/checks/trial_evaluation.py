@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from scaffold.building.data import Data
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.training import Learner, Task, evaluate
 from scaffold.training.evaluation import (
     Evaluator,
@@ -45,7 +45,7 @@ def _try_evaluation(task: Task, data: Data, metric: str | None) -> None:
     # It may be one that `summarize` computes from the whole split.
     produced = list(dict.fromkeys([*produced, *numbers_in(evaluate(task, data.val) or {}, "val/")]))
     if metric not in produced:
-        raise Mistake(f"monitor.metric={metric} is not produced by the task, which gives {listed(produced, 20)}.")
+        raise Mistake(f"monitor.metric={metric} is not produced by the task, which gives {comma_list(produced, 20)}.")
 
 
 def _check_embeddings_repeat(task: Task) -> None:

@@ -22,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from scaffold.base.formats import read_record
 from scaffold.base.patterns import matches_any
 from scaffold.building.data import Data
-from scaffold.config.schema import alters_steps
+from scaffold.config.schema import affects_training
 from scaffold.distributed.collectives import (
     all_gather_object,
     all_reduce_max,
@@ -31,17 +31,17 @@ from scaffold.distributed.collectives import (
     main_only,
     world_size,
 )
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.files import strict_json
 from scaffold.folder.checkpoints import NEXT_STEP
 from scaffold.folder.status import Launch
 from scaffold.runs.loop import STOPPING, Phase
 from scaffold.runs.run_state import RunState
-from scaffold.state.hashing import digest
-from scaffold.state.objects import DATASET, GENERATOR_TYPES, HANDLE, kind_of
-from scaffold.state.rngs import Generators
+from scaffold.state.hashing import hash_of
+from scaffold.state.objects import DATASET, HANDLE, RNG_TYPES, kind_of
+from scaffold.state.rngs import RngSet
 from scaffold.state.snapshot import listed_as
-from scaffold.state.walk import reachable
+from scaffold.state.walk import walk
 from scaffold.training import Batch, Learner, Recipe, Task
 from scaffold.training.learner import Ema
 from scaffold.training.task_state import of_kind, saved_parts
@@ -61,7 +61,7 @@ LONGEST_WAIT_FOR_UPDATE = 100  # steps
 RESULTS = ("loss", "weights", "buffers")  # The parts of a fingerprint that the step computes. The other is "batch".
 TRACE_VARIABLE = "SCAFFOLD_TRACE"  # A launch that has it in its environment appends to that file, and opens no writer.
 # What the library saves or seeds itself. These also hold counters that differ between launches, to no effect.
-NOT_TRACED = (Learner, Recipe, Ema, Generators, torch.optim.Optimizer, LRScheduler, *GENERATOR_TYPES)
+NOT_TRACED = (Learner, Recipe, Ema, RngSet, torch.optim.Optimizer, LRScheduler, *RNG_TYPES)
 
 
 class Verifier:
@@ -79,7 +79,7 @@ class Verifier:
 
     def before_step(self, batch: Batch) -> None:
         if batch.step == self.restored_step + 1 and self.state.lost:
-            log.warning("The run may not continue bit for bit, since it has lost %s.", listed(self.state.lost))
+            log.warning("The run may not continue bit for bit, since it has lost %s.", comma_list(self.state.lost))
             self.recorder.record_verdict(Launch(verified=False, lost=self.state.lost))
         is_known = self._known is not None and batch.step - 1 == self.restored_step
         if batch.step > 1 and self.state.is_saved(batch.step - 1) and not is_known:
@@ -135,13 +135,13 @@ class Verifier:
             return Launch(verified=True)
         if not broken:
             same_batch = "has the same batch as before, but " if "batch" not in differing else ""
-            log.info("Step %d %sis not expected to repeat its result, given %s.", step, same_batch, listed(reasons))
+            log.info("Step %d %sis not expected to repeat its result, given %s.", step, same_batch, comma_list(reasons))
             return Launch(verified=None)
         if "batch" in broken:
             finding = "its data differs: the batch is not the one that it had before"
             suspect = "the data's files, or state in the dataset"
         else:
-            finding = f"its batch is the same, but its computation differs, in the {listed(broken)}"
+            finding = f"its batch is the same, but its computation differs, in the {comma_list(broken)}"
             suspect = "state that is not saved"
             if self.state.task.recipe.device.type == "mps":
                 suspect = f"a kernel that does not repeat, of which torch does not always warn on MPS, or {suspect}"
@@ -156,7 +156,7 @@ class Verifier:
     def _promised_parts(self, known: dict[str, Any], redone: dict[str, Any]) -> tuple[set[str], list[str]]:
         """The parts of the fingerprint that must be as before, and the reasons why the others need not be."""
         changed_keys = self.history.changed_keys_since(known["launch"])
-        altering = [key for key in changed_keys if alters_steps(key) or key in LAYOUT_KEYS]
+        altering = [key for key in changed_keys if affects_training(key) or key in LAYOUT_KEYS]
         reasons = [f"the change of {key}" for key in altering]
         if self.determinism == "fast":
             reasons.append("determinism=fast")
@@ -222,7 +222,7 @@ class Trace:
         train = self.data.train
         for root, root_name in ((train.dataset, "data.train"), (train.sampler, "data.sampler"), (self.task, "task")):
             outside: tuple[str, ...] = ()  # the names of the task's files, loggers and datasets
-            for name, value in reachable(root, root_name, NOT_TRACED):
+            for name, value, _ in walk(root, root_name, stop_at=NOT_TRACED):
                 if kind_of(type(value)) is HANDLE or (kind_of(type(value)) is DATASET and root is self.task):
                     outside += (f"{name}.",)
                 elif not name.startswith(outside) and (text := _in_short(value)):
@@ -239,7 +239,7 @@ def _shortened(name: str) -> str:
 
 def _batch_digests(batch: Batch) -> dict[str, str]:
     """A digest of each of this rank's micro-batches, by its place. Take them before a step can change the batch."""
-    return {f"{micro.start}+{micro.size}": digest(micro.data) for micro in batch.micros}
+    return {f"{micro.start}+{micro.size}": hash_of(micro.data) for micro in batch.micros}
 
 
 def _fingerprint(task: Task, micro_digests: dict[str, str], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -261,14 +261,14 @@ def _fingerprint(task: Task, micro_digests: dict[str, str], values: Mapping[str,
     losses = {name: value for name, value in values.items() if name.endswith("loss")}
     own: dict[str, Any] = {
         "batch": micro_digests,
-        "loss": digest(losses),
-        "weights": digest(weights),
-        "buffers": digest(buffers),
+        "loss": hash_of(losses),
+        "weights": hash_of(weights),
+        "buffers": hash_of(buffers),
     }
 
     by_rank = all_gather_object(own)
     # As sets, so that what all ranks hold alike gives one fingerprint on any number of them.
-    results = {part: digest({digests[part] for digests in by_rank}) for part in RESULTS}
+    results = {part: hash_of({digests[part] for digests in by_rank}) for part in RESULTS}
     return {"batch": {place: text for digests in by_rank for place, text in digests["batch"].items()}, **results}
 
 
@@ -277,7 +277,7 @@ def _in_short(value: Any) -> str | None:
         return str(value)
     if isinstance(value, Tensor | np.ndarray):
         is_unread = isinstance(value, np.memmap) or nn.parameter.is_lazy(value)  # type: ignore[arg-type]
-        return None if is_unread else f"#{digest(value)}"
+        return None if is_unread else f"#{hash_of(value)}"
     if isinstance(value, list | dict | set | deque):
         return f"{len(value)} items"
-    return f"#{digest(value)}" if isinstance(value, str) else None
+    return f"#{hash_of(value)}" if isinstance(value, str) else None

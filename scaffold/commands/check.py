@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from scaffold.base.patterns import is_within
-from scaffold.checks.loss_reduction import Finding
+from scaffold.checks.loss_reduction import LossReduction
 from scaffold.checks.verify import TRACE_VARIABLE
 from scaffold.commands.scratch import Scratch, scratch_folder
 from scaffold.env import project_folder
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.folder.folder import RunFolder
 from scaffold.launch.compose import path_override
-from scaffold.runs.job import REFUSED
-from scaffold.runs.loop import PAUSED
+from scaffold.runs.job import EXIT_BAD_INPUT
+from scaffold.runs.loop import EXIT_PAUSED
 
 STEPS = 6
 # The run keeps its length, and so its schedule; `stop_at` ends it. Step 4 follows both an evaluation and the stop.
@@ -43,7 +43,7 @@ ADVICE = {
 class LaunchFailed(Exception):
     def __init__(self, code: int, output: str) -> None:
         super().__init__(output.strip())
-        self.was_refused = code == REFUSED
+        self.was_refused = code == EXIT_BAD_INPUT
 
 
 @dataclass
@@ -84,7 +84,7 @@ class Experiment:
                 [*self.command, *overrides, path_override("hydra.run.dir", place / "run"), f"stop_at={stop}"],
                 env=os.environ | {TRACE_VARIABLE: str(trace_file)},
             )
-            if done.returncode not in (0, PAUSED):
+            if done.returncode not in (0, EXIT_PAUSED):
                 raise LaunchFailed(done.returncode, done.stderr)
         lines = map(json.loads, trace_file.read_text(encoding="utf-8").splitlines())
         return Trial(RunFolder(place / "run"), {line["step"]: line for line in lines})
@@ -143,8 +143,8 @@ def _verdicts(experiment: Experiment) -> Iterator[tuple[str, Verdict]]:
         evaluation = Verdict("skip", "ReduceLROnPlateau ties the learning rate to them")
     yield "the same bits with and without evaluations", evaluation
     yield "the same bits when resumed on two processes", _try_two_processes(experiment, straight, stops)
-    cut = Finding[straight.last["cut"]]
-    word = {Finding.MEAN_OF_SAMPLES: "ok", Finding.OTHER_WEIGHTS: "FAIL"}.get(cut, "skip")
+    cut = LossReduction[straight.last["cut"]]
+    word = {LossReduction.MEAN_OF_SAMPLES: "ok", LossReduction.OTHER_WEIGHTS: "FAIL"}.get(cut, "skip")
     yield "the same loss however the batch is cut", Verdict(word, cut)
 
 
@@ -203,7 +203,7 @@ def _failed_launch(error: LaunchFailed) -> Verdict:
 def _compare(expected: Trial, found: Trial, kind: str) -> Verdict:
     if lost := found.last["lost"] if kind == "resumed" else []:
         advice = "List it in the task's `pickled`, or in `unsaved` if a resume can do without it."
-        return Verdict("FAIL", f"{listed(lost, 4)} has changed, and is not restored. {advice}")
+        return Verdict("FAIL", f"{comma_list(lost, 4)} has changed, and is not restored. {advice}")
     for step in sorted(expected.steps.keys() | found.steps.keys()):
         if step not in expected.steps or step not in found.steps:
             return Verdict("FAIL", f"only one of the two runs has a step {step}. {ADVICE[kind]}")
@@ -214,7 +214,7 @@ def _compare(expected: Trial, found: Trial, kind: str) -> Verdict:
             finding = RESULT_WORDS.get(parts[0], "the buffers differ")
             # What differs before the step is the cause; what differs only after it may be a mere effect.
             causes = _differing_values(ours["before"], theirs["before"], expected.noise, of_data="batch" in parts)
-            cause = f" Before that step, {listed(causes.values(), 4)}." if causes else ""
+            cause = f" Before that step, {comma_list(causes.values(), 4)}." if causes else ""
             if kind == "resumed" and "batch" in parts:
                 kind = "data"
             elif kind == "resumed" and causes:
@@ -223,11 +223,11 @@ def _compare(expected: Trial, found: Trial, kind: str) -> Verdict:
     if kind == "evaluation":
         return Verdict("ok")
     if differing := _differing_scores(expected, found):
-        return Verdict("FAIL", f"the steps agree, but {listed(differing)} does not. {ADVICE[kind]}")
+        return Verdict("FAIL", f"the steps agree, but {comma_list(differing)} does not. {ADVICE[kind]}")
     at_end = _differing_values(expected.last["after"], found.last["after"], expected.noise, of_data=False)
     not_saved = [text for name, text in at_end.items() if not _is_unsaved(name, found.last)]
     if not_saved and kind == "resumed":
-        return Verdict("ok", f"but at the end {listed(not_saved, 4)}, which matters if a later step reads it")
+        return Verdict("ok", f"but at the end {comma_list(not_saved, 4)}, which matters if a later step reads it")
     return Verdict("ok")
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from scaffold.base.remote import local_path
 from scaffold.building.stored import load_part
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.files import replacing
 from scaffold.reports.summary import opened_run
 
@@ -45,7 +45,7 @@ def _write_file(module: nn.Module, out: Path) -> None:
             with temporary.open("wb") as file:
                 torch.save(weights, file)
         elif others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
-            raise Mistake(f"safetensors holds only tensors, which {listed(others)} is not; write a .pt file.")
+            raise Mistake(f"safetensors holds only tensors, which {comma_list(others)} is not; write a .pt file.")
         else:  # It refuses tied and channels-last weights, so each key gets a plain copy.
             plain = {key: value.clone(memory_format=torch.contiguous_format) for key, value in weights.items()}
             safetensors.torch.save_file(plain, temporary, metadata={"format": "pt"})

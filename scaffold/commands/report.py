@@ -7,7 +7,7 @@ from pathlib import Path
 from scaffold.base.remote import is_url, local_path
 from scaffold.errors import Mistake, missing_extra
 from scaffold.files import write_text
-from scaffold.folder.folder import opened
+from scaffold.folder.folder import open_run
 from scaffold.reports.records import find_runs
 
 
@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> int:
 
     default = Path("." if is_url(args.folder) else args.folder, "report.html")
     output = local_path(args.output or default, "--output")
-    with opened(args.folder, "code", "metrics.jsonl", "images") as folder:
+    with open_run(args.folder, "code", "metrics.jsonl", "images") as folder:
         text = _page(folder, args.x)
     output.parent.mkdir(parents=True, exist_ok=True)
     write_text(output, text)

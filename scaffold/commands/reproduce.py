@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 from scaffold.base.formats import read_record
 from scaffold.base.imports import is_installed
-from scaffold.building.pretrained import digest_of_weights, found_weights
+from scaffold.building.pretrained import found_weights, hash_of_weights
 from scaffold.building.stored import read_checked, read_checkpoint
 from scaffold.checkpoint.format import read_state
 from scaffold.commands.scratch import Scratch, scratch_folder
@@ -23,11 +23,11 @@ from scaffold.errors import Failure, Mistake
 from scaffold.folder.folder import LEFT_OUT, RunFolder, load_code, package_changes
 from scaffold.folder.status import Launch
 from scaffold.launch.compose import path_override
-from scaffold.nested.tree import leaves, spell
+from scaffold.nested.tree import format_path, leaves
 from scaffold.records.library import requirement, version_in
 from scaffold.records.recorder import repository_root
 from scaffold.reports.summary import opened_run
-from scaffold.runs.loop import PAUSED
+from scaffold.runs.loop import EXIT_PAUSED
 
 MACHINE_ROWS = ("Platform", "Python", "CPU", "GPU", "CUDA", "cuDNN", "Threads", "ATEN")  # of env.txt
 
@@ -75,7 +75,7 @@ def _reproduce(run: RunFolder, checkpoint: str) -> int:
 def _check_initial_weights(run: RunFolder) -> None:
     if initial := run.status_or_recovered().initial:
         with suppress(Mistake), found_weights(initial["loaded"]) as weights:
-            if digest_of_weights(weights) == initial["digest"]:
+            if hash_of_weights(weights) == initial["digest"]:
                 return
         raise Mistake(f"The run began from {initial['loaded']}, by init_from, and those weights are no longer there.")
 
@@ -158,7 +158,7 @@ def _rerun_segment(
         cwd=Path(source["cwd"]) if Path(source["cwd"]).is_dir() else None,  # Relative data paths lead from there.
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, search_path))},
     )
-    if done.returncode not in (0, PAUSED):
+    if done.returncode not in (0, EXIT_PAUSED):
         raise Failure(f"The rerun failed:\n{done.stderr.strip()}")
 
 
@@ -219,7 +219,7 @@ def _state_difference(expected: dict[str, Any], last_step: int, rerun: RunFolder
     found = leaves(read_state(rerun.checkpoint(last_step))["task"])
     for path, value in leaves(expected).items():
         if isinstance(value, torch.Tensor) and not (path in found and torch.equal(value, found[path])):
-            return f"Differs by step {last_step}, in {spell('task', path)}; the logged values agree."
+            return f"Differs by step {last_step}, in {format_path('task', path)}; the logged values agree."
     return None
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from scaffold.base.formats import cell, columns, to_csv, to_table
 from scaffold.base.secrecy import masked_value
-from scaffold.errors import Mistake, listed, nearest
+from scaffold.errors import Mistake, comma_list, did_you_mean
 from scaffold.files import strict_json
-from scaffold.folder.folder import opened
+from scaffold.folder.folder import open_run
 from scaffold.reports.records import STATES, Record, differing_keys, find_runs
 
 Row = dict[str, Any]
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
     args = parser.parse_intermixed_args(arguments)
 
     with ExitStack() as stack:
-        records = find_runs([stack.enter_context(opened(folder)) for folder in args.folders])
+        records = find_runs([stack.enter_context(open_run(folder)) for folder in args.folders])
         records = [record for record in records if not args.status or {record.status, record.state} & {*args.status}]
         keys = differing_keys(records)
         rows = [_row(record, keys) for record in records]
@@ -74,7 +74,7 @@ def _row(record: Record, keys: list[str]) -> Row:
 
 def _sorted(rows: list[Row], column: str, descending: bool) -> list[Row]:
     if column not in columns(rows):
-        advice = nearest(column, columns(rows)) or f" There are {listed(columns(rows), 30)}."
+        advice = did_you_mean(column, columns(rows)) or f" There are {comma_list(columns(rows), 30)}."
         raise Mistake(f"There is no column {column}.{advice}")
     with_value = [row for row in rows if row.get(column) is not None]
     is_numeric = all(isinstance(row[column], int | float) for row in with_value)

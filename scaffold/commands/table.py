@@ -10,8 +10,8 @@ from typing import Any
 from tabulate import tabulate
 
 from scaffold.base.formats import cell, columns, to_csv
-from scaffold.errors import Mistake, listed, nearest
-from scaffold.folder.folder import opened
+from scaffold.errors import Mistake, comma_list, did_you_mean
+from scaffold.folder.folder import open_run
 from scaffold.reports.points import Point, Ranking
 from scaffold.reports.records import Record, find_runs
 
@@ -32,11 +32,11 @@ def main(arguments: list[str]) -> int:
     args = parser.parse_intermixed_args(arguments)
 
     with ExitStack() as stack:
-        records = find_runs([stack.enter_context(opened(folder, "code")) for folder in args.folders])
+        records = find_runs([stack.enter_context(open_run(folder, "code")) for folder in args.folders])
         ranking = Ranking.of(records)
         points = [point for point in ranking.points if point.counted]
         if not points:
-            raise Mistake(f"There is no finished run in {listed(args.folders)}.")
+            raise Mistake(f"There is no finished run in {comma_list(args.folders)}.")
         metrics = _metrics(args.metric, ranking)
         for line in filter(None, [*_omissions(records, points, metrics), ranking.code.warning()]):
             print(cell(line), file=sys.stderr)
@@ -51,7 +51,9 @@ def _metrics(asked: list[str] | None, ranking: Ranking) -> list[str]:
     known = columns([run.results() for point in ranking.points for run in point.counted])
     for name in asked or ():
         if name not in known:
-            raise Mistake(f"No finished run has {name}.{nearest(name, known) or f' There are {listed(known, 30)}.'}")
+            raise Mistake(
+                f"No finished run has {name}.{did_you_mean(name, known) or f' There are {comma_list(known, 30)}.'}"
+            )
     default = [name for name in (ranking.metric, *known) if name == ranking.metric or name.startswith("test/")]
     return list(dict.fromkeys(asked or [name for name in default if name in known] or known))
 
@@ -64,7 +66,9 @@ def _omissions(records: list[Record], points: list[Point], metrics: list[str]) -
             reason = "repeats another run's config and seed" if record.status == "finished" else f"is {record.state}"
             lines.append(f"{record.folder.address} {reason}, so it is left out.")
         elif lacking := [name for name in metrics if record.results().get(name) is None]:
-            lines.append(f"{record.folder.address} has no finite {listed(lacking)}, so its row has no mean of that.")
+            lines.append(
+                f"{record.folder.address} has no finite {comma_list(lacking)}, so its row has no mean of that."
+            )
     return lines
 
 

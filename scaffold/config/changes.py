@@ -7,13 +7,13 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from scaffold.base.formats import Changes, fill_missing, flatten
+from scaffold.base.formats import ConfigChanges, fill_missing, flatten
 from scaffold.base.patterns import matches_any
 from scaffold.base.secrecy import masked_value
 from scaffold.config.check import OwnKeys, argument_defaults
 from scaffold.config.resolve import ToSteps, as_written, resolve_lengths, with_stand_in_lengths
 from scaffold.config.schema import FREE, FREE_IN_A_BRANCH, KEYS, LAUNCH_ONLY, UNLESS_SCHEDULER, OnResume, on_resume
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 
 
 def as_stored(config: DictConfig) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def as_stored(config: DictConfig) -> dict[str, Any]:
     return as_written(config) | {name: None for name, key in KEYS.items() if key.on_resume is LAUNCH_ONLY}
 
 
-def differences(old: dict[str, Any], new: dict[str, Any]) -> Changes:
+def differences(old: dict[str, Any], new: dict[str, Any]) -> ConfigChanges:
     """The keys whose values differ. A key that one config lacks counts as null there."""
     old_values = flatten(old)
     new_values = flatten(new)
@@ -29,11 +29,11 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> Changes:
     return {key: pair for key, pair in pairs.items() if not _same(*pair)}
 
 
-def describe(changes: Changes) -> str:
-    return listed(f"{key} ({old} -> {new})" for key, (old, new) in masked_changes(changes).items())
+def describe(changes: ConfigChanges) -> str:
+    return comma_list(f"{key} ({old} -> {new})" for key, (old, new) in masked_changes(changes).items())
 
 
-def masked_changes(changes: Changes) -> Changes:
+def masked_changes(changes: ConfigChanges) -> ConfigChanges:
     return {key: [masked_value(key, value) for value in pair] for key, pair in changes.items()}
 
 
@@ -44,7 +44,7 @@ def accepted_changes(
     folder: Path,
     starts_branch: bool,
     allowed: set[OnResume],
-) -> Changes:
+) -> ConfigChanges:
     """How `config` differs from that of the run in `folder`, or a Mistake if that run cannot go on with it."""
     stored = fill_missing(stored, own_keys.defaults)
     changes = differences(stored, as_stored(config))
@@ -69,7 +69,7 @@ def accepted_changes(
     return changes
 
 
-def asks_for_more(changes: Changes) -> bool:
+def asks_for_more(changes: ConfigChanges) -> bool:
     """Whether these changes give a finished run anything more to do."""
     return any(on_resume(key) is not FREE for key in changes)
 
@@ -92,7 +92,7 @@ def check_past_steps(earlier: dict[str, Any], config: DictConfig, done: int, to_
         )
 
 
-def _without_new_arguments(changes: Changes, stored: dict[str, Any], config: DictConfig) -> Changes:
+def _without_new_arguments(changes: ConfigChanges, stored: dict[str, Any], config: DictConfig) -> ConfigChanges:
     """Drop the arguments that a target's YAML has gained since the run was stored, if they change nothing.
 
     The stored run had the default in the target's signature. An argument that has none is new in the code too.
@@ -108,7 +108,9 @@ def _without_new_arguments(changes: Changes, stored: dict[str, Any], config: Dic
     return kept
 
 
-def _changed_through_interpolations(stored: dict[str, Any], config: DictConfig, changes: Changes) -> Changes:
+def _changed_through_interpolations(
+    stored: dict[str, Any], config: DictConfig, changes: ConfigChanges
+) -> ConfigChanges:
     """A key such as `T_max: ${steps}` reads the same as before, but changes with the key that it refers to."""
     earlier = with_stand_in_lengths(OmegaConf.create(stored))
     config = with_stand_in_lengths(config)

@@ -17,7 +17,7 @@ from scaffold.base.patterns import is_within
 from scaffold.base.remote import local_path
 from scaffold.config.resolve import as_written, convert, keys_to_convert, with_stand_in_lengths
 from scaffold.config.schema import ARGUMENT_TYPES, BUILT, DEFAULTS, FLAG, KEYS, WITH_TARGET, Type, integer, number
-from scaffold.errors import Mistake, listed, missing_extra, nearest
+from scaffold.errors import Mistake, comma_list, did_you_mean, missing_extra
 
 FROM_DATA = ("task", "model")  # In these sections, an argument left as ??? is the data's attribute of that name.
 PRESETS = ("experiment", "debug")  # groups whose files set keys of other sections
@@ -58,11 +58,11 @@ def check_sections(tree: dict[str, Any], may_lack_groups: bool = False) -> None:
         if isinstance(tree.get(preset), dict):
             raise Mistake(f"The {preset} file needs `# @package _global_` as its first line.")
     if absent := [section for section in BUILT if not isinstance(tree.get(section), dict) and not may_lack_groups]:
-        raise Mistake(f"The config has no {listed(absent)}; choose each, or start from a copy of conf/config.yaml.")
+        raise Mistake(f"The config has no {comma_list(absent)}; choose each, or start from a copy of conf/config.yaml.")
     for key, default in DEFAULTS.items():
         inner = default if isinstance(default, dict) and isinstance(tree.get(key), dict) else {}
         if deleted := [key] if key not in tree else [f"{key}.{name}" for name in inner if name not in tree[key]]:
-            raise Mistake(f"The config has no {listed(deleted)}. A key of the library cannot be deleted with ~.")
+            raise Mistake(f"The config has no {comma_list(deleted)}. A key of the library cannot be deleted with ~.")
 
 
 def for_one_process(config: DictConfig) -> DictConfig:
@@ -108,8 +108,8 @@ def _check_key_names(tree: dict[str, Any], own_keys: OwnKeys) -> None:
         if is_within(key, known):
             continue
         if inside := [name for name in KEYS if name.startswith(f"{key}.")]:
-            raise Mistake(f"{key}={value} is a section, not a value; set {listed(inside)}.")
-        advice = nearest(key, {*known, *flatten(tree)} - {key}) or " Declare your own keys in conf/config.yaml."
+            raise Mistake(f"{key}={value} is a section, not a value; set {comma_list(inside)}.")
+        advice = did_you_mean(key, {*known, *flatten(tree)} - {key}) or " Declare your own keys in conf/config.yaml."
         raise Mistake(f"Unknown key {key}.{advice}")
 
 
@@ -202,7 +202,7 @@ def _check_arguments(config: DictConfig, key: str, node: DictConfig, parameters:
         if name in named:
             _convert_by_annotation(config, f"{key}.{name}", node._target_, named[name].annotation)
         elif not takes_any:
-            advice = nearest(name, named) or f" It takes {listed(named, 12) or 'none'}."
+            advice = did_you_mean(name, named) or f" It takes {comma_list(named, 12) or 'none'}."
             raise Mistake(f"{key}.{name}: {node._target_} takes no such argument.{advice}")
     more_to_come = key == "optimizer" or {"_args_", "_partial_"} & set(node)
     if more_to_come:

@@ -276,11 +276,11 @@ def on_resume(name: str) -> OnResume:
     return FIXED
 
 
-def alters_steps(name: str) -> bool:
+def affects_training(name: str) -> bool:
     return on_resume(name) not in (FREE, LAUNCH_ONLY) and not matches_any(name, EVALUATION_KEYS)
 
 
-def alters_scores(name: str) -> bool:
+def affects_metrics(name: str) -> bool:
     """Whether scores from before a change of this dotted key may not be comparable with those after it."""
     return on_resume(name) not in (FREE, LAUNCH_ONLY) and name != "branch_from"
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from scaffold.base.markers import Handle
 from scaffold.distributed.collectives import world_size
 from scaffold.distributed.replicated import Alone, Replicated, broadcast_tensors
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 
 BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 Buffers = dict[tuple[nn.Module, str], Tensor]  # by the module that holds each, and its name there
@@ -68,9 +68,11 @@ class Layout(Handle):
             raise Mistake("distributed.sync_batchnorm works only on CUDA.")
         classes = sorted({type(module).__name__ for module in model.modules()})
         if absent := set(self.blocks) - set(classes):
-            raise Mistake(f"distributed.blocks names {listed(absent)}, but the model has {listed(classes, 20)}.")
+            raise Mistake(
+                f"distributed.blocks names {comma_list(absent)}, but the model has {comma_list(classes, 20)}."
+            )
         if self.activation_checkpointing and not self.blocks_of(model):
-            raise Mistake(f"Activation checkpointing needs distributed.blocks, from {listed(classes, 20)}.")
+            raise Mistake(f"Activation checkpointing needs distributed.blocks, from {comma_list(classes, 20)}.")
 
     def _wrap_layers(self, module: nn.Module) -> None:
         if self.sync_batchnorm and world_size() > 1:

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from scaffold.base.imports import replaced
+from scaffold.base.imports import patched
 from scaffold.base.markers import Handle
 from scaffold.base.torch_adapter import call_after_backward, collectives_so_far, copy_all, multiply_all
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max, local_part, rank, world_size
@@ -184,7 +184,7 @@ class Replicated(Alone):
     @torch.no_grad()
     def _average(self) -> None:
         self._is_average_queued = False
-        with replaced(self.reducer, "allow_unused", True):  # A pass of the user's may be for a part of the module.
+        with patched(self.reducer, "allow_unused", True):  # A pass of the user's may be for a part of the module.
             self.reducer.finish(has_samples=True)
         multiply_all(self.reducer.flat_gradients, 1 / world_size())
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from scaffold.base.formats import FORMAT, check_format, read_record
 from scaffold.base.remote import fetched
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.files import strict_json, symlink, sync, write_text
 
 KEEP = "keep"  # A checkpoint that holds a file of this name is never pruned.
@@ -46,7 +46,7 @@ class CheckpointStore:
             name = (self.folder / name).readlink().name
         number = str({"best": best, "latest": steps[-1]}.get(name, name.removeprefix("step_")))
         if not number.isdecimal() or int(number) not in steps:
-            present = listed(map(str, steps), 20)
+            present = comma_list(map(str, steps), 20)
             raise Mistake(f"{self.folder.parent} has no checkpoint {name}; it has steps {present}.")
         return self.path(int(number))
 

@@ -15,7 +15,7 @@ from typing import Any
 from scaffold.base.formats import read_record
 from scaffold.base.remote import Remote, View, address_of, is_url, view_of
 from scaffold.config.schema import BUILT, WITH_TARGET, with_defaults
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.files import is_locked, locked, strict_json, write_text
 from scaffold.folder.checkpoints import MANIFEST, CheckpointStore
 from scaffold.folder.status import Status
@@ -50,7 +50,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def opened(address: str | Path, *parts: str) -> Iterator[Path]:
+def open_run(address: str | Path, *parts: str) -> Iterator[Path]:
     """A path as it is or, for a URL, a view with `fetch_records` done. Checkpoints come as they are read."""
     if not is_url(address):
         yield Path(address).expanduser()
@@ -239,7 +239,7 @@ def describe_drift(old: Code, new: Code) -> list[str]:
     unpaired = {name for name in old.keys() ^ new.keys() if name.startswith(("outside/", "ignored/"))}
     files = [name for name in changed_files(old, new) if name not in unpaired]
     found = {"code": files, "packages": package_changes(old, new)}
-    return [f"{kind}: {listed(changes)}" for kind, changes in found.items() if changes]
+    return [f"{kind}: {comma_list(changes)}" for kind, changes in found.items() if changes]
 
 
 def _versions(code: Code) -> dict[str, str]:
@@ -253,4 +253,4 @@ def _check_stored_config(config: dict[str, Any], path: Path) -> None:
     wrong = [section for section in BUILT if not isinstance(config.get(section), dict)]
     wrong += [section for section in WITH_TARGET if section not in wrong and "_target_" not in config[section]]
     if wrong:
-        raise Mistake(f"{path} is damaged, in {listed(wrong)}. Each folder in launches/ has a copy of its config.")
+        raise Mistake(f"{path} is damaged, in {comma_list(wrong)}. Each folder in launches/ has a copy of its config.")

@@ -10,9 +10,9 @@ from pathlib import Path
 from types import GenericAlias
 from typing import Any, Self
 
-from scaffold.base.formats import FORMAT, Changes, check_format
+from scaffold.base.formats import FORMAT, ConfigChanges, check_format
 from scaffold.base.secrecy import MASK
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 
 INHERITED = ("import_paths", "choices", "pins", "timestamped", "initial")  # by a branch
 MACHINE_FACTS = {"processes": "processes", "threads": "threads", "cpu_kernels": "the CPU's kernels", "gpu": "the GPU"}
@@ -50,7 +50,7 @@ class Launch(_Fields):
     step: int  # that it began after
     processes: int
     threads: int | None
-    changes: Changes  # since the launch before, with secrets masked
+    changes: ConfigChanges  # since the launch before, with secrets masked
     code: str  # its `code/` folder, within the run's
     time: str = ""
     host: str = ""
@@ -71,7 +71,7 @@ class Launch(_Fields):
         if variables := [
             name for name, text in self.environment.items() if earlier.environment.get(name, text) != text
         ]:
-            lines.append(f"the environment: {listed(variables)}")
+            lines.append(f"the environment: {comma_list(variables)}")
         return lines
 
 
@@ -120,7 +120,9 @@ class Status(_Fields):
         check_format(record, path)
         wrong = cls.wrong_fields(record | {"parent": None}) or _wrong_contents(record)
         if wrong:
-            raise Mistake(f"{path} is damaged, in {listed(wrong)}. If you delete it, the next launch writes it anew.")
+            raise Mistake(
+                f"{path} is damaged, in {comma_list(wrong)}. If you delete it, the next launch writes it anew."
+            )
         status = cls(**record)
         if "parent" in record:
             status = status.replace(parent=BranchPoint(**record["parent"]))
@@ -220,7 +222,7 @@ class History:
     """What has changed since each earlier launch, as this launch finds it. Launches are counted from 1."""
 
     earlier: list[Launch]
-    changes: Changes  # since the last of those
+    changes: ConfigChanges  # since the last of those
     processes: int
     sizes: list[list[int]]  # of the last one's batches
 

@@ -1,8 +1,8 @@
 """From a command line to processes: one run or a sweep, in this process or in several. Start with `main.py`."""
 
-from scaffold.base.imports import collector_paused
+from scaffold.base.imports import gc_paused
 
-with collector_paused():
+with gc_paused():
     from scaffold.launch.main import Result, launch
     from scaffold.runs.run import Run
 

@@ -23,7 +23,7 @@ from scaffold.config.check import PRESETS, OwnKeys
 from scaffold.config.resolve import as_written, escaped
 from scaffold.config.schema import BUILT
 from scaffold.env import project_folder
-from scaffold.errors import Mistake, listed, missing_extra, nearest, one_line
+from scaffold.errors import Mistake, comma_list, did_you_mean, missing_extra, one_line
 from scaffold.launch.hydra_adapter import Base, checked_yaml, make_hydra
 from scaffold.launch.stored_run import StoredRun
 
@@ -161,7 +161,9 @@ class Composer:
             if option in EXTRA_BY_PLUGIN and group.startswith("hydra/"):
                 return missing_extra(option, EXTRA_BY_PLUGIN[option])
             if group and (options := self.loader.get_group_options(group)):
-                return f"{group} has no option {option}.{nearest(option, options)} It has {listed(options, 20)}."
+                return (
+                    f"{group} has no option {option}.{did_you_mean(option, options)} It has {comma_list(options, 20)}."
+                )
         if isinstance(error, OverrideParseException):
             key, _, value = error.override.partition("=")
             reason = text.splitlines()[0] if value else "write it as key=value."
@@ -179,7 +181,7 @@ class Composer:
         config = self.compose([*stored_run, *self._group_choices(overrides)], RunMode.MULTIRUN)
         known = {*flatten(as_written(without_hydra(config))), *self.loader.list_groups("")}
         advice = f" To pass it to the _target_, write +{key}=…" if key.split(".")[0] in BUILT else ""
-        return f"Unknown key {key}.{nearest(key, known)}{advice}"
+        return f"Unknown key {key}.{did_you_mean(key, known)}{advice}"
 
 
 def without_hydra(config: DictConfig) -> DictConfig:

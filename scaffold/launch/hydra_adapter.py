@@ -30,7 +30,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from scaffold.base.formats import DEEPEST_NESTING, check_yaml_expansion
-from scaffold.base.imports import replaced
+from scaffold.base.imports import patched
 from scaffold.config.check import check_interpolations
 from scaffold.config.resolve import as_written, convert_literals
 from scaffold.config.schema import DEFAULTS
@@ -56,7 +56,7 @@ def parse_command_line(config_folder: Path, arguments: list[str] | None = None) 
     """Hydra's arguments. A request for help, information or shell completion is answered here, and exits."""
     # Python 3.14 checks that each help is a string, and one of Hydra 1.3's is not.
     checks_help = hasattr(argparse.ArgumentParser, "_check_help")
-    with replaced(argparse.ArgumentParser, "_check_help", lambda *_: None) if checks_help else nullcontext():
+    with patched(argparse.ArgumentParser, "_check_help", lambda *_: None) if checks_help else nullcontext():
         args = get_args_parser().parse_intermixed_args(arguments)
         if args.help or args.hydra_help or args.info or args.shell_completion:
             version: dict[str, Any] = {"version_base": "1.3"} if IS_HYDRA_1_3 else {}

@@ -36,9 +36,9 @@ from scaffold.launch.compose import QUIET, Composer, as_job, path_override
 from scaffold.launch.hydra_adapter import parse_command_line, register_resolver
 from scaffold.launch.processes import JobLauncher, distributed_timeout, gpus_to_ask_for, mirror_key, overrides_to_resume
 from scaffold.launch.stored_run import StoredRun
-from scaffold.launch.sweep import run_sweep, short_digest, swept_keys_of
+from scaffold.launch.sweep import run_sweep, short_hash, swept_keys_of
 from scaffold.reports.summary import Summary
-from scaffold.runs.job import REFUSED, Outcome
+from scaffold.runs.job import EXIT_BAD_INPUT, Outcome
 from scaffold.runs.run import Run
 from scaffold.writers.console import say
 
@@ -73,7 +73,7 @@ def launch(train: Callable[[Run], None], overrides: Sequence[str] | None = None)
         sys.exit(outcome.code)
     except Mistake as error:
         print(error, file=sys.stderr)
-        sys.exit(REFUSED)
+        sys.exit(EXIT_BAD_INPUT)
     except KeyboardInterrupt:  # It came before there was anything to save.
         sys.exit(128 + signal.SIGINT)
 
@@ -89,7 +89,7 @@ def _launch_and_return(train: Callable[[Run], None], overrides: Sequence[str]) -
         HydraConfig.instance().cfg = None
     if outcome.code > 128:
         raise KeyboardInterrupt
-    if outcome.code == REFUSED:
+    if outcome.code == EXIT_BAD_INPUT:
         raise Mistake(outcome.message)
     if outcome.code and not outcome.interrupted:
         raise Failure(outcome.message.splitlines()[-1])
@@ -263,7 +263,7 @@ def _agreed_folder(folder: str, rank_info: RankInfo | None) -> str:
 
 def _first_folder_of_slurm_job(folder: str) -> str:
     """A requeued job shares only its id and the disk with its earlier self, so its folder is noted in a file."""
-    note = Path("outputs", ".slurm", f"{os.environ['SLURM_JOB_ID']}-{short_digest(sys.argv)}")
+    note = Path("outputs", ".slurm", f"{os.environ['SLURM_JOB_ID']}-{short_hash(sys.argv)}")
     if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and note.exists():
         return note.read_text()
     note.parent.mkdir(parents=True, exist_ok=True)

@@ -40,7 +40,7 @@ from scaffold.env import packages
 from scaffold.folder.status import Status
 from scaffold.launch.compose import path_override
 from scaffold.records.log import append_to_log
-from scaffold.runs.job import FAILED, REFUSED, Job, Outcome, execute, record_failure
+from scaffold.runs.job import EXIT_BAD_INPUT, EXIT_FAILED, Job, Outcome, execute, record_failure
 from scaffold.runs.run import Run
 from scaffold.writers.console import say
 
@@ -131,10 +131,10 @@ class _Child:
         if self.reported:
             return self.reported
         if self.was_killed:
-            return _Ending(KILLED_BY_SUPERVISOR, Outcome(FAILED, message="did not end by itself, and was killed"))
+            return _Ending(KILLED_BY_SUPERVISOR, Outcome(EXIT_FAILED, message="did not end by itself, and was killed"))
         code = self.process.exitcode
         cause = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        return _Ending(DIED, Outcome(FAILED, message=f"The training process {cause}."))
+        return _Ending(DIED, Outcome(EXIT_FAILED, message=f"The training process {cause}."))
 
 
 def _child_main(work: Work, rank_info: RankInfo | None, pipe: Any, parent_pid: int) -> None:
@@ -194,9 +194,9 @@ def _job_outcome(endings: list[_Ending]) -> Outcome:
     first_rank = min(failed_ranks, key=lambda rank: endings[rank].order)
     cause = endings[first_rank].outcome
     is_shared = cause.message == endings[first_rank - 1].outcome.message
-    if is_shared or (cause.code == REFUSED and first_rank == 0):
+    if is_shared or (cause.code == EXIT_BAD_INPUT and first_rank == 0):
         return cause
-    if cause.code == REFUSED:
+    if cause.code == EXIT_BAD_INPUT:
         return replace(cause, message=f"Rank {first_rank}: {cause.message}")
     stuck_ranks = [rank for rank in failed_ranks if endings[rank].order == KILLED_BY_SUPERVISOR]
     lines = [f"Rank {rank} {endings[rank].outcome.message}." for rank in stuck_ranks]
@@ -251,10 +251,10 @@ class JobLauncher:
         try:
             return self._report(job, supervise(work, ranks, stop_signal))
         except LostContact as error:
-            self._report(job, Outcome(FAILED, message=str(error)))
+            self._report(job, Outcome(EXIT_FAILED, message=str(error)))
             if not self.is_main:  # Rank 0 may be the one that is gone.
                 say(str(error), error=True)
-            raise SystemExit(FAILED) from None
+            raise SystemExit(EXIT_FAILED) from None
 
     def say_how_to_continue(self, *arguments: str) -> None:
         program = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
@@ -265,7 +265,7 @@ class JobLauncher:
             say(f"To continue, launch with the overrides {list(arguments)}", error=True)
 
     def _report(self, job: Job, outcome: Outcome) -> Outcome:
-        if self.is_main and outcome.code == FAILED:
+        if self.is_main and outcome.code == EXIT_FAILED:
             record_failure(job, outcome.message)
         if self.is_main and outcome.message:
             say(outcome.message, error=True)
@@ -313,7 +313,7 @@ def _execute_in_child(job: Job, hydra_config: Any, rank_info: RankInfo | None, s
         setup_globals()
         HydraConfig.instance().set_config(hydra_config)
     outcome = execute(job, rank_info, signals)
-    if rank_info and rank_info.rank > 0 and outcome.code == FAILED:
+    if rank_info and rank_info.rank > 0 and outcome.code == EXIT_FAILED:
         with suppress(OSError):
             append_to_log(job.folder, rank_info.rank, outcome.message)
     return outcome

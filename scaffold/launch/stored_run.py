@@ -14,7 +14,7 @@ from scaffold.building.stored import recorded_working_folder
 from scaffold.config.resolve import escaped, typed_address
 from scaffold.config.schema import with_defaults
 from scaffold.errors import Mistake
-from scaffold.folder.folder import PARENT_CONFIG, RunFolder, opened
+from scaffold.folder.folder import PARENT_CONFIG, RunFolder, open_run
 from scaffold.folder.status import Status
 from scaffold.launch.hydra_adapter import Base
 from scaffold.mirror.mirror import mirror_name, mirror_url
@@ -60,13 +60,13 @@ class StoredRun:
 
     @classmethod
     def _read(cls, address: str) -> Self:
-        with opened(address) as path:
+        with open_run(address) as path:
             run = RunFolder.existing(path)
             return cls(run.whole_config(), run.status_or_recovered())
 
     @classmethod
     def to_branch_from(cls, text: Any) -> Self:
-        with opened(typed_address(text)) as path:
+        with open_run(typed_address(text)) as path:
             run, _ = RunFolder.with_checkpoint(path)
             return cls(run.whole_config(), run.status_or_recovered())
 
@@ -77,7 +77,7 @@ class StoredRun:
         with ExitStack() as stack:
             places = [folder]
             with suppress(Mistake):  # It may hold nothing yet. If it fails, the job says so.
-                places += [stack.enter_context(opened(mirror_url(mirror, folder), "launches"))] if mirror else []
+                places += [stack.enter_context(open_run(mirror_url(mirror, folder), "launches"))] if mirror else []
             for run in [RunFolder(path) for place in places for path in (place, *place.glob("*/"))]:
                 status = Status()
                 with suppress(Mistake):  # A damaged job is refused by itself.

@@ -30,7 +30,7 @@ from scaffold.base.remote import StoreError
 from scaffold.base.secrecy import masked_by_form, masked_value
 from scaffold.base.signals import Signals, catching, die_with_parent
 from scaffold.building.build import build
-from scaffold.building.data import build_source, check_batches_can_be_dealt
+from scaffold.building.data import build_source, check_batch_fits_processes
 from scaffold.building.device import choose_device
 from scaffold.building.origins import initial_weights
 from scaffold.building.stored import add_import_paths
@@ -50,8 +50,8 @@ from scaffold.mirror.fetch import fetch_sweep
 from scaffold.mirror.mirror import mirror_of, send_sweep
 from scaffold.reports.records import find_runs
 from scaffold.reports.summary import Summary
-from scaffold.runs.job import FAILED, REFUSED, Outcome
-from scaffold.runs.loop import PAUSED
+from scaffold.runs.job import EXIT_BAD_INPUT, EXIT_FAILED, Outcome
+from scaffold.runs.loop import EXIT_PAUSED
 from scaffold.runs.plan import Parent
 from scaffold.writers.console import say
 
@@ -106,7 +106,7 @@ def run_sweep(
                 say(f"The summary is not in the mirror. {error}", error=True)
     if signals.first:
         code = 128 + signals.first
-    if code > 128 or code == PAUSED:
+    if code > 128 or code == EXIT_PAUSED:
         is_named = isinstance(as_written(config)["name"], str | int) and "${now:" not in str(as_written(config))
         typed = sys.argv[1:] if launcher.is_command else ["-m", *overrides[:-1]]
         launcher.say_how_to_continue(*typed, *([] if is_named else [path_override("hydra.sweep.dir", folder)]))
@@ -121,15 +121,15 @@ def _run_jobs(sweep: "Sweep", composer: Composer, overrides: list[str], is_searc
     except Halted as halted:
         return halted.code
     except Paused:
-        return FAILED if sweep.summary.has_failures() else PAUSED
+        return EXIT_FAILED if sweep.summary.has_failures() else EXIT_PAUSED
     except Failure:
-        return FAILED
+        return EXIT_FAILED
     except RuntimeError as error:
         if not type(error).__module__.startswith("submitit"):
             raise
         say(f"Slurm has refused or ended a job: {error}", error=True)
-        return FAILED
-    return FAILED if is_search and sweep.summary.has_failures() else 0  # A search hides its jobs' errors.
+        return EXIT_FAILED
+    return EXIT_FAILED if is_search and sweep.summary.has_failures() else 0  # A search hides its jobs' errors.
 
 
 class Paused(Failure):
@@ -172,7 +172,7 @@ class Sweep:
         if launcher.rank_info is None and self.halt_signal():
             self._leave(128 + self.halt_signal(), unused_folder=job.folder)
         if in_joblib_worker and time.time() > job.deadline:
-            self._leave(PAUSED, unused_folder=job.folder)
+            self._leave(EXIT_PAUSED, unused_folder=job.folder)
         if launcher.is_main:
             _mask_secrets(self.folder / "multirun.yaml")
             say(f"\nJob {number + 1}: {job.folder.name}")
@@ -191,7 +191,7 @@ class Sweep:
             raise Paused(outcome.message)
         if outcome.code and config.stop_on_failure:
             if self._in_leader():
-                raise Halted(FAILED)
+                raise Halted(EXIT_FAILED)
             self.halt(signal.SIGTERM)
         if outcome.code:
             raise Failure(outcome.message)
@@ -235,7 +235,7 @@ class Sweep:
         if self._in_leader():
             raise Halted(code)
         # A SystemExit would make joblib kill jobs that are still saving.
-        raise (Paused if code == PAUSED else Failure)("The sweep was stopped.")
+        raise (Paused if code == EXIT_PAUSED else Failure)("The sweep was stopped.")
 
     @contextmanager
     def _one_gpu(self) -> Iterator[None]:
@@ -326,14 +326,14 @@ def _check_points(
         try:
             config = as_job(composer.compose_job(sweep, point), Path.cwd(), number)
             config = checked(config, launcher.own_keys, launcher.processes(config))
-            check_batches_can_be_dealt(config, launcher.processes(config))
+            check_batch_fits_processes(config, launcher.processes(config))
             _check_direction(sweep, config)
             build_values = tuple(str(OmegaConf.select(config, key)) for key in BUILD_KEYS)
             if jobs_run_here and build_values not in built:
                 built.add(build_values)
                 _try_building(config, composer)
         except Mistake as error:
-            return Outcome(REFUSED, message=f"{error}\n(in the job with {' '.join(point) or 'no overrides'})")
+            return Outcome(EXIT_BAD_INPUT, message=f"{error}\n(in the job with {' '.join(point) or 'no overrides'})")
         except Exception:  # An error in the user's code is that job's failure, with its traceback in its log.
             continue
     return Outcome()
@@ -371,8 +371,8 @@ def job_name(values: dict[str, Any]) -> str:
         pairs.append((key, int(values[key]) if is_whole_float else values[key]))
     words = "_".join(f"{key.rpartition('.')[2]}-{masked_value(key, value)}" for key, value in pairs) or "job"
     safe_words = re.sub(r"[^A-Za-z0-9._-]+", "-", words)[:LONGEST_WORDS].strip(".-")
-    return f"{safe_words}_{short_digest(pairs)}"
+    return f"{safe_words}_{short_hash(pairs)}"
 
 
-def short_digest(value: Any) -> str:
+def short_hash(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

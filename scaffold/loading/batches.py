@@ -1,7 +1,7 @@
 """The micro-batches of each training step, which follow from the seed and the step's number, and of an evaluation."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -15,36 +15,16 @@ from torch.utils.data import IterableDataset
 from scaffold.base.markers import Handle
 from scaffold.distributed.collectives import all_gather_object, rank, world_size
 from scaffold.errors import Mistake
+from scaffold.loading.batch import Batch
 from scaffold.loading.orders import DrawnOrder, ListOrder, MixtureOrder, Order, SamplerOrder, lists_of, make_order
 from scaffold.loading.plan import BatchPlan, Period, Sizes, Step
 from scaffold.loading.reading import Collate, DeviceMover, Loader, LoaderOptions, MicroBatch, Reader, ReadRequest
 from scaffold.loading.streams import Piece, StepRead, Stream, StreamSource, in_turn
 from scaffold.nested.tree import copied
-from scaffold.state.rngs import Generators
+from scaffold.state.rngs import RngSet
 
 log = logging.getLogger(__name__)
-GLOBAL_GENERATORS = Generators()
 INDICES_AT_ONCE = 16384  # Computing the order for many steps together spreads NumPy's overhead over them.
-
-
-@dataclass(slots=True)
-class Batch:
-    """This process's share of a step's samples."""
-
-    micros: list[MicroBatch]
-    size: int  # over all processes
-    seed: int
-    step: int
-    updates: int = 0  # how many optimizer updates have used it; each gets random draws of its own
-    skipped_updates: int = 0  # how many of those were left out
-    skipped: int = 0  # this process's samples that were None. A micro-batch of only those is not among `micros`.
-    starts: tuple[tuple[int, ...], ...] = ()  # for each rank, the `start` of each micro-batch that it was dealt
-    generators: Generators = GLOBAL_GENERATORS  # what to seed before each forward pass; `Task.step` adds the task's
-    stepped: bool = False  # whether `Task.step` has been through it
-    after_step: Callable[[Mapping[str, Any]], None] | None = None  # for `Task.step` to call, with its values
-    has_lone_loss: bool = False  # whether a pass has returned one number as its loss, which is taken for a mean
-    is_in_update: bool = False  # whether a learner's `update` is at work on it
-    has_own_sizes: bool = False  # whether a batch sampler has made its micro-batches
 
 
 @dataclass
@@ -93,11 +73,21 @@ class TrainBatches(Handle):
             step = Step(number)
             step.last = number == self.steps
             step.epoch = epoch
-            batch = Batch([], size, self.seed, number, starts=starts, has_own_sizes=self.batch_sampler is not None)
+            on_device = []
+            skipped = 0
             for micro in micros:
-                batch.skipped += micro.skipped
+                skipped += micro.skipped
                 if micro.size:
-                    batch.micros.append(self.move(micro))
+                    on_device.append(self.move(micro))
+            batch = Batch(
+                on_device,
+                size,
+                self.seed,
+                number,
+                starts=starts,
+                skipped=skipped,
+                has_own_sizes=self.batch_sampler is not None,
+            )
             yield step, batch
 
     def state_dict(self, done: int = 0) -> dict[str, Any]:
@@ -112,20 +102,6 @@ class TrainBatches(Handle):
                 "put the data back, or go on with other data in a new run, with branch_from=."
             )
         self.source.load_state_dict(state, done, data_changed)
-
-    def replay(self, done: int) -> Iterator[None]:
-        """Do what it takes to reach the place after step `done`, yielding often so that the caller can give up."""
-        return self.source.replay(done)
-
-    def progress(self, done: int) -> dict[str, float]:
-        return self.source.progress(done)
-
-    def could_continue(self, state: dict[str, Any]) -> bool:
-        return self.source.could_continue(state)
-
-    def start_after(self, done: int) -> None:
-        log.info("data.train is other data than before, so it is read from its start.")
-        self.source.start_after(done)
 
     def close(self) -> None:
         """End the loader's workers."""
@@ -168,13 +144,13 @@ class IndexedSource:
     def replay(self, done: int) -> Iterator[None]:
         return iter(())
 
-    def read_aside(self, done: int, count: int) -> MicroBatch | None:
+    def peek_samples(self, done: int, count: int) -> MicroBatch | None:
         """The next step's first samples, under a seed that all ranks share. Call it only before `read`."""
         places = np.arange(min(count, self.plan.at(done + 1).size))
         indices, epochs = self.order.samples_at(self._position(done) + places)
         return next(self.loader.read(iter([ReadRequest((self.seed, "aside"), 0, indices, epochs)])))
 
-    def seeded_generators(self) -> list[str]:
+    def seeded_rng_names(self) -> list[str]:
         holders = {".0": "data.train", ".1": "data.collate_fn"}
         names = [holders.get(name[:2], name[:2]) + name[2:] for name, _ in self.loader.reader.generators.own]
         of_sampler = self.order.generators.own if isinstance(self.order, DrawnOrder) else []
@@ -306,7 +282,7 @@ class EvalBatches(Handle):
         """A copy of the first micro-batch that has samples, on the CPU, or None. All ranks ask first together."""
         return copied(self._first)
 
-    def read_aside(self, count: int) -> MicroBatch | None:
+    def peek_samples(self, count: int) -> MicroBatch | None:
         """A few samples from all over an indexed split, under a seed that all ranks share."""
         if self.stream or self.dataset is None:
             return None
@@ -339,7 +315,7 @@ class EvalBatches(Handle):
         name = f"data.eval_batch_sampler, for {self.name},"
         if isinstance(self.dataset, IterableDataset):
             raise Mistake(f"{name} needs a dataset with indices.")
-        Generators(self.batch_sampler).reseed(self.seed, "eval sampler")
+        RngSet(self.batch_sampler).reseed(self.seed, "eval sampler")
         lists = lists_of(self.batch_sampler, len(self.dataset), name)
         if not np.array_equal(np.sort(np.concatenate(lists)), np.arange(len(self.dataset))):
             raise Mistake(f"{name} must give each of its {len(self.dataset)} samples once.")

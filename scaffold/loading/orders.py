@@ -13,12 +13,12 @@ import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from scaffold.distributed.collectives import all_gather_object
-from scaffold.errors import Mistake, listed, nearest
+from scaffold.errors import Mistake, comma_list, did_you_mean
 from scaffold.loading.plan import BatchPlan
 from scaffold.seeding import derive
-from scaffold.state.hashing import digest
-from scaffold.state.rngs import Generators
-from scaffold.state.walk import reachable
+from scaffold.state.hashing import hash_of
+from scaffold.state.rngs import RngSet
+from scaffold.state.walk import walk
 
 ROUNDS = 12
 LONGEST_PASS_WITHOUT_LENGTH = 20  # times the dataset's length, and a million more
@@ -68,7 +68,7 @@ class DrawnOrder(Order):
         self.sampler = sampler
         self.dataset_length = dataset_length
         self.seed = seed
-        self.generators = Generators(sampler)
+        self.generators = RngSet(sampler)
         self._latest: tuple[int, Any] = (-1, None)  # an epoch, and its pass
         super().__init__(len(self._pass(0)), seed)
 
@@ -205,7 +205,7 @@ def _within(indices: np.ndarray, length: int, name: str) -> np.ndarray:
 
 
 def _check_same_on_all_ranks(drawn: Any, name: str) -> None:
-    if len(set(all_gather_object(digest(drawn)))) > 1:
+    if len(set(all_gather_object(hash_of(drawn)))) > 1:
         raise Mistake(
             f"{name} gives each rank other indices, as a DistributedSampler does. "
             "Give it the whole order: each step's samples are dealt to the ranks for you."
@@ -220,7 +220,7 @@ def make_order(dataset: Any, sampler: Any, plan: BatchPlan, seed: int, gives_lis
         return MixtureOrder(dataset, plan, seed)
     if sampler is not None:
         return (ListOrder if gives_lists else SamplerOrder)(sampler, len(dataset), seed)
-    inner = (name for name, value in reachable(dataset, "data.train") if isinstance(value, Mixture))
+    inner = (name for name, value, _ in walk(dataset, "data.train") if isinstance(value, Mixture))
     if name := next((name for name in inner if name.startswith("data.train.") and "__" not in name), None):
         raise Mistake(f"{name} is a Mixture, whose weights act only if it is data.train itself; wrap its sources.")
     return Order(len(dataset), seed)
@@ -250,7 +250,7 @@ class Mixture(ConcatDataset):
         if first_steps[:1] != [1] or any(earlier >= later for earlier, later in pairwise(first_steps)):
             raise Mistake(f"A Mixture's stages must begin at from_step=1 and rise from there, not at {first_steps}.")
         if unweighted := [name for name in self.names if all(name not in stage["weights"] for stage in stages)]:
-            raise Mistake(f"The Mixture has no weight for {listed(unweighted)}; give it one, which may be 0.")
+            raise Mistake(f"The Mixture has no weight for {comma_list(unweighted)}; give it one, which may be 0.")
 
 
 class _Weighting(NamedTuple):
@@ -358,7 +358,7 @@ def _checked_stage(stage: Any, names: list[str]) -> tuple[int, list[float]]:
         raise Mistake(f"A Mixture's from_step must be a whole number of steps, not {first_step!r}.")
     for name, weight in stage["weights"].items():
         if name not in names:
-            raise Mistake(f"The Mixture has a weight for {name}, but no such dataset.{nearest(str(name), names)}")
+            raise Mistake(f"The Mixture has a weight for {name}, but no such dataset.{did_you_mean(str(name), names)}")
         if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
             raise Mistake(f"The Mixture's weight for {name} must be a number, at least 0, not {weight!r}.")
     weights = [float(stage["weights"].get(name, 0)) for name in names]

@@ -48,7 +48,7 @@ class Stage(NamedTuple):
     first_step: int
     size: int
     position: int  # of its first sample
-    spans: list[list[range]]  # what `deal` gives
+    spans: list[list[range]]  # what `split_batch` gives
     starts: tuple[tuple[int, ...], ...]  # where each of those begins
 
 
@@ -59,13 +59,13 @@ class BatchPlan:
     sizes: Sizes
     micro: int | None = None
     processes: int = 1
-    whole_micros: bool = False  # see `deal`
+    whole_micros: bool = False  # see `split_batch`
     stages: list[Stage] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         for first_step, size in self.sizes:
             position = self.position(first_step - 1) if self.stages else 0
-            spans = deal(size, self.micro, self.processes, self.whole_micros)
+            spans = split_batch(size, self.micro, self.processes, self.whole_micros)
             starts = tuple(tuple(span.start for span in own) for own in spans)
             self.stages.append(Stage(first_step, size, position, spans, starts))
 
@@ -107,7 +107,7 @@ def sizes_after(past: Sizes, done: int, changed_keys: Collection[str], asked: Si
     return [next(same) for _, same in groupby(sizes.items(), key=itemgetter(1))]
 
 
-def deal(size: int, micro: int | None, processes: int, whole_micros: bool) -> list[list[range]]:
+def split_batch(size: int, micro: int | None, processes: int, whole_micros: bool) -> list[list[range]]:
     """For each rank, the places in a step's batch of the samples of each of its micro-batches.
 
     With `whole_micros` the batch is cut first, so the micro-batches are the same on any number of processes.

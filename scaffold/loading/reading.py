@@ -17,7 +17,7 @@ from scaffold.base import signals
 from scaffold.base.torch_adapter import set_worker_info, stop_workers
 from scaffold.loading.orders import Mixture
 from scaffold.nested.tree import copied, map_leaves
-from scaffold.state.rngs import Generators
+from scaffold.state.rngs import RngSet
 
 Collate = Callable[[list[Any]], Any]
 CPU = torch.device("cpu")
@@ -62,7 +62,7 @@ class Reader(Dataset):
     def __init__(self, dataset: Any, collate_fn: Collate | None) -> None:
         self.dataset = dataset
         self.collate_fn = collate_fn
-        self.generators = Generators([dataset, collate_fn])
+        self.generators = RngSet([dataset, collate_fn])
         self.sources = dataset.datasets if isinstance(dataset, Mixture) else [dataset]
         self.source_starts = [0, *dataset.cumulative_sizes[:-1]] if isinstance(dataset, Mixture) else [0]
         self.epoch_setters = [list(_epoch_setters(source)) for source in self.sources]

@@ -20,10 +20,10 @@ from scaffold.errors import Failure, Mistake
 from scaffold.loading.plan import BatchPlan, Stage
 from scaffold.loading.reading import Collate, Loader, LoaderOptions, MicroBatch, collated
 from scaffold.seeding import reseed
-from scaffold.state.hashing import digest
-from scaffold.state.objects import set_state, state_of
-from scaffold.state.rngs import Generators
-from scaffold.state.walk import reachable
+from scaffold.state.hashing import hash_of
+from scaffold.state.objects import rng_state, set_rng_state
+from scaffold.state.rngs import RngSet
+from scaffold.state.walk import walk
 
 log = logging.getLogger(__name__)
 SeedKey = tuple[int | str, ...]
@@ -63,8 +63,8 @@ class StreamReader(Dataset):
         self.epoch = 0
         self.taken = 0  # samples of this epoch
         self.samples: Iterator[Any] | None = None
-        self.per_sample = Generators()
-        self.per_pass = Generators()
+        self.per_sample = RngSet()
+        self.per_pass = RngSet()
         self._is_prepared = False
 
     def __getitem__(self, request: tuple[Any, ...]) -> Any:
@@ -79,7 +79,7 @@ class StreamReader(Dataset):
 
         Given an `opening`, the very first is read under that global seed instead, and is left out.
         """
-        states = [(generator, state_of(generator)) for _, generator in self.per_sample.own]
+        states = [(generator, rng_state(generator)) for _, generator in self.per_sample.own]
         if opening is None:
             self.per_sample.reseed("peek")
             samples = self._open(0)
@@ -87,24 +87,24 @@ class StreamReader(Dataset):
             reseed("opening", opening)
             next(samples := self._open(0), None)
             reseed("peek")
-        digests = [digest(sample) for sample in islice(samples, count)]
+        digests = [hash_of(sample) for sample in islice(samples, count)]
         for generator, state in states:
-            set_state(generator, state)
+            set_rng_state(generator, state)
         return digests
 
-    def seeded_generators(self) -> list[str]:
+    def seeded_rng_names(self) -> list[str]:
         return [name for name, _ in (*self.per_sample.own, *self.per_pass.own)]
 
     def generator_digests(self) -> set[str]:
-        return {digest(state_of(generator)) for _, generator in self.per_sample.own}
+        return {hash_of(rng_state(generator)) for _, generator in self.per_sample.own}
 
     def leave_alone(self, generator_digests: set[str] | None) -> None:
         """Stop seeding the generators that are in these states; given None, all of the stream's own."""
         if generator_digests is None:
-            self.per_sample = Generators()
-            self.per_pass = Generators()
+            self.per_sample = RngSet()
+            self.per_pass = RngSet()
         else:
-            self.per_sample.keep_only(lambda generator: digest(state_of(generator)) not in generator_digests)
+            self.per_sample.keep_only(lambda generator: hash_of(rng_state(generator)) not in generator_digests)
 
     def position(self) -> dict[str, Any]:
         place = copy.deepcopy(self.dataset.state_dict()) if self.stateful and self.samples is not None else None
@@ -137,7 +137,7 @@ class StreamReader(Dataset):
                     self.seek({"epoch": self.epoch + 1, "taken": 0, "place": None})
             if piece.wanted:
                 micros.append(collated(samples, piece.start, self.collate_fn))
-        return Chunk(micros, first_epoch or 0, digest(samples[-1]), self.position() if get_worker_info() else None)
+        return Chunk(micros, first_epoch or 0, hash_of(samples[-1]), self.position() if get_worker_info() else None)
 
     def restart(self, seed_key: SeedKey) -> None:
         """Begin the one pass of an evaluation."""
@@ -151,7 +151,7 @@ class StreamReader(Dataset):
         if not samples:
             self.samples = None
             return None
-        return Chunk([collated(samples, piece.start, self.collate_fn)] if piece.wanted else [], 0, digest(samples[-1]))
+        return Chunk([collated(samples, piece.start, self.collate_fn)] if piece.wanted else [], 0, hash_of(samples[-1]))
 
     def _open(self, epoch: int, state: Any = None) -> Iterator[Any]:
         self.per_pass.reseed_own(self.seed, "pass", epoch)
@@ -173,27 +173,27 @@ class StreamReader(Dataset):
         and workers, since they may split the stream by that order. One that is drawn from after that is seeded
         for each micro-batch. One that is never drawn from is only copied, as Hugging Face does, and is left alone.
         """
-        found = Generators(self.dataset, self.dataset.state_dict if self.stateful else None)
+        found = RngSet(self.dataset, self.dataset.state_dict if self.stateful else None)
         if found.own:
-            original = [state_of(generator) for _, generator in found.own]
+            original = [rng_state(generator) for _, generator in found.own]
             found.reseed("peek")
-            states = [[digest(state_of(generator)) for _, generator in found.own]]
+            states = [[hash_of(rng_state(generator)) for _, generator in found.own]]
             samples = self._open(0)
             for count in (1, 8):
                 list(islice(samples, count))
-                states.append([digest(state_of(generator)) for _, generator in found.own])
+                states.append([hash_of(rng_state(generator)) for _, generator in found.own])
             for named, state, seeded, after_one, after_more in zip(found.own, original, *states, strict=True):
-                set_state(named[1], state)
+                set_rng_state(named[1], state)
                 if after_more != after_one:
                     self.per_sample.own.append(named)
                 elif after_one != seeded:
                     self.per_pass.own.append(named)
-        self.per_sample.own += [(f"collate{name}", generator) for name, generator in Generators(self.collate_fn).own]
+        self.per_sample.own += [(f"collate{name}", generator) for name, generator in RngSet(self.collate_fn).own]
 
 
 def _unshare_epochs(dataset: Any) -> None:
     """A Hugging Face stream keeps its epoch in memory that all workers share, but each of ours is in its own pass."""
-    for name, value in reachable(dataset, ""):
+    for name, value, _ in walk(dataset, ""):
         if name.endswith("epoch") and hasattr(value, "is_shared") and value.is_shared():
             value.set_(value.clone())
 
@@ -235,7 +235,7 @@ class Stream:
             # A generator that starts alike on all ranks may be how they agree on the shards, so it is left alone.
             own = set().union(*self.call_all("generator_digests"))
             self.call_all("leave_alone", set.intersection(*all_gather_object(own)))
-        self.seeded = [self.name + name for name in self.call_all("seeded_generators")[0]]
+        self.seeded = [self.name + name for name in self.call_all("seeded_rng_names")[0]]
 
     @contextmanager
     def copy_in_workers(self) -> Iterator["Stream"]:
@@ -253,7 +253,7 @@ class Stream:
 
     def note(self, sample_digest: str) -> None:
         """Add to what `check_still_shared` compares."""
-        self._digest_so_far = digest([self._digest_so_far, sample_digest])
+        self._digest_so_far = hash_of([self._digest_so_far, sample_digest])
 
     def forget_notes(self) -> None:
         self._digest_so_far = ""
@@ -384,7 +384,7 @@ class StreamSource:
     def progress(self, done: int) -> dict[str, float]:
         return {}
 
-    def seeded_generators(self) -> list[str]:
+    def seeded_rng_names(self) -> list[str]:
         return self.stream.seeded
 
     def leap_over_epochs(self, done: int, last: int) -> None:
@@ -518,7 +518,7 @@ class StreamSource:
         return True
 
     def _has_shuffle_buffer(self) -> bool:
-        return any(type(value).__name__ == SHUFFLE_BUFFER for _, value in reachable(self.stream.dataset, ""))
+        return any(type(value).__name__ == SHUFFLE_BUFFER for _, value, _ in walk(self.stream.dataset, ""))
 
     def _begin_stage(self, number: int, stage: Stage) -> None:
         """Several readers cannot know which steps their chunks will be, and have read ahead in the last stage's size.

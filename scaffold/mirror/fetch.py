@@ -13,7 +13,7 @@ from pathlib import Path
 from scaffold.base.formats import read_record
 from scaffold.base.remote import Remote, View, fetched
 from scaffold.checkpoint.format import read_progress
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.folder.checkpoints import KEEP, Damaged, check_files, copy_checkpoint, link_or_copy
 from scaffold.folder.folder import CONTENTS, FETCHING, OWNER, RunFolder, fetch_records
 
@@ -62,7 +62,7 @@ def _fetch_if_further_on(remote: Remote, folder: RunFolder, check: Check) -> int
         if copy.holds_sweep():
             raise Mistake(f"{remote.url} holds a sweep; add -m, or choose another name.")
         if view.sizes and OWNER not in view.sizes and not copy.holds_run():
-            raise Mistake(f"{remote.url} is no run folder, and holds {listed(view.sizes)}. Choose another name.")
+            raise Mistake(f"{remote.url} is no run folder, and holds {comma_list(view.sizes)}. Choose another name.")
         ours = folder.status_or_recovered()
         theirs = copy.status()
         if not theirs.is_written:

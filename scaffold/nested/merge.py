@@ -13,7 +13,17 @@ from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from scaffold.base.torch_adapter import was_made_from_probs
-from scaffold.nested.tree import Attribute, Device, KeyPath, Node, attributes, check_depth, gather_rule, spell, split
+from scaffold.nested.tree import (
+    Attribute,
+    Device,
+    KeyPath,
+    Node,
+    attributes,
+    check_depth,
+    format_path,
+    gather_rule,
+    split,
+)
 
 PLAIN = (str, bytes, numbers.Number, np.generic, enum.Enum)
 
@@ -147,7 +157,7 @@ def _kind(item: Any) -> str:
 
 
 def _at(index: int, path: KeyPath) -> str:
-    return spell("outputs", (index, *path))
+    return format_path("outputs", (index, *path))
 
 
 def _require_same(

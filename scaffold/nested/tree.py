@@ -31,7 +31,7 @@ class Node(NamedTuple):
 KeyPath = tuple[Any, ...]
 
 
-def spell(root: str, path: KeyPath) -> str:
+def format_path(root: str, path: KeyPath) -> str:
     """A path as Python would write it: `outputs[1]["aux"].logits`."""
     return root + "".join(
         f".{key}" if isinstance(key, Attribute) else f"[{json.dumps(key) if isinstance(key, str) else key}]"
@@ -41,7 +41,7 @@ def spell(root: str, path: KeyPath) -> str:
 
 def check_depth(root: str, path: KeyPath) -> None:
     if len(path) >= MAX_DEPTH:
-        raise ValueError(f"{spell(root, path[:4])}… holds a cycle, or nests more than {MAX_DEPTH} deep.")
+        raise ValueError(f"{format_path(root, path[:4])}… holds a cycle, or nests more than {MAX_DEPTH} deep.")
 
 
 def attributes(value: Any, names: Iterable[str]) -> Node:
@@ -160,7 +160,9 @@ def to_device(x: Any, device: Device, requires_grad: bool = False) -> Any:
 
 
 def paths_on_device(x: Any) -> list[str]:
-    return [spell("", path) for path, leaf in leaves(x).items() if isinstance(leaf, torch.Tensor) and not leaf.is_cpu]
+    return [
+        format_path("", path) for path, leaf in leaves(x).items() if isinstance(leaf, torch.Tensor) and not leaf.is_cpu
+    ]
 
 
 def back_to_device(x: Any, paths: list[str], device: Device) -> Any:
@@ -168,7 +170,7 @@ def back_to_device(x: Any, paths: list[str], device: Device) -> Any:
     wanted = set(paths)
     if not wanted:
         return x
-    return map_with_path(lambda path, leaf: to_device(leaf, device) if spell("", path) in wanted else leaf, x)
+    return map_with_path(lambda path, leaf: to_device(leaf, device) if format_path("", path) in wanted else leaf, x)
 
 
 @recursive
@@ -209,7 +211,7 @@ def to_float(x: Any) -> Any:
     for path, leaf in leaves(x).items():
         if isinstance(leaf, torch.Tensor | np.ndarray):
             if any(size != 1 for size in leaf.shape):
-                raise ValueError(f"{spell('x', path)} has shape {tuple(leaf.shape)}, so it is not one float.")
+                raise ValueError(f"{format_path('x', path)} has shape {tuple(leaf.shape)}, so it is not one float.")
             numbers[path] = leaf.reshape(())
         elif isinstance(leaf, int | float | np.number | np.bool_):
             numbers[path] = leaf

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from scaffold.base.formats import cell, read_record
 from scaffold.base.patterns import matches_any
-from scaffold.config.schema import FREE, alters_steps, on_resume
+from scaffold.config.schema import FREE, affects_training, on_resume
 from scaffold.errors import Mistake
 from scaffold.reports.records import CodeVersions, Record, differing_keys
 
@@ -163,7 +163,7 @@ def _changes(run: Record) -> str:
     launches = [launch for launch in run.stored.own_launches[1:] if launch.step > getattr(run.stored.parent, "step", 0)]
     changes = [(key, old, launch.step) for launch in launches for key, (old, _) in launch.changes.items()]
     harmless = (*ONLY_ROUNDING, *["steps", "epochs"] * (run.config.get("schedule._target_") in ENDLESS_SCHEDULES))
-    changes = [change for change in changes if alters_steps(change[0]) and change[0] not in harmless]
+    changes = [change for change in changes if affects_training(change[0]) and change[0] not in harmless]
     return ", ".join(f"{key}={old} until step {step}" for key, old, step in changes)
 
 

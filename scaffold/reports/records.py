@@ -1,4 +1,4 @@
-"""Finding run folders, reading each into a record, and telling apart the versions of the code that they ran."""
+"""LossReduction run folders, reading each into a record, and telling apart the versions of the code that they ran."""
 
 import os
 import sys

@@ -8,9 +8,9 @@ from typing import Any
 
 from scaffold.base.formats import FORMAT, cell, to_csv, to_table
 from scaffold.base.remote import address_of
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.files import locked, strict_json, write_text
-from scaffold.folder.folder import RunFolder, opened
+from scaffold.folder.folder import RunFolder, open_run
 from scaffold.reports.points import Ranking, sweep_keys
 from scaffold.reports.records import CodeVersions, Record
 
@@ -18,7 +18,7 @@ from scaffold.reports.records import CodeVersions, Record
 @contextmanager
 def opened_run(address: str, *parts: str) -> Iterator[tuple[RunFolder, str | None]]:
     """The run at a path or URL, and the checkpoint that it names, if any. Of a sweep, it is the best job."""
-    with opened(address, "code", "launches", *parts) as path:
+    with open_run(address, "code", "launches", *parts) as path:
         best_job = Summary(path).best_job() if RunFolder(path).holds_sweep() else None
         if best_job:
             print(f"The sweep's best job is {address_of(best_job)}", file=sys.stderr)
@@ -38,7 +38,7 @@ class Summary:
         all_keys = sorted({*sweep_keys(self.folder, "keys"), *keys})
         if unknown := [key for key in average_over if key not in all_keys]:
             raise Mistake(
-                f"average_over names {listed(unknown)}, but the sweep is over {listed(all_keys) or 'no key'}."
+                f"average_over names {comma_list(unknown)}, but the sweep is over {comma_list(all_keys) or 'no key'}."
             )
         content = {"format": FORMAT, "keys": all_keys, "average_over": average_over}
         write_text(self.folder / "sweep.json", strict_json(content) + "\n")

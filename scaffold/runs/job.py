@@ -19,7 +19,7 @@ from scaffold.base.remote import Remote, is_url
 from scaffold.base.secrecy import masked, remember_secrets
 from scaffold.base.signals import Signals
 from scaffold.base.torch_adapter import preload_compiler
-from scaffold.building.data import check_batches_can_be_dealt
+from scaffold.building.data import check_batch_fits_processes
 from scaffold.building.device import layout_of, set_up_torch
 from scaffold.checkpoint.checkpointer import check_disk_is_shared
 from scaffold.checks.memory import advice_on_memory, is_out_of_memory
@@ -29,7 +29,7 @@ from scaffold.config.resolve import as_written
 from scaffold.distributed.collectives import all_gather_object, barrier, broadcast_object, is_main
 from scaffold.distributed.rendezvous import RankInfo, process_group
 from scaffold.env import collect_env
-from scaffold.errors import Failure, Mistake, listed
+from scaffold.errors import Failure, Mistake, comma_list
 from scaffold.files import write_text
 from scaffold.folder.folder import RunFolder, lock_folder
 from scaffold.folder.status import Status
@@ -43,8 +43,8 @@ from scaffold.runs.plan import ResumePlan
 from scaffold.runs.run import Run
 
 log = logging.getLogger(__name__)
-FAILED = 1  # exit statuses
-REFUSED = 2
+EXIT_FAILED = 1  # exit statuses
+EXIT_BAD_INPUT = 2
 
 
 @dataclass
@@ -81,16 +81,16 @@ def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
         message = f"Stopped after step {stop.summary.step}."
         return Outcome(stop.code, message=message, interrupted=True, out_of_time=stop.out_of_time)
     except Mistake as error:
-        return Outcome(REFUSED, message=str(error))
+        return Outcome(EXIT_BAD_INPUT, message=str(error))
     except Failure as error:
-        return Outcome(FAILED, message=str(error))
+        return Outcome(EXIT_FAILED, message=str(error))
     except Exception as error:
         if is_out_of_memory(error):
             message, overrides = advice_on_memory(error, job.config)
-            return Outcome(FAILED, message=message, overrides_to_try=overrides)
+            return Outcome(EXIT_FAILED, message=message, overrides_to_try=overrides)
         if isinstance(error, OSError) and _cannot_write(error, job.folder):
-            return Outcome(FAILED, message=f"Could not write in {job.folder}: {error}")
-        return Outcome(FAILED, message=traceback.format_exc().rstrip())
+            return Outcome(EXIT_FAILED, message=f"Could not write in {job.folder}: {error}")
+        return Outcome(EXIT_FAILED, message=traceback.format_exc().rstrip())
 
 
 def _cannot_write(error: OSError, folder: Path) -> bool:
@@ -128,7 +128,7 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
     open_log_file = stack.enter_context(logging_to(job.folder, rank))
     secret_keys = remember_secrets(flatten(as_written(job.config)))
     config = checked(job.config, job.own_keys, processes)
-    check_batches_can_be_dealt(config, processes)
+    check_batch_fits_processes(config, processes)
     _warn_of_likely_mistakes(config, secret_keys)
     preload_compiler()
     layout = layout_of(config)
@@ -194,7 +194,7 @@ def _warn_of_likely_mistakes(config: DictConfig, secret_keys: list[str]) -> None
         log.warning(
             "%s seems to hold a secret, which each config.yaml must store for a resume%s. "
             "To keep it out of the run folder, write ${oc.env:NAME} in its place.",
-            listed(secret_keys),
+            comma_list(secret_keys),
             ", and which is uploaded to the mirror with it" if config.mirror else "",
         )
 

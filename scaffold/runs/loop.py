@@ -17,7 +17,7 @@ A signal's handler only notes it. The ranks agree on it between steps, and withi
 
 Once STOPPING, nothing that the loop does is recorded. After a stop between steps it gets one more step while the save
 is written, for the fingerprint that the resume compares with. Then `Interrupted` leaves the loop, and the process
-exits with 128 + the signal. `stop_at` and `max_minutes` stop in the same way, with `PAUSED`.
+exits with 128 + the signal. `stop_at` and `max_minutes` stop in the same way, with `EXIT_PAUSED`.
 """
 
 import logging
@@ -46,7 +46,7 @@ from scaffold.writers.base import Writers
 
 log = logging.getLogger(__name__)
 
-PAUSED = 75  # an exit status. It is EX_TEMPFAIL, "try again later".
+EXIT_PAUSED = 75  # an exit status. It is EX_TEMPFAIL, "try again later".
 SYNCHRONIZE_EVERY = 500  # steps. It bounds how many tracked values are held, and how long a NaN can go unseen.
 # A poll is a collective, so several ranks poll only after about so many seconds, or at most so many steps.
 POLL_SECONDS = 0.25
@@ -223,7 +223,7 @@ class Loop:
 
     def _batches(self) -> Iterator[tuple[Step, Batch]]:
         train = self._state.train
-        for _ in train.replay(self.step):
+        for _ in train.source.replay(self.step):
             self._signals.poll_if_due()
             if self._signals.agreed_signal:
                 raise self._begin_stop()
@@ -302,7 +302,7 @@ class Loop:
         signal = self._signals.agreed_signal
         limit = "max_minutes" if self._signals.out_of_time else "stop_at"
         summary = summary.replace(stopped_by=SignalName(signal).name if signal else limit)
-        self.stop = Interrupted(128 + signal if signal else PAUSED, summary, self._signals.out_of_time)
+        self.stop = Interrupted(128 + signal if signal else EXIT_PAUSED, summary, self._signals.out_of_time)
         self._metrics.writers = Writers()
         self._enter(STOPPING)
         return self.stop

@@ -15,7 +15,7 @@ import torch
 from omegaconf import DictConfig
 
 from scaffold.config.resolve import bind_target
-from scaffold.errors import Failure, listed
+from scaffold.errors import Failure, comma_list
 from scaffold.folder.status import Status
 from scaffold.training import Batch, Learner, Step
 from scaffold.training.evaluation import images_in, numbers_in
@@ -142,7 +142,7 @@ class MetricLog:
         progress.cut_short = False
         if metric not in progress.metrics:
             if metric and any(name.startswith("train/") for name in progress.metrics):
-                raise Failure(f"monitor.metric={metric} is not among {listed(progress.metrics, 20)}.")
+                raise Failure(f"monitor.metric={metric} is not among {comma_list(progress.metrics, 20)}.")
             return
         score = progress.metrics[metric]
         sign = 1 if self.monitor.mode == "min" else -1

@@ -24,12 +24,12 @@ from scaffold.checkpoint.format import read_progress
 from scaffold.config.changes import accepted_changes, asks_for_more
 from scaffold.config.check import OwnKeys
 from scaffold.config.resolve import as_written, find_pins, pinned, timestamped_keys, typed_address, with_pins
-from scaffold.config.schema import FREE, UNLESS_SCHEDULER, WITH_RESUME, OnResume, alters_scores
+from scaffold.config.schema import FREE, UNLESS_SCHEDULER, WITH_RESUME, OnResume, affects_metrics
 from scaffold.distributed.collectives import world_size
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.files import sync
 from scaffold.folder.checkpoints import MANIFEST, NEXT_STEP, Damaged, copy_checkpoint
-from scaffold.folder.folder import CONTENTS, PARENT_CONFIG, RunFolder, opened
+from scaffold.folder.folder import CONTENTS, PARENT_CONFIG, RunFolder, open_run
 from scaffold.folder.status import History, Status
 from scaffold.seeding import draw_seed
 from scaffold.training.rates import is_scheduler
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ResumePlan:
-    """What rank 0 finds in the folder, and tells the others. Finding it writes nothing."""
+    """What rank 0 finds in the folder, and tells the others. LossReduction it writes nothing."""
 
     seed: int
     status: Status
@@ -114,7 +114,9 @@ class ResumePlan:
         log.info("Branching from step %d of %s.", self.parent.step, self.parent.folder.address)
         try:
             try:
-                self.parent.copy_into(folder, self.status, with_best=not any(map(alters_scores, self.history.changes)))
+                self.parent.copy_into(
+                    folder, self.status, with_best=not any(map(affects_metrics, self.history.changes))
+                )
             except OSError as error:
                 raise Mistake(f"Could not copy {self.parent.folder.address} into {folder.path}: {error}") from error
             yield
@@ -133,7 +135,7 @@ class Parent:
     @classmethod
     def find(cls, branch_from: Any, stack: ExitStack) -> Self:
         """The checkpoint that `branch_from` names. A run folder stands for its latest."""
-        folder, which = RunFolder.with_checkpoint(stack.enter_context(opened(typed_address(branch_from), "*")))
+        folder, which = RunFolder.with_checkpoint(stack.enter_context(open_run(typed_address(branch_from), "*")))
         progress = read_progress(folder.checkpoint(which or "latest"))
         step = progress["step"]
         theirs = folder.status_or_recovered()
@@ -222,4 +224,4 @@ def _check_nothing_in_the_way(folder: RunFolder, config: DictConfig) -> None:
     in_the_way = [name for name in CONTENTS if (folder.path / name).exists()]
     is_config_to_run = in_the_way == ["config.yaml"] and config.resume is not None
     if in_the_way and not is_config_to_run:
-        raise Mistake(f"{folder.path} is no run folder, and a run would overwrite its {listed(in_the_way)}.")
+        raise Mistake(f"{folder.path} is no run folder, and a run would overwrite its {comma_list(in_the_way)}.")

@@ -16,8 +16,8 @@ from scaffold.base.secrecy import masked_value
 from scaffold.building.build import build, module_sizes
 from scaffold.building.data import Data, build_source
 from scaffold.building.device import layout_of
-from scaffold.building.origins import digest_of_data, digest_of_numbers, initial_weights, record_of_weights
-from scaffold.checkpoint.checkpointer import newest_sound_step
+from scaffold.building.origins import hash_of_data, hash_of_env_numbers, initial_weights, record_of_weights
+from scaffold.checkpoint.checkpointer import newest_valid_step
 from scaffold.checks.trial_evaluation import check_before_training
 from scaffold.checks.verify import Trace, Verifier
 from scaffold.config.changes import as_stored
@@ -67,7 +67,7 @@ class Run(Handle):
         """Build the task and its data, in the state of the newest sound checkpoint if there is one."""
         config = self.config
         written = as_stored(config)  # taken before building resolves its lengths
-        step = newest_sound_step(self._recorder.folder.checkpoints, layout_of(config), self._recorder.status.saved)
+        step = newest_valid_step(self._recorder.folder.checkpoints, layout_of(config), self._recorder.status.saved)
         task, data = self._build(step)
         self._cleanup.callback(data.close)
         for name, typed in written["every"].items():
@@ -137,7 +137,7 @@ class Run(Handle):
         """Write the training means since the last call."""
         if self._loop.phase is not STOPPING:
             self._state.synchronize()
-            self._metrics.write_means(self.step, self._state.train.progress(self.step))
+            self._metrics.write_means(self.step, self._state.train.source.progress(self.step))
             self._recorder.refresh(Status(step=self.step, metrics=dict(self._metrics.progress.metrics)))
 
     def report(self, split: str, results: Mapping[str, Any] | None) -> None:
@@ -185,12 +185,12 @@ class Run(Handle):
         if step:
             return build(config, self.device, source, None, sizes_for)
         if is_main():
-            recorder.status |= Status(data_digest=digest_of_data(config, source))
+            recorder.status |= Status(data_digest=hash_of_data(config, source))
         with initial_weights(config, recorder.status) as weights:
             built = build(config, self.device, source, weights, sizes_for)
             if is_main():
                 recorder.status |= Status(
-                    initial=record_of_weights(config, weights), numbers_digest=digest_of_numbers(config)
+                    initial=record_of_weights(config, weights), numbers_digest=hash_of_env_numbers(config)
                 )
         return built
 

@@ -12,9 +12,9 @@ from scaffold.building.data import Data
 from scaffold.checkpoint.checkpointer import Checkpointer, SaveRequest
 from scaffold.checks.guards import Guards
 from scaffold.config.changes import check_past_steps
-from scaffold.config.schema import UNLESS_SCHEDULER, alters_scores, alters_steps, on_resume
+from scaffold.config.schema import UNLESS_SCHEDULER, affects_metrics, affects_training, on_resume
 from scaffold.distributed.collectives import broadcast_object, is_main
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.folder.status import Status
 from scaffold.records.recorder import Recorder
 from scaffold.runs.metric_log import MetricLog
@@ -137,8 +137,9 @@ class RunState:
 
     def _load(self, state: dict[str, Any], step: int, changed_keys: list[str], may_be_other_data: bool = False) -> None:
         data_changed = any(matches(key, "data") for key in changed_keys)
-        if may_be_other_data and data_changed and not self.train.could_continue(state["data"]):
-            self.train.start_after(step)
+        if may_be_other_data and data_changed and not self.train.source.could_continue(state["data"]):
+            log.info("data.train has changed, so it is read from its start.")
+            self.train.source.start_after(step)
         else:
             self.train.load_state_dict(decode(state["data"]), step, data_changed)
         self.lost = self._load_task(state)
@@ -149,7 +150,7 @@ class RunState:
         # With `init_from` it may copy those weights instead, which only the first launch loads.
         history = self.recorder.history
         saved_by = state["progress"]["launch"]
-        has_changed = any(map(alters_scores, history.changed_keys_since(saved_by)))
+        has_changed = any(map(affects_metrics, history.changed_keys_since(saved_by)))
         follows_config = self.config.init_from is None and (has_changed or history.processes_changed_since(saved_by))
         return self.task_state.load_state_dict(state, follows_config)
 
@@ -165,7 +166,7 @@ class RunState:
             learner.restart_schedule(step)
         progress = self.metrics.progress
         has_best = broadcast_object(progress.best_step in self.recorder.folder.checkpoints.steps())
-        if not has_best or any(map(alters_scores, changed_keys)):
+        if not has_best or any(map(affects_metrics, changed_keys)):
             progress.best = {}
             progress.stale = 0
 
@@ -200,8 +201,8 @@ class RunState:
         """For a run that has no step left to do: refuse to label it with values that no step has used."""
         history = self.recorder.history
         changed_keys = history.changed_keys_since(saved_by) if saved_by else history.changes
-        if unused := [key for key in changed_keys if alters_steps(key) and key not in ("steps", "epochs")]:
+        if unused := [key for key in changed_keys if affects_training(key) and key not in ("steps", "epochs")]:
             raise Mistake(
-                f"No step is left to use {listed(unused)} as changed after step {step}. "
+                f"No step is left to use {comma_list(unused)} as changed after step {step}. "
                 "Lengthen the run too, or go back to an earlier checkpoint with branch_from=."
             )

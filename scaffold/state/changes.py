@@ -21,14 +21,14 @@ import numpy as np
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from scaffold.base.imports import collector_paused
+from scaffold.base.imports import gc_paused
 from scaffold.base.markers import SavesOwnState
 from scaffold.distributed.collectives import shard_like
-from scaffold.errors import Mistake, listed, one_line, type_name
+from scaffold.errors import Mistake, comma_list, one_line, type_name
 from scaffold.state import objects, snapshot
 from scaffold.state.encoding import is_record_class
-from scaffold.state.hashing import digest
-from scaffold.state.objects import ARRAY, DATASET, GENERATOR, HOLDER, OPAQUE, base_of, kind_of, memory_of
+from scaffold.state.hashing import hash_of
+from scaffold.state.objects import ARRAY, DATASET, HOLDER, OPAQUE, RNG, base_of, kind_of, memory_of
 from scaffold.state.packing import (
     LARGE,
     NOT_STORED,
@@ -88,7 +88,7 @@ class Changes:
         """The keys `objects` and `sharded` of a checkpoint, and the changes that they lack."""
         self.constructed.read_lists()
         recorder = _Recorder(self, elsewhere)
-        with collector_paused(objects_stay=False):
+        with gc_paused(objects_stay=False):
             state = recorder.record_task()
         return state, recorder.lost
 
@@ -134,7 +134,7 @@ class Changes:
             attributes = objects.attributes_of(holder.value) if holder.attributes else {}
             for name in holder.attributes.keys() & holder.children.keys() & attributes.keys():
                 node, now = holder.children[name], attributes[name]
-                if now is not node.value and (node in changed or digest(now) == digest(node.value)):
+                if now is not node.value and (node in changed or hash_of(now) == hash_of(node.value)):
                     objects.change_attributes(holder.value, {name: node.value})
 
     def _make_one(self, verb: str, node: Node, key: Any, content: Any, restored: Restored, follow_config: bool) -> None:
@@ -147,7 +147,7 @@ class Changes:
         elif verb == "items":
             snapshot.edit_items(node.value, content)
         elif verb == "generator":
-            objects.set_state(node.value, content)
+            objects.set_rng_state(node.value, content)
         elif verb == "requires_grad":
             node.value.requires_grad_(content)
         elif verb == "state":
@@ -198,7 +198,7 @@ class Changes:
         value = WithConstructed(io.BytesIO(data)).load()
         found = _numbers_in(value, path, self.constructed.nodes)
         if differing := [name for name, text in found.items() if numbers.get(name, text) != text]:
-            raise LookupError(f"pickle does not bring back its {listed(differing, 3)}")
+            raise LookupError(f"pickle does not bring back its {comma_list(differing, 3)}")
         return value
 
 
@@ -240,8 +240,8 @@ class _Recorder:
             self._record_contents(node)
         elif kind is ARRAY:
             self._record_array(node)
-        elif kind is GENERATOR and node.copy is not None and id(value) not in self.elsewhere.generators:
-            self._add("generator", node, None, objects.state_of(value))
+        elif kind is RNG and node.copy is not None and id(value) not in self.elsewhere.generators:
+            self._add("generator", node, None, objects.rng_state(value))
         elif kind in (OPAQUE, DATASET) and not _has_state_dict(type(value)) and node.mark != _mark_of_opaque(value):
             self._lose(node, node.path, value, value)
         if kind in (HOLDER, OPAQUE) and _has_state_dict(type(value)) and not isinstance(value, nn.Module):
@@ -298,7 +298,7 @@ class _Recorder:
             return  # Its state goes into the one that the constructor makes.
         holders = [each.value for each in node.lineage() if each.value is not value]
         if id(value) in self.elsewhere.parts or any(map(_saves_itself, holders)):
-            self.packer.add(("expected", (), name_of(path), digest(value)))
+            self.packer.add(("expected", (), name_of(path), hash_of(value)))
             return
         while isinstance(path[-1], int):  # A task cannot list an item of a list.
             path = path[:-1]
@@ -351,10 +351,10 @@ def _mark_of_array(array: Any) -> Any:
     """Something that is equal for equal values: a digest if they are many."""
     if type(array) is not np.ndarray:
         is_large = snapshot.is_dense(array) and array.nbytes >= LARGE
-        return digest(array) if is_large else [digest(array)]
+        return hash_of(array) if is_large else [hash_of(array)]
     if array.nbytes < LARGE:
         return array.dtype, array.shape, array.tobytes()
-    return digest([str(array.dtype), array.shape, objects.as_bytes(array)])
+    return hash_of([str(array.dtype), array.shape, objects.as_bytes(array)])
 
 
 def _mark_of_opaque(value: Any) -> Any:
@@ -370,7 +370,7 @@ def _mark_of_opaque(value: Any) -> Any:
             return pickle.dumps(value) if isinstance(value, Iterator) else object()
         except Exception:  # An object may refuse in any way.
             return object()
-    return repr(value) if isinstance(value, Mapping | Sequence) else digest(value)  # A config's caches do not count.
+    return repr(value) if isinstance(value, Mapping | Sequence) else hash_of(value)  # A config's caches do not count.
 
 
 def _form_of(value: Any) -> str:
@@ -386,7 +386,7 @@ def _numbers_in(value: Any, name: str, constructed: Collection[int]) -> dict[str
     while queue and len(seen) < MOST_COMPARED:
         name, value = queue.popleft()
         if isinstance(value, int | float | np.number | np.ndarray):
-            numbers[name] = digest(value)
+            numbers[name] = hash_of(value)
         elif kind_of(type(value)) is HOLDER and id(value) not in seen and id(value) not in constructed:
             seen.add(id(value))
             queue += ((f"{name}.{key}", attribute) for key, attribute in objects.attributes_of(value).items())

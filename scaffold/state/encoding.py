@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scaffold.errors import Failure, Mistake, listed, type_name
+from scaffold.errors import Failure, Mistake, comma_list, type_name
 from scaffold.state import objects
 from scaffold.state.packing import LARGE, Packer, Unpacker
 
@@ -90,7 +90,7 @@ def decode(value: Any, device: torch.device | None = None) -> Any:
             raise Mistake("The file holds packed objects, where only weights were expected.")
         [(unpacked, problem)] = Unpacker(value["pieces"], value["sharded"], device).records()
         if problem:
-            raise Mistake(f"The checkpoint's {listed(value['pieces'])} cannot be restored: {problem}.")
+            raise Mistake(f"The checkpoint's {comma_list(value['pieces'])} cannot be restored: {problem}.")
         return unpacked
     if kind == "scalar":
         return np.ndarray((), value["dtype"], bytes.fromhex(value["hex"]))[()]

@@ -17,7 +17,7 @@ ROW_WORDS = 511  # of 8 bytes. It is odd, so that flipping the top bit of every 
 CACHED_ROWS = 128  # So many stay in a core's cache between their two sums.
 
 
-def digest(value: Any) -> str:
+def hash_of(value: Any) -> str:
     """16 hex digits. They do not depend on the process, the device or how a tensor is laid out in memory.
 
     Of a sharded tensor, only this rank's part counts.
@@ -39,7 +39,7 @@ def _pieces(value: Any, levels: int) -> Iterator[str | bytes]:
     elif levels == 0:
         yield type(value).__name__
     elif isinstance(value, set | frozenset):  # Their order differs from process to process.
-        yield from sorted(map(digest, value))
+        yield from sorted(map(hash_of, value))
     else:
         yield f"{type(value).__name__}("
         for key, child in _children(value):
@@ -66,12 +66,12 @@ def _tensor_pieces(tensor: Tensor) -> Iterator[str | bytes]:
     if isinstance(tensor, DTensor):
         yield from _tensor_pieces(tensor.to_local())
     elif tensor.is_nested:
-        yield from map(digest, tensor.unbind())
+        yield from map(hash_of, tensor.unbind())
     elif tensor.layout != torch.strided:
         entries = tensor.to_sparse_coo().coalesce()
-        yield digest([tensor.shape, entries.indices(), entries.values()])
+        yield hash_of([tensor.shape, entries.indices(), entries.values()])
     elif tensor.is_quantized:
-        yield digest(tensor.dequantize())
+        yield hash_of(tensor.dequantize())
     elif type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_meta:  # It has plain bytes.
         yield f"{tuple(tensor.shape)}"
         yield _checksums(tensor.as_subclass(Tensor).resolve_conj().resolve_neg())

@@ -25,7 +25,7 @@ PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 TIMES = (datetime.date, datetime.time, datetime.timedelta, datetime.timezone)
 MADE_FROM_ARGUMENTS = (complex, range, slice, decimal.Decimal, PurePath, torch.Size, torch.device, *TIMES)
 TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
-GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+RNG_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 MAPPINGS = (dict, OrderedDict, defaultdict)
 SEQUENCES = (list, deque, set, bytearray)
 IMMUTABLES = (tuple, frozenset, int, float, str, bytes)
@@ -62,14 +62,14 @@ IS_IMMUTABLE_TYPE = 1 << 8
 class Kind(enum.Enum):
     VALUE = "never changes, as a number, a path or a class"
     ARRAY = "a tensor or a NumPy array"
-    GENERATOR = "of random numbers"
+    RNG = "of random numbers"
     HOLDER = "is nothing but its attributes and items"
     HANDLE = "stands for something outside the experiment, as a file, a lock or a logger"
     DATASET = "a dataset or a loader"
     OPAQUE = "keeps state where Python cannot see it"
 
 
-VALUE, ARRAY, GENERATOR, HOLDER, HANDLE, DATASET, OPAQUE = Kind
+VALUE, ARRAY, RNG, HOLDER, HANDLE, DATASET, OPAQUE = Kind
 
 
 def once_per_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -89,8 +89,8 @@ def kind_of(cls: type) -> Kind:
     for kind, beginnings in ((HANDLE, HANDLES), (DATASET, DATASETS)):
         if any(name.startswith(beginnings) for name in names) and not issubclass(cls, torch.nn.Module):
             return kind
-    if issubclass(cls, GENERATOR_TYPES):
-        return GENERATOR
+    if issubclass(cls, RNG_TYPES):
+        return RNG
     is_hidden = base_of(cls) not in FIELDS or any(name.startswith(PARTLY_HIDDEN) for name in names)
     return OPAQUE if is_hidden else HOLDER
 
@@ -168,13 +168,13 @@ def refill(container: Any, items: Items) -> None:
         base.extend(container, items)
 
 
-def state_of(generator: Any) -> Any:
+def rng_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def set_state(generator: Any, state: Any) -> None:
+def set_rng_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -183,7 +183,7 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def is_global_generator(value: Any) -> bool:
+def is_global_rng(value: Any) -> bool:
     # Those of NumPy and `random` are the objects that these modules' functions are bound to.
     functions: list[Any] = [np.random.random, random.random]
     return value is torch.default_generator or any(value is getattr(each, "__self__", None) for each in functions)

@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from scaffold.state import objects
-from scaffold.state.objects import ARRAY, GENERATOR, HANDLE, HOLDER, PLAIN, VALUE, base_of, kind_of, memory_of
+from scaffold.state.objects import ARRAY, HANDLE, HOLDER, PLAIN, RNG, VALUE, base_of, kind_of, memory_of
 
 Description = tuple[Any, ...]
 Piece = dict[str, Any]  # "bytes", "tensors", and its "place" among the pieces
@@ -117,7 +117,7 @@ class Packer(pickle.Pickler):
             return self._values_of_array(array) if type(array) is np.ndarray else self._values_of_tensor(array, "cpu")
         if kind is VALUE:
             return _describe_value(value)
-        if kind is GENERATOR:
+        if kind is RNG:
             return _describe_generator(value)
         if kind is HOLDER and base_of(cls) not in CALLABLES:
             self._unfilled.append(value)
@@ -226,7 +226,7 @@ def _describe_generator(generator: Any) -> Description:
         source: Any = "cpu" if generator.device.type == "cpu" else "device"
     else:
         source = type(generator.bit_generator) if isinstance(generator, np.random.Generator) else None
-    return "generator", type(generator), source, objects.state_of(generator)
+    return "generator", type(generator), source, objects.rng_state(generator)
 
 
 def _describe_callable(value: Any) -> Description | None:
@@ -339,7 +339,7 @@ class Unpacker(pickle.Unpickler):
             generator = np.random.Generator(source()) if source else base_of(cls).__new__(cls)
         if isinstance(generator, np.random.RandomState):
             np.random.RandomState.__init__(generator)
-        objects.set_state(generator, state)
+        objects.set_rng_state(generator, state)
         return generator
 
 

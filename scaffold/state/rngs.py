@@ -9,14 +9,14 @@ import torch
 from scaffold.base.markers import Handle
 from scaffold.nested import map_leaves
 from scaffold.seeding import derive, reseed
-from scaffold.state.hashing import digest
-from scaffold.state.objects import GENERATOR, is_global_generator, kind_of, set_state, state_of
-from scaffold.state.walk import reachable
+from scaffold.state.hashing import hash_of
+from scaffold.state.objects import RNG, is_global_rng, kind_of, rng_state, set_rng_state
+from scaffold.state.walk import walk
 
 LARGEST_STATE = 2**16  # elements. A tensor with more is not a generator's state.
 
 
-class Generators(Handle):
+class RngSet(Handle):
     """The global generators, and those within reach of an object. They are looked for once, here.
 
     `saved_state` gives what checkpoints hold of the object. A generator whose state is in it is left alone.
@@ -29,9 +29,9 @@ class Generators(Handle):
         # alike: that is how the transforms of an image and of its mask are often made to draw the same.
         self.own: list[tuple[str, Any]] = []
         names_by_state: dict[str, str] = {}
-        for name, value in reachable(holder, "", stop_at):
+        for name, value, _ in walk(holder, stop_at=stop_at):
             if _is_own_generator(value) and not (saved_state and _shows_in(saved_state, value)):
-                self.own.append((names_by_state.setdefault(digest(state_of(value)), name), value))
+                self.own.append((names_by_state.setdefault(hash_of(rng_state(value)), name), value))
 
     def keep_only(self, condition: Callable[[Any], bool]) -> None:
         self.own = [(name, generator) for name, generator in self.own if condition(generator)]
@@ -56,7 +56,7 @@ def _seed(generator: Any, seed: int) -> None:
 
 
 def _is_own_generator(value: Any) -> bool:
-    return kind_of(type(value)) is GENERATOR and not is_global_generator(value)
+    return kind_of(type(value)) is RNG and not is_global_rng(value)
 
 
 def _shows_in(saved_state: Callable[[], Any], generator: Any) -> bool:
@@ -65,10 +65,10 @@ def _shows_in(saved_state: Callable[[], Any], generator: Any) -> bool:
     def drop_weights(leaf: Any) -> Any:
         return None if isinstance(leaf, torch.Tensor) and leaf.numel() > LARGEST_STATE else leaf
 
-    original = state_of(generator)
+    original = rng_state(generator)
     digests = set()
     for seed in (1, 2):
         _seed(generator, seed)
-        digests.add(digest(map_leaves(drop_weights, saved_state())))
-    set_state(generator, original)
+        digests.add(hash_of(map_leaves(drop_weights, saved_state())))
+    set_rng_state(generator, original)
     return len(digests) > 1

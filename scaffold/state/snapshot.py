@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from scaffold.base.markers import SavesOwnState
 from scaffold.errors import Mistake
 from scaffold.state import objects
-from scaffold.state.objects import ARRAY, GENERATOR, HANDLE, HOLDER, PLAIN, VALUE, Items, is_handle, kind_of
+from scaffold.state.objects import ARRAY, HANDLE, HOLDER, PLAIN, RNG, VALUE, Items, is_handle, kind_of
 from scaffold.state.walk import is_own_code
 
 LIBRARY_CACHES = ("_learners_found", "_frozen_until_then", "_generators_found", "_metrics_to_settle")
@@ -84,8 +84,8 @@ class Snapshot:
                     if id(child) not in self.nodes:
                         queue.append(self.nodes.setdefault(id(child), Node(child, node, step)))
                     node.children[step] = self.nodes[id(child)]
-            elif kind_of(type(value)) is GENERATOR and not objects.is_global_generator(value):
-                node.copy = objects.state_of(value)
+            elif kind_of(type(value)) is RNG and not objects.is_global_rng(value):
+                node.copy = objects.rng_state(value)
             elif is_dense(value) and value.nbytes <= room and needs_copy(value):
                 room -= value.nbytes
                 node.copy = value.copy() if type(value) is np.ndarray else value.detach().to("cpu", copy=True)
@@ -129,8 +129,8 @@ class Snapshot:
                     edit_attributes(value, _edit(_attributes_in_view(value), node.attributes, hidden, is_ordered=False))
                 if node.items is not None:
                     edit_items(value, _edit(objects.items_of(value), node.items, hidden))
-            elif kind_of(type(value)) is GENERATOR:
-                objects.set_state(value, node.copy)
+            elif kind_of(type(value)) is RNG:
+                objects.set_rng_state(value, node.copy)
             elif value.shape == node.copy.shape and value.dtype == node.copy.dtype:
                 copy_values(value, node.copy)
 

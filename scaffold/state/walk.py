@@ -6,16 +6,17 @@ import logging
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from scaffold.base.imports import is_installed
+from scaffold.state.objects import Kind, kind_of
 
 MOST_ITEMS = 100  # of one container, which may have an item for each sample
 MOST_OBJECTS = 200_000
@@ -23,7 +24,21 @@ ATOMS = (type(None), int, float, complex, str, bytes, range, np.generic, np.ndar
 OPAQUE = (*ATOMS, type, types.ModuleType, logging.Logger)  # These are yielded, but not looked into.
 
 
-def reachable(root: Any, name: str, stop_at: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
+class Node(NamedTuple):
+    name: str
+    value: Any
+    kind: Kind
+
+
+def walk(
+    root: Any,
+    name: str = "",
+    *,
+    stop_at: tuple[type, ...] = (),
+    enter: Callable[[Node], bool] | None = None,
+    follow_globals: bool = True,
+    max_items: int = MOST_ITEMS,
+) -> Iterator[Node]:
     """Each value that `root` holds, directly or not, with a name such as `model.blocks.0.rate`; the nearest first.
 
     It follows attributes, items, closures and partials, and, in the user's own code, class variables and the
@@ -35,22 +50,23 @@ def reachable(root: Any, name: str, stop_at: tuple[type, ...] = ()) -> Iterator[
         name, value = queue.popleft()
         if isinstance(value, stop_at) or id(value) in seen:
             continue
-        yield name, value
+        node = Node(name, value, kind_of(type(value)))
+        yield node
         if not isinstance(value, ATOMS):
             seen[id(value)] = value
-        if isinstance(value, OPAQUE):
+        if isinstance(value, OPAQUE) or (enter and not enter(node)):
             continue
-        queue.extend((f"{name}.{key}", child) for key, child in _children(value))
-        if inspect.isfunction(value) and is_own_code(value.__module__):
+        queue.extend((f"{name}.{key}", child) for key, child in _children(value, max_items))
+        if follow_globals and inspect.isfunction(value) and is_own_code(value.__module__):
             queue.extend(_globals_used_by(value))
 
 
-def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+def _children(value: Any, max_items: int) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, dict):
-        for place, (key, item) in enumerate(_first_items(dict.items(value), dict.values(value))):
+        for place, (key, item) in enumerate(_first_items(dict.items(value), dict.values(value), max_items)):
             yield key if isinstance(key, str | int) else place, item
     elif isinstance(value, list | tuple | deque):
-        yield from enumerate(_first_items(value, value))
+        yield from enumerate(_first_items(value, value, max_items))
     elif isinstance(value, functools.partial):
         yield from {"func": value.func, "args": value.args, "keywords": value.keywords}.items()
     elif isinstance(value, types.MethodType | types.BuiltinMethodType):
@@ -63,10 +79,10 @@ def _children(value: Any) -> Iterator[tuple[Any, Any]]:
     yield from _attributes(value).items()
 
 
-def _first_items(items: Any, values: Any) -> Any:
+def _first_items(items: Any, values: Any, max_items: int) -> Any:
     """All items of a container of datasets or modules, and only the first few of any other."""
     holds_parts = isinstance(next(iter(values), None), Dataset | torch.nn.Module)
-    return islice(items, MOST_OBJECTS if holds_parts else MOST_ITEMS)
+    return islice(items, MOST_OBJECTS if holds_parts else max_items)
 
 
 def _attributes(value: Any) -> dict[str, Any]:

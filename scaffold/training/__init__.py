@@ -1,6 +1,7 @@
 """What a step and an evaluation are. Nothing here knows of configs or run folders. Start with `task.py`."""
 
-from scaffold.loading.batches import Batch, EvalBatches, TrainBatches
+from scaffold.loading.batch import Batch
+from scaffold.loading.batches import EvalBatches, TrainBatches
 from scaffold.loading.orders import Mixture
 from scaffold.loading.plan import Step
 from scaffold.training.evaluation import evaluate

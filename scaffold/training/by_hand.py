@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from scaffold.distributed import world_size
 from scaffold.errors import Mistake
-from scaffold.loading.batches import Batch
+from scaffold.loading.batch import Batch
 from scaffold.training.recipe import PRECISIONS
 
 if TYPE_CHECKING:

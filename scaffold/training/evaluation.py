@@ -12,15 +12,15 @@ import torch
 
 from scaffold.base.torch_adapter import collectives_so_far
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max, world_size
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.images import CHANNELS, pixels
 from scaffold.loading.batches import EvalBatches
 from scaffold.loading.reading import MicroBatch
 from scaffold.nested import detach, gather, to_device, to_numpy
 from scaffold.nested.tree import back_to_device, copied, gather_rule, paths_on_device, split
-from scaffold.state.hashing import digest
+from scaffold.state.hashing import hash_of
 from scaffold.state.snapshot import Snapshot, is_dense
-from scaffold.state.walk import reachable
+from scaffold.state.walk import walk
 from scaffold.training.learner import Learner, with_split
 from scaffold.training.metric_objects import MetricsInEvaluation, never, settle_metrics
 from scaffold.training.metrics import OUTPUTS, SKIPPED, RunningMeans, as_means
@@ -129,14 +129,14 @@ def _tallies(task: Task) -> dict[str, Any]:
                 items = value.values() if isinstance(value, dict) and len(value) < 100 else ()
                 tallies[f"{owner}.{name}"] = len(value), [len(item) for item in items if isinstance(item, list)]
             elif isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() < 10_000):
-                tallies[f"{owner}.{name}"] = digest(value)
+                tallies[f"{owner}.{name}"] = hash_of(value)
     return tallies
 
 
 def _check_ranks_agree(summary: Mapping[str, Any], collected: list[str]) -> None:
     """What `forward` collects on the task is of one rank's samples, unless `summarize` gathers it itself."""
     by_rank = all_gather_object((collected, numbers_in(summary)))
-    names = listed(dict.fromkeys(name for changed, _ in by_rank for name in changed), 3)
+    names = comma_list(dict.fromkeys(name for changed, _ in by_rank for name in changed), 3)
     first = by_rank[0][1]
     pairs = [(value, other.get(key, value)) for _, other in by_rank for key, value in first.items()]
     if names and any(abs(theirs - ours) > 1e-4 * abs(ours) for ours, theirs in pairs):
@@ -207,11 +207,11 @@ class _TrainedBuffers:
         moved = {place: buffer.clone() for place, buffer in self._buffers().items() if self._has_moved(place, buffer)}
         yield
         buffers = self._buffers() if moved else {}
-        undone = [place for place in moved if place in buffers and digest(buffers[place]) == digest(moved[place])]
+        undone = [place for place in moved if place in buffers and hash_of(buffers[place]) == hash_of(moved[place])]
         for place in undone:
             buffers[place].copy_(self.before[place])
         if undone:
-            names = listed((name for _, name in undone), 3)
+            names = comma_list((name for _, name in undone), 3)
             _say_once(f"An evaluation changes the buffers {names}. That is undone after each one.")
 
     def _buffers(self) -> dict[tuple[int, str], torch.Tensor]:
@@ -223,7 +223,7 @@ class _TrainedBuffers:
 
     def _has_moved(self, place: tuple[int, str], buffer: torch.Tensor) -> bool:
         before = self.before.get(place, buffer)
-        return before.shape == buffer.shape and not before.equal(buffer) and digest(before) != digest(buffer)
+        return before.shape == buffer.shape and not before.equal(buffer) and hash_of(before) != hash_of(buffer)
 
 
 @functools.cache
@@ -342,7 +342,7 @@ def _join(values: list[Any], sizes: list[int], device: torch.device) -> Any:
 
 def _gather(values: list[Any], device: torch.device) -> Any:
     """An object of the user's own class is sent whole, so its tensors arrive on the GPU of the rank that made them."""
-    is_on_gpu = any(isinstance(part, torch.Tensor) and not part.is_cpu for _, part in reachable(values[0], ""))
+    is_on_gpu = any(isinstance(part, torch.Tensor) and not part.is_cpu for _, part, _ in walk(values[0], ""))
     return gather(values, device if is_on_gpu else None)
 
 

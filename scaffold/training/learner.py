@@ -21,8 +21,8 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from scaffold.base.markers import SavesOwnState
 from scaffold.distributed import is_main, reduce_scalars, world_size
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max, full_tensor, local_part, shard_like
-from scaffold.errors import Failure, Mistake, listed
-from scaffold.loading.batches import Batch
+from scaffold.errors import Failure, Mistake, comma_list
+from scaffold.loading.batch import Batch
 from scaffold.loading.reading import MicroBatch
 from scaffold.seeding import generators_kept, reseed
 from scaffold.training.by_hand import StepsByHand
@@ -326,7 +326,7 @@ class Learner(SavesOwnState):
         self._trainable = self._trainable_flags()
         known = {key for stage in self._stages for key in stage}
         if unfrozen := [key for key, parameter in self._named.items() if parameter.requires_grad and key not in known]:
-            log.info("Now training %s.", listed(unfrozen))
+            log.info("Now training %s.", comma_list(unfrozen))
             known_updaters = len(self.updaters)
             self.rates.take_rates_set_by_hand()
             self._add_stage(unfrozen)

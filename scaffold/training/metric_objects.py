@@ -15,11 +15,11 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
-from scaffold.base.imports import replaced
+from scaffold.base.imports import patched
 from scaffold.distributed.collectives import all_gather_object
 from scaffold.nested.tree import to_device
-from scaffold.state.hashing import digest
-from scaffold.state.walk import reachable
+from scaffold.state.hashing import hash_of
+from scaffold.state.walk import walk
 
 log = logging.getLogger(__name__)
 State = dict[str, Any]
@@ -58,9 +58,9 @@ class MetricsInEvaluation:
             for name, metric in others.items():
                 vars(metric).update(_copied(self.before[name]))
                 if name not in self.had_updates or self._is_best_so_far(metric):
-                    stack.enter_context(replaced(metric, "distributed_available_fn", never))
+                    stack.enter_context(patched(metric, "distributed_available_fn", never))
             if module := sys.modules.get("torchmetrics.metric"):  # for a metric that is made in the block
-                stack.enter_context(replaced(module, "jit_distributed_available", never))
+                stack.enter_context(patched(module, "jit_distributed_available", never))
             for name in sorted(in_passes):
                 stack.enter_context(_lists_joined(self.metrics[name]))
             for tracker in self.trackers:
@@ -104,7 +104,7 @@ def _torchmetrics_in(task: Any) -> tuple[dict[str, Any], list[Any]]:
     torchmetrics = sys.modules.get("torchmetrics")
     if torchmetrics is None:
         return {}, []
-    found = dict(reachable(task, "task", stop_at=(Dataset,)))
+    found = {node.name: node.value for node in walk(task, "task", stop_at=(Dataset,))}
     trackers = [value for value in found.values() if isinstance(value, torchmetrics.MetricTracker)]
     tracked = {id(module) for tracker in trackers for module in tracker.modules()}
     metrics = {name: value for name, value in found.items() if isinstance(value, torchmetrics.Metric)}
@@ -120,8 +120,8 @@ def _lists_joined(metric: Any) -> Iterator[None]:
         if len(lengths) == len(state) and len(set(all_gather_object(tuple(lengths)))) > 1:
             by_rank = to_device(all_gather_object(to_device(state, "cpu")), metric.device)
             for key in state:
-                stack.enter_context(replaced(metric, key, [item for each in by_rank for item in each[key]]))
-            stack.enter_context(replaced(metric, "distributed_available_fn", never))
+                stack.enter_context(patched(metric, key, [item for each in by_rank for item in each[key]]))
+            stack.enter_context(patched(metric, "distributed_available_fn", never))
         yield
 
 
@@ -144,7 +144,7 @@ def _new_entries_unsummed(tracker: Any) -> Iterator[None]:
 
 def _mark_of(metric: Any) -> tuple[int, str]:
     """It changes with each update. The count alone would not, where a collection hands a metric another's state."""
-    return metric.update_count, digest(metric.metric_state)
+    return metric.update_count, hash_of(metric.metric_state)
 
 
 def _marks_of(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch.optim.adam import adam
 from scaffold.base.patterns import matches
 from scaffold.base.torch_adapter import is_step_watched
 from scaffold.distributed.collectives import local_part, shard_like
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.nested.tree import leaves
 
 log = logging.getLogger(__name__)
@@ -237,7 +237,7 @@ def make_updaters(
             updaters.append(Updater(optimizer, factors))
     covered = {parameter for updater in updaters for parameter in updater.parameters}
     if module_argument and (left_out := [name for name, parameter in parameters.items() if parameter not in covered]):
-        log.warning("No optimizer has %s, so nothing trains it.", listed(left_out))
+        log.warning("No optimizer has %s, so nothing trains it.", comma_list(left_out))
     return updaters
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from scaffold.distributed.collectives import has_group
 from scaffold.distributed.layout import Layout
-from scaffold.errors import Mistake, listed
+from scaffold.errors import Mistake, comma_list
 from scaffold.training import schedules
 from scaffold.training.optimizers import Updater, make_updaters
 from scaffold.training.rates import is_scheduler, make_scheduler
@@ -82,7 +82,9 @@ def _enter_training_mode(module: nn.Module, frozen_for_now: Collection[str]) -> 
         resting_ids = set(map(id, resting))
         woken = [name for name, part in module.named_children() if not part.training and id(part) not in resting_ids]
         if woken:
-            log.info("%s arrives in eval mode, but has weights to train, so it is put in training mode.", listed(woken))
+            log.info(
+                "%s arrives in eval mode, but has weights to train, so it is put in training mode.", comma_list(woken)
+            )
     elif any(part.training for part in module.modules()):
         log.info("%s arrives partly in eval mode, and is put in training mode as a whole.", type(module).__name__)
     module.train()

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from scaffold.errors import Mistake
-from scaffold.loading.batches import Batch
-from scaffold.state.rngs import Generators
+from scaffold.loading.batch import Batch
+from scaffold.state.rngs import RngSet
 from scaffold.training.learner import Ema, Learner
 from scaffold.training.metric_objects import settle_metrics
 from scaffold.training.recipe import Recipe
@@ -176,9 +176,9 @@ def end_step(task: Task) -> None:
         learner.end_step()
 
 
-def generators_of(task: Task) -> Generators:
+def generators_of(task: Task) -> RngSet:
     """The generators to seed for a task's steps and evaluations. They are looked for at the first call."""
     if "_generators_found" not in vars(task):
         # A stream that the task holds is left to its own reader.
-        vars(task)["_generators_found"] = Generators(task, task.state_dict, stop_at=(IterableDataset,))
+        vars(task)["_generators_found"] = RngSet(task, task.state_dict, stop_at=(IterableDataset,))
     return vars(task)["_generators_found"]

@@ -16,8 +16,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from scaffold.base.imports import collector_paused
+from scaffold.base.imports import gc_paused
 from scaffold.base.patterns import is_within
+from scaffold.checkpoint.upgrade import restore_old_attributes
 from scaffold.distributed.collectives import (
     all_gather_object,
     broadcast_object,
@@ -26,14 +27,14 @@ from scaffold.distributed.collectives import (
     shard_like,
     world_size,
 )
-from scaffold.errors import Mistake, listed, one_line
+from scaffold.errors import Mistake, comma_list, one_line
 from scaffold.nested import detach, map_leaves, to_device
 from scaffold.nested.tree import KeyPath, back_to_device, leaves, paths_on_device
 from scaffold.state import objects
 from scaffold.state.changes import Changes, Elsewhere, Lost, Restored
-from scaffold.state.encoding import MOST_ITEMS, Unstorable, decode, encode, fields_of, is_record_class
-from scaffold.state.hashing import digest
-from scaffold.state.snapshot import ABSENT, LIBRARY_CACHES, copy_values, entry_at, listed_as
+from scaffold.state.encoding import MOST_ITEMS, Unstorable, decode, encode
+from scaffold.state.hashing import hash_of
+from scaffold.state.snapshot import LIBRARY_CACHES, entry_at, listed_as
 from scaffold.training.learner import Ema, Learner
 from scaffold.training.metric_objects import settle_metrics
 from scaffold.training.optimizers import load_optimizer
@@ -58,7 +59,7 @@ class TaskState:
         self._named_as_lost: set[str] = set()
         parts = saved_parts(task)
         _check_unsaved_are_no_weights(task, parts)
-        with collector_paused():
+        with gc_paused():
             self._changes = Changes(task, self._elsewhere(parts), keeps_constants)
 
     def check_storable(self) -> None:
@@ -92,9 +93,7 @@ class TaskState:
         restored = self._changes.make(state, follow_config)
         # A hook that a step has registered comes back under its number, which a new one must not take.
         RemovableHandle.next_id = max(RemovableHandle.next_id, state.get("next_hook_id", 0))
-        if state.get("attributes"):
-            attributes = _from_second_release(vars(task), {"items": decode(state["attributes"])}, task, follow_config)
-            vars(task).update(attributes)
+        restore_old_attributes(task, state, follow_config)
         saved = {name: part for name, part in state["task"].items() if not _is_unsaved(task, name)}
         for name in saved.keys() & state["on_device"].keys():
             saved[name] = back_to_device(saved[name], state["on_device"][name], task.recipe.device)
@@ -144,11 +143,11 @@ class TaskState:
     def _report(self, restored: Restored, lost_at_save: Lost, follow_config: bool) -> list[str]:
         if restored.rebuilt:
             source = "the constructor's new value" if follow_config else "the checkpoint's value"
-            names = listed(f"task.{name}" for name in restored.rebuilt)
+            names = comma_list(f"task.{name}" for name in restored.rebuilt)
             log.info("%s is not built as it was before; it takes %s.", names, source)
         lost = lost_at_save | restored.lost
         for name, expected in restored.expected.items():
-            if digest(entry_at(self.task, name)[2]) != expected:
+            if hash_of(entry_at(self.task, name)[2]) != expected:
                 lost[name] = "a checkpoint cannot hold it, and no `load_state_dict` has brought it back"
         lost = {name: why for name, why in _of_all_ranks(lost).items() if not _is_unsaved(self.task, name)}
         for name, why in lost.items():
@@ -185,9 +184,9 @@ def save_parts(parts: Parts) -> dict[str, Any]:
 
 def load_parts(parts: Parts, state: dict[str, Any]) -> None:
     if unknown := sorted(state.keys() - parts.keys()):
-        raise Mistake(f"The checkpoint has state for {listed(unknown)}, but the task has no such attribute.")
+        raise Mistake(f"The checkpoint has state for {comma_list(unknown)}, but the task has no such attribute.")
     if missing := sorted(parts.keys() - state.keys()):
-        raise Mistake(f"The task has {listed(missing)}, but the checkpoint has no state for it.")
+        raise Mistake(f"The task has {comma_list(missing)}, but the checkpoint has no state for it.")
     modules_first = sorted(parts.items(), key=lambda item: not isinstance(item[1], nn.Module))
     for name, part in modules_first:
         if isinstance(part, nn.Module):
@@ -252,50 +251,6 @@ def _of_all_ranks(lost: Lost) -> Lost:
     return {name: why for of_rank in all_gather_object(lost) for name, why in of_rank.items()}
 
 
-def _from_second_release(constructed: Any, saved: Any, task: Any, follow_config: bool) -> Any:
-    """A value as the key `attributes` of that release's checkpoints has it. None there is for the constructor's."""
-    if not isinstance(saved, dict):
-        return constructed if saved is None else saved
-    if "value" in saved:
-        return saved["value"]
-    if "tensor" in saved:
-        value = shard_like(saved["tensor"], constructed)
-        if type(constructed) is type(value) or isinstance(constructed, Tensor):
-            if follow_config and digest(value) == saved["initial"]:
-                return constructed
-            if saved["same"] and (constructed.shape, constructed.dtype) == (value.shape, value.dtype):
-                copy_values(constructed, value)
-                return constructed
-        return value.to(task.recipe.device) if saved["on_device"] else value
-    container = constructed if saved.get("empty") is None else saved["empty"]
-    if _entries_of(container) is None:
-        return constructed
-    before = _entries_of(constructed) or {}
-    items = {
-        key: _from_second_release(before.get(key, ABSENT), item, task, follow_config)
-        for key, item in saved["items"].items()
-    }
-    items = {key: item for key, item in items.items() if item is not ABSENT}
-    if constructed is vars(task):
-        return items
-    if isinstance(container, tuple):
-        return tuple.__new__(type(container), items.values())
-    if is_record_class(type(container)):
-        objects.change_attributes(container, items)
-    else:
-        objects.refill(container, items if isinstance(container, dict) else list(items.values()))
-    return container
-
-
-def _entries_of(value: Any) -> dict[Any, Any] | None:
-    if is_record_class(type(value)):
-        return fields_of(value)
-    items = objects.items_of(value)
-    if isinstance(value, set):
-        return {item: item for item in value}
-    return dict(enumerate(items)) if isinstance(items, list) else items
-
-
 def _gather_differences(state: dict[str, Any], kept_alike: set[str]) -> list[Differences]:
     """On rank 0, each rank's differences from it; elsewhere []. Every rank must call it.
 
@@ -335,7 +290,7 @@ def _apply_differences(state: dict[str, Any]) -> None:
         else:
             outcome = f"ranks {len(by_rank)} and up start from copies of theirs"
         message = "%s differed between the %d ranks that saved it. Of today's %d, each rank gets its own, and %s."
-        log.warning(message, listed(names), len(by_rank), world_size(), outcome)
+        log.warning(message, comma_list(names), len(by_rank), world_size(), outcome)
     for (*parents, key), value in by_rank[rank() % len(by_rank)]:
         node = state
         for parent in parents:
@@ -346,4 +301,4 @@ def _apply_differences(state: dict[str, Any]) -> None:
 
 
 def _digest_without(left_out: type, value: Any) -> str:
-    return digest(map_leaves(lambda leaf: None if isinstance(leaf, left_out) else leaf, value))
+    return hash_of(map_leaves(lambda leaf: None if isinstance(leaf, left_out) else leaf, value))

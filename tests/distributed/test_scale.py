@@ -21,7 +21,7 @@ from scaffold.distributed.collectives import full_tensor
 from scaffold.distributed.replicated import subtrees_by_rank, tree_sum
 from scaffold.distributed.sharded import ShardedLayout
 from scaffold.launch.processes import gpus_to_ask_for
-from scaffold.loading.plan import deal
+from scaffold.loading.plan import split_batch
 from scaffold.loading.reading import DeviceMover
 from scaffold.models.gpt import GPT
 from scaffold.training import EvalBatches, Recipe, Task, TrainBatches, evaluate
@@ -46,7 +46,7 @@ FSDP = "distributed=fsdp", "distributed.nproc=2"
 @given(st.integers(1, 600), st.integers(1, 9), st.integers(1, 600), st.booleans())
 def test_every_sample_is_dealt_to_exactly_one_rank(size, micro, processes, whole_micros):
     processes = min(processes, -(-size // micro) if whole_micros else size)
-    by_rank = deal(size, micro, processes, whole_micros)
+    by_rank = split_batch(size, micro, processes, whole_micros)
     assert [place for spans in by_rank for span in spans for place in span] == list(range(size))
     assert all(spans and all(0 < len(span) <= micro for span in spans) for spans in by_rank)
 

@@ -11,10 +11,10 @@ import torch
 from scaffold.distributed.replicated import subtrees_by_rank
 from scaffold.launch.sweep import job_name
 from scaffold.loading.orders import shuffled
-from scaffold.loading.plan import deal
+from scaffold.loading.plan import split_batch
 from scaffold.seeding import derive
 from scaffold.state.encoding import decode, encode
-from scaffold.state.hashing import digest
+from scaffold.state.hashing import hash_of
 from scaffold.training import Mean
 from tests.harness import LAB, RELEASES, ROOT
 
@@ -61,9 +61,9 @@ def test_how_a_batch_is_dealt_and_summed():
     def edges(by_rank):
         return [[(span.start, span.stop) for span in spans] for spans in by_rank]
 
-    assert edges(deal(10, 4, 2, whole_micros=False)) == [[(0, 4), (4, 5)], [(5, 9), (9, 10)]]
-    assert edges(deal(11, 4, 2, whole_micros=False)) == [[(0, 3), (3, 6)], [(6, 9), (9, 11)]]
-    assert edges(deal(11, 4, 2, whole_micros=True)) == [[(0, 4), (4, 8)], [(8, 11)]]
+    assert edges(split_batch(10, 4, 2, whole_micros=False)) == [[(0, 4), (4, 5)], [(5, 9), (9, 10)]]
+    assert edges(split_batch(11, 4, 2, whole_micros=False)) == [[(0, 3), (3, 6)], [(6, 9), (9, 11)]]
+    assert edges(split_batch(11, 4, 2, whole_micros=True)) == [[(0, 4), (4, 8)], [(8, 11)]]
     assert edges(subtrees_by_rank([3, 2, 2])) == [[(0, 3)], [(3, 5)], [(5, 7)]]
     assert edges(subtrees_by_rank([3, 2])) == [[(0, 2), (2, 3)], [(3, 5)]]
 
@@ -81,7 +81,7 @@ def test_how_a_batch_is_dealt_and_summed():
     ],
 )
 def test_digests(value, expected):
-    assert digest(value) == expected
+    assert hash_of(value) == expected
 
 
 TAG = "__scaffold__"

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scaffold.state.hashing import digest
+from scaffold.state.hashing import hash_of
 
 
 @given(st.integers(1, 9000), st.sampled_from([torch.float64, torch.bfloat16, torch.uint8]), st.randoms())
@@ -13,8 +13,8 @@ def test_one_flipped_bit_or_two_swapped_values_change_the_digest(size, dtype, rn
     flipped.view(torch.uint8)[rng.randrange(tensor.nbytes)] ^= 1 << rng.randrange(8)
     places = [rng.randrange(size), rng.randrange(size)]
     swapped[places] = tensor[places[::-1]]
-    assert digest(flipped) != digest(tensor) == digest(tensor.clone())
-    assert (digest(swapped) == digest(tensor)) == torch.equal(swapped, tensor)
+    assert hash_of(flipped) != hash_of(tensor) == hash_of(tensor.clone())
+    assert (hash_of(swapped) == hash_of(tensor)) == torch.equal(swapped, tensor)
 
 
 @pytest.mark.parametrize(
@@ -22,15 +22,15 @@ def test_one_flipped_bit_or_two_swapped_values_change_the_digest(size, dtype, rn
 )
 def test_only_the_values_count_and_not_their_layout(view):
     tensor = view(torch.rand(99, 101).half())
-    assert digest(tensor) == digest(torch.tensor(tensor.tolist()).half())
+    assert hash_of(tensor) == hash_of(torch.tensor(tensor.tolist()).half())
 
 
 def test_odd_tensors_and_cycles_have_a_digest():
     cycle = [torch.eye(2).to_sparse(), torch.ones(0), torch.ones(2, dtype=torch.cfloat).conj(), {"b", "a"}]
-    before = digest(cycle)
+    before = hash_of(cycle)
     cycle.append(cycle)
-    assert before != digest(cycle) != digest([2 * cycle[0], *cycle[1:]])
+    assert before != hash_of(cycle) != hash_of([2 * cycle[0], *cycle[1:]])
 
 
 def test_a_tensor_of_many_blocks_has_the_digest_that_the_second_release_gave_it():
-    assert digest(torch.arange(300_001) * 0x1234567890ABCDE) == "5f519a76d545fad9"
+    assert hash_of(torch.arange(300_001) * 0x1234567890ABCDE) == "5f519a76d545fad9"

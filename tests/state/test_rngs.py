@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from scaffold.state.rngs import Generators
+from scaffold.state.rngs import RngSet
 from tests.harness import LAB, assert_same_run, bits, logged, verified, weights
 
 
@@ -46,14 +46,14 @@ def test_the_search_does_not_grow_with_the_dataset():
     for size in (1_000, 100_000):
         looked_into.clear()
         dataset = {"samples": [Samples([index]) for index in range(size)], "rng": random.Random()}
-        assert [generator for _, generator in Generators(dataset).own] == [dataset["rng"]]
+        assert [generator for _, generator in RngSet(dataset).own] == [dataset["rng"]]
         counts.append(len(looked_into))
     assert counts[0] == counts[1] < 1_000
 
 
 def test_the_global_generators_keep_the_seeds_that_they_had():
     holder = [np.random.rand, random.choice, torch.default_generator, random.SystemRandom()]
-    assert Generators(holder).own == []
+    assert RngSet(holder).own == []
 
 
 @pytest.mark.slow

@@ -1,0 +1,102 @@
+"""The inventory of a task: the modules, learners, metrics and other stateful objects that it holds."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import Dataset
+
+from scaffold.state.objects import Kind
+from scaffold.state.walk import Node, walk
+from scaffold.training.learner import Learner
+
+MAX_ITEMS = 1000  # A longer container, such as a replay buffer, is judged by its first items.
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a task holds at one moment. Each key is a path from the task, such as `critic.net` or `heads.0`."""
+
+    modules: dict[str, nn.Module]  # only the outermost ones, and not their submodules
+    learners: dict[str, Learner]
+    optimizers: dict[str, Optimizer]  # the user's own, which belong to no learner
+    metrics: dict[str, Any]  # torchmetrics objects, including those inside modules
+    by_name: dict[str, Any]  # the objects whose `state_dict` a checkpoint stores under that key
+
+    @classmethod
+    def of(cls, task: Any) -> Self:
+        """Take the inventory. It looks inside any object that the task holds, except datasets and handles."""
+        modules: dict[str, nn.Module] = {}
+        learners: dict[str, Learner] = {}
+        optimizers: dict[str, Optimizer] = {}
+
+        def may_hold_parts(node: Node) -> bool:
+            is_part = isinstance(node.value, nn.Module | Learner | Optimizer)
+            return node.value is task or (node.kind is Kind.HOLDER and not is_part)
+
+        for node in walk(task, enter=may_hold_parts, follow_globals=False, max_items=MAX_ITEMS):
+            if node.value is task:
+                continue
+            if isinstance(node.value, nn.Module):
+                modules[node.name[1:]] = node.value
+            elif isinstance(node.value, Learner):
+                learners[node.name[1:]] = node.value
+            elif isinstance(node.value, Optimizer):
+                optimizers[node.name[1:]] = node.value
+        modules |= _modules_held_only_by_learners(modules | learners)
+        return cls(modules, learners, optimizers, _find_torchmetrics(task), parts_by_name(task))
+
+
+def parts_by_name(task: Any) -> dict[str, Any]:
+    """Return the task's attributes that have a `state_dict`, also those in dicts, lists and tuples.
+
+    The keys are the keys of `Task.state_dict`, so stored checkpoints depend on them. An object inside any other kind of
+    holder is saved as a part of that holder, by `state/changes.py`.
+    """
+    parts = dict(_stateful_items(vars(task), "", ()))
+    return parts | _modules_held_only_by_learners(parts)
+
+
+def of_type(parts: dict[str, Any], cls: Any) -> dict[str, Any]:
+    """Return the entries whose values are instances of `cls`."""
+    return {name: part for name, part in parts.items() if isinstance(part, cls)}
+
+
+def _modules_held_only_by_learners(parts: dict[str, Any]) -> dict[str, nn.Module]:
+    held: set[nn.Module] = set()
+    for module in of_type(parts, nn.Module).values():
+        held.update(module.modules())
+    found = {}
+    for name, learner in of_type(parts, Learner).items():
+        if learner.module not in held:
+            found[f"{name}.module"] = learner.module
+    return found
+
+
+def _stateful_items(container: Any, prefix: str, enclosing_ids: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    found_any = False
+    for key, value in items:
+        if hasattr(value, "state_dict"):
+            found_any = True
+            yield f"{prefix}{key}", value
+        elif isinstance(value, dict | list | tuple) and id(value) not in enclosing_ids:
+            for entry in _stateful_items(value, f"{prefix}{key}.", (*enclosing_ids, id(value))):
+                found_any = True
+                yield entry
+        if not found_any and len(container) > MAX_ITEMS:
+            return
+
+
+def _find_torchmetrics(task: Any) -> dict[str, Any]:
+    torchmetrics = sys.modules.get("torchmetrics")
+    if torchmetrics is None:
+        return {}
+    found = {}
+    for node in walk(task, "task", stop_at=(Dataset,), enter=lambda node: node.kind is not Kind.HANDLE):
+        if isinstance(node.value, torchmetrics.Metric | torchmetrics.MetricTracker):
+            found[node.name] = node.value
+    return found
