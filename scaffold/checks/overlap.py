@@ -1,68 +1,99 @@
-"""Whether the ranks' shards of a stream overlap, as far as their first samples can show.
+"""Checks whether the ranks' shards of an IterableDataset overlap, as far as their first samples can show.
 
-The usual cause is a file list that is shuffled with a global generator before each rank takes its share. With one seed
-on all ranks that is right, but here each rank has its own. If the files are large, the first samples rarely meet. So
-each rank also begins the pass under many seeds, and no two ranks may ever begin at the same place.
+The usual cause is a list of files that is shuffled with a global RNG before each rank takes its share. That is right if
+all ranks have the same seed, but here each rank has its own. If the files are large, the ranks' first samples rarely
+coincide. So each rank also starts the pass under many different seeds, and no two ranks may ever start at one place.
 """
 
 import logging
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import combinations
+from typing import Any, NamedTuple
 
+from scaffold.base.findings import Finding
+from scaffold.building.data import Data
+from scaffold.checks.base import Check
 from scaffold.distributed.collectives import all_gather_object, rank
-from scaffold.loading.streams import Stream
 
 log = logging.getLogger(__name__)
 FIRST_SAMPLES = 256
-OPENINGS = 64
-SAMPLES_OF_AN_OPENING = 8
-MOST_SECONDS = 5
-REMEDY = (
-    "Shuffle before taking a rank's share only with a generator that all ranks seed alike, as random.Random(epoch)."
-)
+MAX_STARTS = 64
+SAMPLES_PER_START = 8
+MAX_SECONDS = 5
+REMEDY = "Before each rank takes its share, shuffle only with an RNG that is the same on all, as random.Random(epoch)."
 
 
-def check_shards(stream: Stream) -> None:
-    """Every rank must call it, once the stream is open."""
-    if stream.shared:
-        return
-    found: tuple[set[str], set[tuple[str, ...]]] = set(), set()
-    with suppress(Exception), stream.copy_in_workers() as clone:  # Not every stream can be read in another process.
-        found = _distinct_first_samples(clone), _openings(clone)
-    by_rank = all_gather_object(found)
-    for (first, (samples, openings)), (second, (others, other_openings)) in combinations(enumerate(by_rank), 2):
-        if len(samples & others) > max(len(samples) / 50, 1) or openings & other_openings:
-            log.warning(
-                "The shards of %s overlap: ranks %d and %d get some of the same samples. %s",
-                stream.name,
-                first,
-                second,
-                REMEDY,
-            )
+class _Probe(NamedTuple):
+    """Hashes of the samples with which one rank's shard begins."""
+
+    first_samples: set[str]
+    starts: set[tuple[str, ...]]  # the first few samples under each of several global seeds
+
+    def overlaps(self, other: "_Probe") -> bool:
+        shared = self.first_samples & other.first_samples
+        return len(shared) > max(len(self.first_samples) / 50, 1) or bool(self.starts & other.starts)
+
+
+class ShardOverlapCheck(Check):
+    """Finds a sharded IterableDataset that gives two ranks some of the same samples."""
+
+    def __init__(self, data: Data) -> None:
+        self.data = data
+
+    def before_first_batch(self, steps_done: int) -> Iterator[Finding]:
+        for stream in self.data.streams():
+            if not stream.shared:
+                yield from _check_stream(stream)
+
+
+def _check_stream(stream: Any) -> Iterator[Finding]:
+    probe = _Probe(set(), set())
+    try:
+        with stream.copy_in_workers() as copy:
+            probe = _Probe(_distinct_first_samples(copy), _possible_starts(copy))
+    except Exception as error:  # Not every IterableDataset can be read in another process.
+        log.debug("The shards of %s could not be compared: %r", stream.name, error)
+    probes = all_gather_object(probe)
+    for first, second in combinations(range(len(probes)), 2):
+        if probes[first].overlaps(probes[second]):
+            cause = f"The shards of {stream.name} overlap: ranks {first} and {second} get some of the same samples."
+            yield Finding("shards_overlap", f"{cause} {REMEDY}")
             return
-    if found[1]:
+    if probe.starts:
         log.info(
-            "The order of %s rests on the global generators, which each rank seeds otherwise. %s", stream.name, REMEDY
+            "The order of %s depends on a global generator, and each rank has its own seed. %s", stream.name, REMEDY
         )
 
 
-def _distinct_first_samples(stream: Stream) -> set[str]:
-    """None, if many of them repeat, since they would then repeat between the ranks too."""
-    counts = Counter(sample for samples in stream.call_all("peek", FIRST_SAMPLES, rank()) for sample in samples)
-    return {sample for sample, count in counts.items() if count == 1} if len(counts) > 0.9 * counts.total() else set()
-
-
-def _openings(stream: Stream) -> set[tuple[str, ...]]:
-    """How a pass can begin. None, unless that rests on the global seed and on nothing else."""
-    began = time.monotonic()
-    first, again, *others = (stream.call_all("peek", SAMPLES_OF_AN_OPENING, seed) for seed in (0, 0, 1, 2, 3))
-    if first != again or all(other == first for other in others):
+def _distinct_first_samples(stream: Any) -> set[str]:
+    """Return the samples that occur once, or none if many repeat, since those would also repeat between the ranks."""
+    counts: Counter[str] = Counter()
+    for samples in stream.call_all("peek", FIRST_SAMPLES, rank()):
+        counts.update(samples)
+    if len(counts) <= 0.9 * counts.total():
         return set()
-    openings = [first, *others]
-    while len(openings) < OPENINGS and time.monotonic() - began < MOST_SECONDS:
-        openings.append(stream.call_all("peek", SAMPLES_OF_AN_OPENING, len(openings)))
-    return {
-        tuple(samples) for by_reader in openings for samples in by_reader if len(set(samples)) == SAMPLES_OF_AN_OPENING
-    }
+    return {sample for sample, count in counts.items() if count == 1}
+
+
+def _possible_starts(stream: Any) -> set[tuple[str, ...]]:
+    """Return the ways in which a pass can start, or none unless that depends on the global seed and nothing else."""
+
+    def start_under(seed: int) -> list[list[str]]:
+        return stream.call_all("peek", SAMPLES_PER_START, seed)
+
+    deadline = time.monotonic() + MAX_SECONDS
+    first = start_under(0)
+    is_repeatable = start_under(0) == first
+    trials = [first, start_under(1), start_under(2), start_under(3)]
+    if not is_repeatable or all(trial == first for trial in trials):
+        return set()
+    while len(trials) < MAX_STARTS and time.monotonic() < deadline:
+        trials.append(start_under(len(trials)))
+    starts = set()
+    for samples_by_reader in trials:
+        for samples in samples_by_reader:
+            if len(set(samples)) == SAMPLES_PER_START:
+                starts.add(tuple(samples))
+    return starts

@@ -1,74 +1,70 @@
-"""A trial evaluation before the first step."""
+"""Evaluates one micro-batch before training, so that a mistake in a metric or an image shows within seconds."""
 
-import logging
+from collections.abc import Iterator
 
-import torch
-from torch import nn
-
+from scaffold.base.findings import Finding
 from scaffold.building.data import Data
-from scaffold.errors import Mistake, comma_list
-from scaffold.training import Learner, Task, evaluate
-from scaffold.training.evaluation import (
-    Evaluator,
-    images_in,
-    numbers_in,
-    sets_of,
-    snapshot_before_evaluation,
-    undo_evaluation,
-)
+from scaffold.checks.base import Check, Checks
+from scaffold.checks.settings import MpsEmbeddingCheck
+from scaffold.errors import comma_list
+from scaffold.training import Task, evaluate
+from scaffold.training.evaluation import Evaluator, sets_of
 from scaffold.training.metrics import as_means
-
-log = logging.getLogger(__name__)
+from scaffold.training.results import images_in, numbers_in
+from scaffold.training.stepper import stepper_of
 
 
 def check_before_training(task: Task, data: Data, metric: str | None) -> None:
-    """Evaluate one micro-batch, so that an empty split, a wrong picture or metric shows before the first step."""
-    _check_embeddings_repeat(task)
-    if any(batches.dataset is not None for batches in sets_of(data.val).values()):
-        before = snapshot_before_evaluation(task)
-        _try_evaluation(task, data, metric)
-        undo_evaluation(before)
+    """Run the checks that need a new task and its data, but no step. `metric` is the monitored one."""
+    Checks([MpsEmbeddingCheck(task), TrialEvaluation(task, data, metric)]).run("at_start")
 
 
-def _try_evaluation(task: Task, data: Data, metric: str | None) -> None:
-    sets = sets_of(data.val)
-    produced = []
-    for prefix, batches in sets.items():
-        evaluator = Evaluator(task, batches)
-        first = evaluator.first()
-        with task.evaluating():
-            names = list(as_means(evaluator.forward(first), 1))
-            _check_pictures(evaluator)
-        produced += [f"val/{prefix}{name}" for name in names] + [f"train/{name}" for name in names]
-    if metric is None or metric in produced or not sets:
-        return
-    # It may be one that `summarize` computes from the whole split.
-    produced = list(dict.fromkeys([*produced, *numbers_in(evaluate(task, data.val) or {}, "val/")]))
-    if metric not in produced:
-        raise Mistake(f"monitor.metric={metric} is not produced by the task, which gives {comma_list(produced, 20)}.")
+class TrialEvaluation(Check):
+    """Finds an empty validation set, a bad image, or a monitored metric that the task does not produce."""
+
+    def __init__(self, task: Task, data: Data, metric: str | None) -> None:
+        self.task = task
+        self.data = data
+        self.metric = metric
+
+    def at_start(self) -> list[Finding]:
+        if all(batches.dataset is None for batches in sets_of(self.data.val).values()):
+            return []
+        stepper = stepper_of(self.task)
+        before = stepper.snapshot()
+        findings = list(self._try_evaluation())
+        stepper.roll_back(before)
+        return findings
+
+    def _try_evaluation(self) -> Iterator[Finding]:
+        produced: list[str] = []
+        for prefix, batches in sets_of(self.data.val).items():
+            evaluator = Evaluator(self.task, batches)
+            first = evaluator.first_micro_batch()
+            with self.task.evaluating():
+                names = list(as_means(evaluator.forward(first), 1))
+                findings = _try_illustrating(evaluator)
+            yield from findings
+            produced += [f"val/{prefix}{name}" for name in names]
+            produced += [f"train/{name}" for name in names]
+        if self.metric is None or self.metric in produced:
+            return
+        # The metric may be one that `summarize` computes, which takes the whole dataset.
+        produced += numbers_in(evaluate(self.task, self.data.val) or {}, "val/")
+        if self.metric not in produced:
+            shown = comma_list(dict.fromkeys(produced), 20)
+            message = f"monitor.metric={self.metric} is not produced by the task, which gives {shown}."
+            yield Finding("unknown_metric", message, stops_run=True)
 
 
-def _check_embeddings_repeat(task: Task) -> None:
-    """On MPS an embedding's gradients are added in any order, and torch does not say so: pytorch issue 195404."""
-    if task.recipe.device.type != "mps":
-        return
-    layers = [layer for learner in task.parts(Learner).values() for layer in learner.module.modules()]
-    if not any(isinstance(layer, nn.Embedding) and layer.weight.requires_grad for layer in layers):
-        return
-    cause = "On MPS, an nn.Embedding's gradients differ from run to run"
-    if task.recipe.exact:
-        raise Mistake(f"{cause}, so determinism=exact cannot hold; use device=cpu.")
-    if torch.are_deterministic_algorithms_enabled():
-        log.warning("%s, so the bits will not repeat. Use device=cpu, or accept that with determinism=fast.", cause)
-
-
-def _check_pictures(evaluator: Evaluator) -> None:
+def _try_illustrating(evaluator: Evaluator) -> list[Finding]:
     try:
         pictures = evaluator.illustrate()
     except AttributeError as error:
         if error.obj is not evaluator.task and error.obj is not None:
             raise
-        log.warning("`illustrate` fails before the first step, which is fine if a step sets what it lacks: %s", error)
-        return
-    images_in(pictures)
+        message = f"`illustrate` fails before the first step, which is fine if a step sets what it lacks: {error}"
+        return [Finding("illustrate_fails", message)]
+    images_in(pictures)  # These two raise an error for a value that could not be logged.
     numbers_in(pictures)
+    return []

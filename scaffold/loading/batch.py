@@ -1,30 +1,42 @@
-"""A step's batch."""
+"""The batch of one training step, as a task's `train_step` receives it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 from scaffold.loading.reading import MicroBatch
 from scaffold.state.rngs import RngSet
 
-GLOBAL_GENERATORS = RngSet()
+GLOBAL_RNGS = RngSet()
 
 
 @dataclass(slots=True)
+class StepRecord:
+    """What has been done with a batch so far. All learners that update on the batch share one record."""
+
+    rngs: RngSet = GLOBAL_RNGS  # the RNGs to seed before each forward pass; `Stepper.begin` adds the task's own
+    updates: int = 0  # The count goes into the seed, so that each update gets different random numbers.
+    skipped_updates: int = 0
+    is_in_update: bool = False  # whether a `Learner.update` is running
+    has_scalar_loss: bool = False  # whether `forward` returned its loss as one number, which is assumed to be a mean
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
-    """This process's share of a step's samples."""
+    """This process's share of the samples of one step."""
 
     micros: list[MicroBatch]
-    size: int  # over all processes
+    """The micro-batches, on the device. Each has its `data`, its `size`, and its `start` within the whole batch."""
+    size: int
+    """The number of samples in the step, over all processes."""
     seed: int
+    """The run's seed."""
     step: int
-    updates: int = 0  # how many optimizer updates have used it; each gets random draws of its own
-    skipped_updates: int = 0  # how many of those were left out
-    skipped: int = 0  # this process's samples that were None. A micro-batch of only those is not among `micros`.
-    starts: tuple[tuple[int, ...], ...] = ()  # for each rank, the `start` of each micro-batch that it was dealt
-    generators: RngSet = GLOBAL_GENERATORS  # what to seed before each forward pass; `Task.step` adds the task's
-    stepped: bool = False  # whether `Task.step` has been through it
-    after_step: Callable[[Mapping[str, Any]], None] | None = None  # for `Task.step` to call, with its values
-    has_lone_loss: bool = False  # whether a pass has returned one number as its loss, which is taken for a mean
-    is_in_update: bool = False  # whether a learner's `update` is at work on it
-    has_own_sizes: bool = False  # whether a batch sampler has made its micro-batches
+    """The step's number, counted from 1."""
+    starts: tuple[tuple[int, ...], ...]  # for each rank, the `start` of each of its micro-batches
+    skipped: int = 0  # how many of this process's samples were None; they are in no micro-batch
+    has_own_sizes: bool = False  # whether a batch sampler chose the micro-batches
+    record: StepRecord = field(default_factory=StepRecord, repr=False, compare=False)
+
+    @property
+    def generators(self) -> RngSet:
+        """The global RNGs and the task's own. `generators.reseed(batch.seed, "own", batch.step)` seeds them all."""
+        return self.record.rngs

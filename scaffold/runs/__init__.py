@@ -1,1 +1,1 @@
-"""One run, from its config to its outcome. Start with `run.py`, which is what `train.py` talks to, and `loop.py`."""
+"""One run, from its config to its outcome. Start with `run.py`, which is what `train.py` calls, and `loop.py`."""

@@ -1,4 +1,4 @@
-"""What `train.py` talks to. It passes each call on to an owner: `loop.py` has the step and the phase."""
+"""`Run`, the object that `train.py` calls. `start` connects its parts, and most other methods go on to `loop.py`."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -15,29 +15,34 @@ from scaffold.base.markers import Handle
 from scaffold.base.secrecy import masked_value
 from scaffold.building.build import build, module_sizes
 from scaffold.building.data import Data, build_source
-from scaffold.building.device import layout_of
 from scaffold.building.origins import hash_of_data, hash_of_env_numbers, initial_weights, record_of_weights
-from scaffold.checkpoint.checkpointer import newest_valid_step
-from scaffold.checks.trial_evaluation import check_before_training
-from scaffold.checks.verify import Trace, Verifier
+from scaffold.checks.base import Check, Checks
+from scaffold.checks.datasets import SameDataCheck, StaleWorkersCheck
+from scaffold.checks.loss_reduction import LossReductionCheck
+from scaffold.checks.overlap import ShardOverlapCheck
+from scaffold.checks.resume import ResumeCheck
+from scaffold.checks.settings import ConfigCheck, MpsEmbeddingCheck, StartupNotes
+from scaffold.checks.trace import Trace, is_trace_requested
+from scaffold.checks.trial_evaluation import TrialEvaluation
+from scaffold.checks.weights import WeightsCheck
 from scaffold.config.changes import as_stored
-from scaffold.distributed.collectives import barrier, is_main, main_only
+from scaffold.distributed.collectives import barrier, is_main
 from scaffold.errors import Failure, Mistake
 from scaffold.folder.status import Status
 from scaffold.loading.plan import sizes_after
 from scaffold.mirror.mirror import Mirror
 from scaffold.records.recorder import Recorder
-from scaffold.runs.loop import ENDED, STOPPING, Interrupted, Loop, StopSignals
-from scaffold.runs.metric_log import MetricLog
+from scaffold.runs.loop import ENDED, Loop
 from scaffold.runs.run_state import RunState
-from scaffold.training import Batch, Learner, Step, Task
+from scaffold.runs.stopping import Interrupted, StopSignals
+from scaffold.training import Batch, Step, Task
 from scaffold.writers.base import RunInfo, Writers
 
 log = logging.getLogger(__name__)
 
 
 class Run(Handle):
-    """A run's folder, writers, checkpoints and stop signals. Every rank makes the same calls."""
+    """A run's folder, writers, checkpoints and stop signals. Every rank must make the same calls."""
 
     def __init__(
         self,
@@ -47,76 +52,83 @@ class Run(Handle):
         recorder: Recorder,
         open_log_file: Callable[[], None],
         mirror: Mirror | None = None,
+        start_step: int | None = None,
     ) -> None:
         self.config = config
+        """The config, read-only. After `start`, lengths such as `3ep` are in steps."""
         self.folder = recorder.folder.path
+        """The run folder."""
         self.device = device
-        # A look-up in the config is too slow for every step. What rests on the data's length is set by `start`.
-        periods = {
-            name: OmegaConf.select(config.every, name, throw_on_resolution_failure=False) for name in config.every
-        }
-        self.every = SimpleNamespace(**periods)
+        """This process's device."""
+        self.every = SimpleNamespace()
+        """The periods under `every` in the config, for `step.due`. Reading them here is faster."""
+        for name in config.every:
+            setattr(self.every, name, OmegaConf.select(config.every, name, throw_on_resolution_failure=False))
+        self._signals = signals
         self._recorder = recorder
         self._open_log_file = open_log_file
         self._mirror = mirror
-        self._metrics = MetricLog(config.monitor, device)
-        self._loop = Loop(config, signals, self._metrics, recorder)
+        self._is_planned = start_step is not None  # SHIM
+        if start_step is None:  # SHIM
+            from scaffold.building.device import layout_of
+            from scaffold.checkpoint.checkpointer import newest_valid_step
+
+            start_step = newest_valid_step(recorder.folder.checkpoints, layout_of(config), recorder.status.saved)
+        self._start_step = start_step  # of the checkpoint to restore, or 0
         self._cleanup = ExitStack()
+        self._started: tuple[RunState, Loop] | None = None
 
     def start(self) -> tuple[Task, Data]:
-        """Build the task and its data, in the state of the newest sound checkpoint if there is one."""
-        config = self.config
-        written = as_stored(config)  # taken before building resolves its lengths
-        step = newest_valid_step(self._recorder.folder.checkpoints, layout_of(config), self._recorder.status.saved)
-        task, data = self._build(step)
+        """Build the task and its data, and restore the newest valid checkpoint if there is one."""
+        written = as_stored(self.config)
+        config, task, data = self._build()
         self._cleanup.callback(data.close)
-        for name, typed in written["every"].items():
-            if isinstance(typed, str):  # a length in epochs, or an interpolation
-                setattr(self.every, name, data.periods.get(f"every.{name}", config.every[name]))
-        self._metrics.learners = list(task.parts(Learner).values())
-        self._state = RunState(config, task, data, self._metrics, self._recorder)
-        if step:
-            self._state.restore(step)
-        else:
-            self._state.guards.check_config(config, written)
-            self._state.task_state.check_storable()
-            check_before_training(task, data, config.monitor.metric)
-        trace = Trace.if_requested(self._state, data)
-        self._loop.begin(self._state, trace or Verifier(self._state, step, config.determinism), step, self.every.eval)
+        for name in config.every:
+            setattr(self.every, name, data.periods.get(f"every.{name}", config.every[name]))
 
+        state = RunState(config, task, data, self._recorder)
+        if self._start_step:
+            state.restore(self._start_step)
+        else:
+            state.task_state.check_storable()
+        stop_at = config.stop_at
+        if is_trace_requested():
+            stop_at = self._shorten_for_trace(data, stop_at)
+        checks = Checks(self._choose_checks(state, data, written, stop_at))
+        checks.run("at_start")
+        self._started = state, Loop(state, checks, self._signals, self.every.eval, stop_at)
+
+        # Up to here, a mistake leaves the folder untouched.
         if self._mirror:
             self._mirror.upload.claim(self._recorder.status.id)
         self._recorder.has_begun = True
         self._open_log_file()
-        self._open_folder(written, with_writers=trace is None)
-        self._cleanup.callback(self._state.checkpointer.close)
-        barrier()  # No rank may write shards while rank 0 clears leftovers.
-        self._loop.seed_draws("start")
+        if is_main():
+            self._open_folder(written)
+        self._cleanup.callback(state.checkpointer.close)
+        barrier()  # No rank may write shards while rank 0 is removing a killed launch's leftovers.
+        self._loop.seed_rngs("start")
         return task, data
 
     def steps(self) -> Iterator[tuple[Step, Batch]]:
-        """The steps still to do. Between two of them, a signal or a limit such as `stop_at` saves and stops."""
+        """Yield the remaining steps. Between two of them, a signal or a limit such as `stop_at` saves and stops."""
         yield from self._loop.steps()
-        if self._loop.phase is ENDED and self._metrics.has_unwritten_means:  # It has ended before a log was due.
+        if self._loop.phase is ENDED and self._state.metrics.has_unwritten_means:  # It ended before a log was due.
             self.log()
 
     @property
     def step(self) -> int:
         """The step in progress or, between steps, the last one done."""
-        return self._loop.step
+        return self._loop.step if self._started else 0
 
     @property
     def writers(self) -> Writers:
-        """The config's writers, as one. On ranks other than 0 it writes nothing."""
-        return self._metrics.writers
-
-    @writers.setter
-    def writers(self, writers: Writers) -> None:
-        self._metrics.writers = writers
+        """All of the config's writers, as one. On ranks other than 0, it writes nothing."""
+        return self._state.metrics.writers if self._started else Writers()
 
     @property
     def owes_evaluation(self) -> bool:
-        """Whether to validate before the loop: for `evaluate_first`, or as the restored step lacks its validation."""
+        """Whether to validate before the loop: for `evaluate_first`, or to redo a validation that was interrupted."""
         return self._loop.owes_evaluation
 
     @property
@@ -125,108 +137,150 @@ class Run(Handle):
         return self._loop.wants_save
 
     def stopping(self) -> bool:
-        """Whether an evaluation should stop now: a stop signal has come, and a resume will redo the evaluation."""
+        """Return whether an evaluation should stop now, because a signal has come and a resume will redo it."""
         return self._loop.should_stop_evaluating()
 
     def track(self, values: Mapping[str, Any]) -> None:
-        """Add a step's values, as they are now, to the means that `log` writes."""
-        self._metrics.track(values, self._loop.step)
-        self._loop.count_step()
+        """Add a step's values to the means that `log` writes."""
+        self._loop.track(values)
 
     def log(self) -> None:
         """Write the training means since the last call."""
-        if self._loop.phase is not STOPPING:
-            self._state.synchronize()
-            self._metrics.write_means(self.step, self._state.train.source.progress(self.step))
-            self._recorder.refresh(Status(step=self.step, metrics=dict(self._metrics.progress.metrics)))
+        self._loop.log()
 
     def report(self, split: str, results: Mapping[str, Any] | None) -> None:
-        """Write an evaluation; one of "val" may become the best. None, for one that a signal cut short, stops."""
+        """Write the results of `evaluate`. Those of "val" decide which checkpoint is the best.
+
+        `evaluate` returns None if a signal interrupted it. Reporting that saves and stops the run.
+        """
         self._loop.report(split, results)
 
     def save(self) -> None:
-        """Start saving this step in the background, unless it is saved already; a change since then is warned of."""
-        self._loop.save_as_asked()
+        """Start saving this step in the background. A step is saved only once; a later change logs a warning."""
+        self._loop.save_on_request()
 
     def load_best(self) -> bool:
-        """Once training is over, give the task its best weights. False if they are lost."""
+        """End the training, and give the task its best weights. Returns False if that checkpoint is damaged."""
         self._loop.end()
         return self._state.load_best(self.step)
 
-    def finish(self) -> dict[str, Any]:
-        """Save, and mark the run as finished. The launcher calls it when `train` returns."""
+    def finish(self) -> Any:
+        """Save, and mark the run as finished. The launcher calls this when `train` returns."""
         self._loop.end()
-        progress = self._metrics.progress
+        progress = self._state.metrics.progress
         self._state.checkpointer.add_plain_weights(self.step, progress.best_step)
         self.writers.finish(progress.metrics)
         self.writers.sync()
-        self._close(progress.summary(self.step).replace(status="finished"))
+        summary = progress.summary(self.step)
+        self._close(summary.replace(status="finished"))
         barrier()
-        return vars(progress.summary(self.step))
+        return summary if self._is_planned else vars(summary)  # SHIM
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        stop = self._loop.stop
         with self._cleanup:
-            if stop:
-                self._complete_stop(stop, error)
+            if self._started and self._loop.stop:
+                self._complete_stop(self._loop.stop, error)
             elif isinstance(error, Exception):
                 self.writers.fail()
-        if isinstance(error, Mistake) and self._recorder.has_begun:  # A refusal promises an untouched folder.
+        # A `Mistake` promises that the folder is untouched, so from the launch's first write on, it is a failure.
+        if isinstance(error, Mistake) and self._recorder.has_begun:
             raise Failure(str(error)) from error
 
-    def _build(self, step: int) -> tuple[Task, Data]:
+    @property
+    def _state(self) -> RunState:
+        return self._parts_after_start()[0]
+
+    @property
+    def _loop(self) -> Loop:
+        return self._parts_after_start()[1]
+
+    def _parts_after_start(self) -> tuple[RunState, Loop]:
+        if self._started is None:
+            raise Mistake("The training function must call `task, data = run.start()` first.")
+        return self._started
+
+    def _build(self) -> Any:
+        """Build the data and the task. A new run also records which data and which initial weights it began with."""
         config = self.config
         recorder = self._recorder
         source = build_source(config)
-        sizes_for = partial(sizes_after, recorder.history.sizes, step, recorder.history.changes)
-        if step:
-            return build(config, self.device, source, None, sizes_for)
+        sizes_for = partial(sizes_after, recorder.history.sizes, self._start_step, recorder.history.changes)
+        if self._start_step:
+            return config, *build(config, self.device, source, None, sizes_for)
         if is_main():
             recorder.status |= Status(data_digest=hash_of_data(config, source))
         with initial_weights(config, recorder.status) as weights:
-            built = build(config, self.device, source, weights, sizes_for)
+            built = config, *build(config, self.device, source, weights, sizes_for)
             if is_main():
-                recorder.status |= Status(
-                    initial=record_of_weights(config, weights), numbers_digest=hash_of_env_numbers(config)
-                )
+                initial = record_of_weights(config, weights)
+                recorder.status |= Status(initial=initial, numbers_digest=hash_of_env_numbers(config))
         return built
 
-    @main_only
-    def _open_folder(self, written: dict[str, Any], with_writers: bool) -> None:
-        """Record this launch, and take the folder back to how it was at the checkpoint."""
-        train = self._state.train
-        progress = self._metrics.progress
+    def _choose_checks(self, state: RunState, data: Data, written: dict[str, Any], stop_at: int) -> list[Check]:
+        config = state.config
+        task = state.task
+        loss_check = LossReductionCheck(task, data)
+        checks: list[Check] = [SameDataCheck(data), StaleWorkersCheck(data.train), WeightsCheck(task)]
+        if self._start_step == 0:
+            checks += [
+                ConfigCheck(config, written),
+                MpsEmbeddingCheck(task),
+                TrialEvaluation(task, data, config.monitor.metric),
+                ShardOverlapCheck(data),
+                StartupNotes(task, data),
+            ]
+        if is_trace_requested():
+            return [*checks, loss_check, Trace(loss_check, state.restored.lost, last_step=stop_at)]
+        if self._start_step == 0:
+            checks.append(loss_check)
+        return [*checks, ResumeCheck(task, state.restored, state.checkpointer, self._recorder, config.determinism)]
+
+    def _shorten_for_trace(self, data: Data, stop_at: int) -> int:
+        """`scaffold check` runs only a few steps. They count from a branch's start, and the first two skip an epoch."""
+        parent = self._recorder.status.parent
+        first_step = parent.step if parent else 0
+        data.train.source.leap_over_epochs(first_step, data.train.steps)
+        return first_step + stop_at
+
+    def _open_folder(self, written: dict[str, Any]) -> None:
+        """On rank 0: record this launch, take the folder back to how it was at the checkpoint, and open the writers."""
+        state = self._state
+        train = state.train
+        progress = state.metrics.progress
         status = progress.summary(self.step).replace(steps=train.steps, samples_per_epoch=train.source.epoch_length)
         if self._recorder.status.loop_left_at is not None and not self._loop.was_left_here:
             status = status.replace(loop_left_at=None)
-        self._recorder.begin_launch(
-            written, self.device, status, train.plan.sizes if train.batch_sampler is None else ()
-        )
+        batch_sizes = train.plan.sizes if train.batch_sampler is None else ()
+        self._recorder.begin_launch(written, self.device, status, batch_sizes)
         if self.step:
-            self._state.point_to_best()
-        self._state.checkpointer.tidy(progress.best_step)
-        log.info("%s %s", f"Continuing after step {self.step} in" if self.step else "Starting in", self.folder)
+            state.point_to_best()
+        state.checkpointer.tidy(progress.best_step)
+        if self.step:
+            log.info("Continuing after step %d in %s", self.step, self.folder)
+        else:
+            log.info("Starting in %s", self.folder)
+
         if self._mirror:
             self._mirror.start(lambda: self._recorder.status, self._recorder.update)
-            self._cleanup.callback(self._mirror.close)  # after the writers have closed
-        if with_writers:
-            self._metrics.open_writers(self.config.writers, self.folder, self.step)
+            self._cleanup.callback(self._mirror.close)  # It is added before the writers, so it closes after them.
+        if not is_trace_requested():
+            state.metrics.open_writers(state.config.writers, self.folder, self.step)
         self._cleanup.enter_context(self.writers)
-        shown = flatten(masked_value("", written))
-        sizes = module_sizes(self._state.task)
-        self.writers.start(RunInfo(self._recorder.status.id, self.folder, shown, sizes, self.step, train.steps))
+        shown_config = flatten(masked_value("", written))
+        sizes = module_sizes(state.task)
+        self.writers.start(RunInfo(self._recorder.status.id, self.folder, shown_config, sizes, self.step, train.steps))
 
     def _complete_stop(self, stop: Interrupted, error: BaseException | None) -> NoReturn:
-        """Wait for the last save, whatever has become of the one further step."""
+        """Wait for the last save, however the extra step after the stop has ended."""
         self._state.checkpointer.wait()
         self._close(stop.summary.replace(status="interrupted"))
         if self._mirror and self._mirror.failure:
             log.warning("%s", self._mirror.failure)
         if error is stop:
-            with suppress(RuntimeError):  # Another rank has had an error in that step, and has gone.
+            with suppress(RuntimeError):  # Another rank had an error in the extra step, and has exited.
                 barrier()
         else:
             log.debug("The step after the stop ended with %r, so it has no fingerprint.", error)

@@ -1,4 +1,4 @@
-"""What a step and an evaluation are. Nothing here knows of configs or run folders. Start with `task.py`."""
+"""What a training step and an evaluation do. Nothing here knows of configs or run folders. Start with `task.py`."""
 
 from scaffold.loading.batch import Batch
 from scaffold.loading.batches import EvalBatches, TrainBatches

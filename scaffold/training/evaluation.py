@@ -1,177 +1,166 @@
-"""Scoring a split: its means, its "outputs" joined for `summarize`, and the numbers, images and text in the results."""
+"""`evaluate`: runs a task over a validation or test split, counting each sample once on any number of processes."""
 
 import functools
 import logging
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, Self
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+from scaffold.base.findings import Finding, report
+from scaffold.base.markers import SavesOwnState
+from scaffold.base.patterns import is_within
 from scaffold.base.torch_adapter import collectives_so_far
 from scaffold.distributed.collectives import all_gather_object, all_reduce_max, world_size
 from scaffold.errors import Mistake, comma_list
-from scaffold.images import CHANNELS, pixels
 from scaffold.loading.batches import EvalBatches
 from scaffold.loading.reading import MicroBatch
-from scaffold.nested import detach, gather, to_device, to_numpy
-from scaffold.nested.tree import back_to_device, copied, gather_rule, paths_on_device, split
 from scaffold.state.hashing import hash_of
-from scaffold.state.snapshot import Snapshot, is_dense
-from scaffold.state.walk import walk
-from scaffold.training.learner import Learner, with_split
-from scaffold.training.metric_objects import MetricsInEvaluation, never, settle_metrics
+from scaffold.state.objects import Kind
+from scaffold.state.outline import outline
+from scaffold.state.snapshot import is_dense
+from scaffold.state.walk import Node
+from scaffold.training.learner import with_split
+from scaffold.training.metric_objects import MetricsInEvaluation, never
 from scaffold.training.metrics import OUTPUTS, SKIPPED, RunningMeans, as_means
-from scaffold.training.task import Task, generators_of
+from scaffold.training.outputs import MicroOutputs, gather_outputs, reorder
+from scaffold.training.parts import Parts
+from scaffold.training.results import numbers_in
+from scaffold.training.stepper import stepper_of
+from scaffold.training.task import Task
 
 log = logging.getLogger(__name__)
-Split = EvalBatches | dict[str, EvalBatches] | None
+Split = EvalBatches | dict[str, EvalBatches] | None  # one dataset, several by name, or none
+MAX_OUTLINED = 2000  # objects of the task that are watched for values collected by `forward`
 
 
 class Evaluation(NamedTuple):
+    """The results of evaluating one dataset, and the joined "outputs" that `summarize` was given."""
+
     results: dict[str, Any]
     outputs: Any
 
 
-class _MicroOutputs(NamedTuple):
-    start: int  # its place in the split
-    samples: int
-    value: Any
-    on_device: list[str]
-
-    @classmethod
-    def of(cls, micro: MicroBatch, outputs: Any) -> Self:
-        """It takes a copy, since the next pass may reuse a tensor, and one from a loader worker holds a file open."""
-        return cls(micro.start, micro.size, copied(to_device(detach(outputs), "cpu")), paths_on_device(outputs))
-
-
 def evaluate(task: Task, batches: Split, stop: Callable[[], bool] = never) -> dict[str, Any] | None:
-    """The task's numbers, images and text. Every rank must call it.
+    """Evaluate the task, and return its metrics, images and text by name. Every rank must call it.
 
-    If `stop` cuts it short, the result is None, and what it has changed on the task is undone.
+    For a dict of datasets, each name begins with its dataset's, as in `clean/loss`.
 
-    For a dict of sets, each result's name begins with its set's, as in `clean/loss`.
+    `stop` is called before each micro-batch. If it returns True, the evaluation ends, its changes to the task are
+    undone, and the result is None.
     """
+    stepper = stepper_of(task)
+    before = None if stop is never else stepper.snapshot()
     results: dict[str, Any] = {}
-    before = None if stop is never else snapshot_before_evaluation(task)
     for prefix, set_batches in sets_of(batches).items():
         evaluation = evaluate_set(task, set_batches, stop)
         if evaluation is None:
-            assert before
-            undo_evaluation(before)
+            assert before is not None
+            stepper.roll_back(before)
             return None
-        results |= {f"{prefix}{name}": value for name, value in evaluation.results.items()}
+        for name, value in evaluation.results.items():
+            results[f"{prefix}{name}"] = value
     return results
 
 
-def snapshot_before_evaluation(task: Task) -> Snapshot:
-    """It leaves out what takes long to copy, and what evaluations do not change: weights, and a long buffer's items."""
-    settle_metrics(task)
-    return Snapshot(task, lambda array: not isinstance(array, torch.nn.Parameter), most_items=10_000)
-
-
-def undo_evaluation(before: Snapshot) -> None:
-    settle_metrics(before.task)
-    before.roll_back()
-
-
 def sets_of(split: Split) -> dict[str, EvalBatches]:
-    """The sets of a split, by what the names of their results begin with."""
-    if isinstance(split, Mapping):
-        return {f"{name}/{inner}": batches for name in split for inner, batches in sets_of(split[name]).items()}
-    return {} if split is None else {"": split}
+    """Return the datasets of a split, each by the prefix of its results' names. A single dataset has the prefix ""."""
+    if split is None:
+        return {}
+    if not isinstance(split, Mapping):
+        return {"": split}
+    sets = {}
+    for name, inner_split in split.items():
+        for prefix, batches in sets_of(inner_split).items():
+            sets[f"{name}/{prefix}"] = batches
+    return sets
 
 
 def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = never) -> Evaluation | None:
-    """The results and the gathered outputs of one set, or None if `stop` cut it short. Every rank must call it."""
-    metrics = MetricsInEvaluation(task)
-    if batches.dataset is None:  # The task makes its own samples, all within `summarize`.
-        generators_of(task).reseed(batches.seed, "summarize", device=task.recipe.device)
+    """Evaluate one dataset. Returns None if `stop` ended the evaluation early. Every rank must call it."""
+    stepper = stepper_of(task)
+    stepper.settle_metrics()
+    evaluator = Evaluator(task, batches)
+    metrics = MetricsInEvaluation(evaluator.parts)
+    stepper.evaluated_metrics = metrics.evaluated
+    if batches.dataset is None:  # The task makes its own samples, within `summarize`.
+        stepper.rngs.reseed(batches.seed, "summarize", device=task.recipe.device)
         with task.evaluating(), metrics.summarizing():
-            return Evaluation(dict(with_split(task.summarize, batches.split)(None)), None)
-    if batches.first is None:
+            return Evaluation(dict(evaluator.summarize(None)), None)
+    if batches.first is None:  # The dataset has no samples.
         with metrics.summarizing():
             return Evaluation({}, None)
+    return _evaluate_samples(evaluator, metrics, stop)
+
+
+def _evaluate_samples(
+    evaluator: "Evaluator", metrics: MetricsInEvaluation, stop: Callable[[], bool]
+) -> Evaluation | None:
+    task = evaluator.task
+    batches = evaluator.batches
     device = task.recipe.device
-    evaluator = Evaluator(task, batches)
     means = RunningMeans()
-    outputs: list[_MicroOutputs] = []
-    buffers = _TrainedBuffers(task)
+    own_outputs: list[MicroOutputs] = []
+    buffers = _TrainedBuffers(evaluator.parts)
     with task.evaluating():
-        tallies = _tallies(task)
-        for micro, values in _forward_in_step(evaluator, metrics, stop):
+        values_before = _outline_if_needed(evaluator.parts)
+        for micro, values in _forward_in_rounds(evaluator, metrics, stop):
             if micro is None:
                 return None
-            means.add(as_means(values, micro.size) | ({SKIPPED: micro.skipped} if micro.skipped else {}), micro.start)
+            means.add(as_means(values, micro.size), micro.start)
+            if micro.skipped:
+                means.add({SKIPPED: micro.skipped}, micro.start)
             if OUTPUTS in values:
-                outputs.append(_MicroOutputs.of(micro, values[OUTPUTS]))
+                own_outputs.append(MicroOutputs.of(micro, values[OUTPUTS]))
         batches.check_pass()
-        all_outputs = _gather_outputs(outputs, device)
-        if batches.lists:
-            all_outputs = _reordered(all_outputs, np.argsort(np.concatenate(list(batches.lists.values()))).tolist())
-        collected = [name for name, tally in _tallies(task).items() if tally != tallies.get(name)]
+        outputs = gather_outputs(own_outputs, device)
+        if batches.lists:  # A batch sampler chose the order.
+            indices = np.concatenate(list(batches.lists.values()))
+            outputs = reorder(outputs, np.argsort(indices).tolist())
+        values_after = _outline_if_needed(evaluator.parts)
         pictures = evaluator.illustrate()
         with torch.autocast(device.type, enabled=False), buffers.undone_after(), metrics.summarizing():
-            summary = with_split(task.summarize, batches.split)(all_outputs)
+            summary = evaluator.summarize(outputs)
     if world_size() > 1:
-        _check_ranks_agree(summary, collected)
-    return Evaluation({**means.flush(), **summary, **pictures}, all_outputs)
-
-
-def _tallies(task: Task) -> dict[str, Any]:
-    """On several processes: the task's and the model's numbers and the lengths of their lists, by name."""
-    tallies: dict[str, Any] = {}
-    for owner, holder in (("task", task), ("model", task.model)) if world_size() > 1 else ():
-        for name, value in vars(holder).items():
-            if isinstance(value, list | dict | set | deque):
-                items = value.values() if isinstance(value, dict) and len(value) < 100 else ()
-                tallies[f"{owner}.{name}"] = len(value), [len(item) for item in items if isinstance(item, list)]
-            elif isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() < 10_000):
-                tallies[f"{owner}.{name}"] = hash_of(value)
-    return tallies
-
-
-def _check_ranks_agree(summary: Mapping[str, Any], collected: list[str]) -> None:
-    """What `forward` collects on the task is of one rank's samples, unless `summarize` gathers it itself."""
-    by_rank = all_gather_object((collected, numbers_in(summary)))
-    names = comma_list(dict.fromkeys(name for changed, _ in by_rank for name in changed), 3)
-    first = by_rank[0][1]
-    pairs = [(value, other.get(key, value)) for _, other in by_rank for key, value in first.items()]
-    if names and any(abs(theirs - ours) > 1e-4 * abs(ours) for ours, theirs in pairs):
-        _say_once(
-            f"`summarize` gives each rank another result, and rank 0's is logged. {names} has only one rank's "
-            'samples; have `forward` return them under "outputs" instead.',
-            logging.WARNING,
-        )
+        _check_ranks_agree(summary, values_before, values_after)
+    return Evaluation({**means.flush(), **summary, **pictures}, outputs)
 
 
 class Evaluator:
-    """Calls a task's code on one set, with random draws that are the same in every evaluation."""
+    """Calls a task's methods on one dataset, with the same random numbers in every evaluation."""
 
     def __init__(self, task: Task, batches: EvalBatches) -> None:
         self.task = task
         self.batches = batches
-        self.learners = task.parts(Learner).values()
+        self.parts = Parts.of(task)
 
-    def forward(self, micro: MicroBatch | None = None) -> Mapping[str, Any]:
-        micro = micro or self.first()
+    def first_micro_batch(self) -> MicroBatch:
+        """Return the dataset's first micro-batch, on the device."""
+        first = self.batches.first
+        if first is None:
+            raise Mistake(f"{self.batches.name} is empty.")
+        return self.batches.move(first)
+
+    def forward(self, micro: MicroBatch) -> Mapping[str, Any]:
+        """Call the task's `forward`."""
         return self._call(self.task.forward, micro, "eval", micro.start)
 
     def illustrate(self) -> Mapping[str, Any]:
-        pictures = self._call(self.task.illustrate, self.first(), "illustrate")
+        """Call the task's `illustrate` on the first micro-batch."""
+        pictures = self._call(self.task.illustrate, self.first_micro_batch(), "illustrate")
         if not isinstance(pictures, Mapping):
             raise Mistake(f"The task's `illustrate` must return a dict by name, not a {type(pictures).__name__}.")
         return pictures
 
-    def first(self) -> MicroBatch:
-        if (first := self.batches.first) is None:
-            raise Mistake(f"{self.batches.name} is empty.")
-        return self.batches.move(first)
+    def summarize(self, outputs: Any) -> Mapping[str, Any]:
+        """Call the task's `summarize`."""
+        return with_split(self.task.summarize, self.batches.split)(outputs)
 
-    def _call(self, method: Callable[[Any], Any], micro: MicroBatch, *key: int | str) -> Any:
-        generators_of(self.task).reseed(self.batches.seed, *key, device=self.task.recipe.device)
+    def _call(self, method: Callable[[Any], Any], micro: MicroBatch, *seed_key: int | str) -> Any:
+        stepper_of(self.task).rngs.reseed(self.batches.seed, *seed_key, device=self.task.recipe.device)
         method = with_split(method, self.batches.split)
         try:
             result = method(micro.data)
@@ -182,202 +171,138 @@ class Evaluator:
                     "Put those lines in `with torch.enable_grad():`."
                 ) from error
             raise
-        for learner in self.learners:
+        for learner in self.parts.learners.values():
             learner.strategy.end_evaluation_pass()
         return result
 
 
 def _works_with_gradients(method: Callable[[Any], Any], data: Any) -> bool:
-    with suppress(Exception), torch.enable_grad():
-        method(data)
-        return True
-    return False
+    try:
+        with torch.enable_grad():
+            method(data)
+    except Exception:
+        return False
+    return True
 
 
-class _TrainedBuffers:
-    """The saved buffers of the trained modules, which a pass in training mode would move towards the scored split."""
-
-    def __init__(self, task: Task) -> None:
-        self.modules = [learner.module for learner in task.parts(Learner).values()]
-        self.before = {place: buffer.clone() for place, buffer in self._buffers().items()}
-
-    @contextmanager
-    def undone_after(self) -> Iterator[None]:
-        """What has changed so far is put back after the block, unless the block sets it, as it may a threshold."""
-        moved = {place: buffer.clone() for place, buffer in self._buffers().items() if self._has_moved(place, buffer)}
-        yield
-        buffers = self._buffers() if moved else {}
-        undone = [place for place in moved if place in buffers and hash_of(buffers[place]) == hash_of(moved[place])]
-        for place in undone:
-            buffers[place].copy_(self.before[place])
-        if undone:
-            names = comma_list((name for _, name in undone), 3)
-            _say_once(f"An evaluation changes the buffers {names}. That is undone after each one.")
-
-    def _buffers(self) -> dict[tuple[int, str], torch.Tensor]:
-        buffers: dict[tuple[int, str], torch.Tensor] = {}
-        for number, module in enumerate(self.modules):
-            if named := {name: buffer for name, buffer in module.named_buffers() if is_dense(buffer)}:
-                buffers |= {(number, name): named[name] for name in module.state_dict() if name in named}
-        return buffers
-
-    def _has_moved(self, place: tuple[int, str], buffer: torch.Tensor) -> bool:
-        before = self.before.get(place, buffer)
-        return before.shape == buffer.shape and not before.equal(buffer) and hash_of(before) != hash_of(buffer)
-
-
-@functools.cache
-def _say_once(message: str, level: int = logging.INFO) -> None:
-    log.log(level, "%s", message)
-
-
-def numbers_in(results: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    """An evaluation's numbers, as opposed to its text and images. A vector or table gives one for each cell."""
-    numbers: dict[str, float] = {}
-    for name, value in results.items():
-        if is_media(value):
-            continue
-        try:
-            for index, cell in np.ndenumerate(to_numpy(value)):
-                numbers["/".join([prefix + name, *map(str, index)])] = float(cell)
-        except (TypeError, ValueError):
-            kind = type(value).__name__
-            raise Mistake(f"The task's result {name!r} is a {kind}, not a number, an image or text.") from None
-    return numbers
-
-
-def images_in(results: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """An evaluation's images as H×W×C uint8. Each may be H×W, H×W×C or C×H×W."""
-    images = {}
-    for name, value in results.items():
-        if not is_media(value) or isinstance(value, str):
-            continue
-        is_channels_first = value.ndim == 3 and value.shape[0] in CHANNELS and value.shape[2] not in CHANNELS
-        try:
-            images[name] = pixels(np.moveaxis(to_numpy(value), 0, 2) if is_channels_first else value)
-        except ValueError:
-            raise Mistake(
-                f"The task's image {name!r} has shape {tuple(value.shape)}. It must be H×W, H×W×C or C×H×W with "
-                "1, 3 or 4 channels; scaffold.images.grid makes one of several."
-            ) from None
-    return images
-
-
-def is_media(result: Any) -> bool:
-    """Whether a result is text or an image. A table of integers wider than uint8, such as counts, is not."""
-    if isinstance(result, torch.Tensor | np.ndarray) and result.ndim >= 2:
-        return "uint8" in str(result.dtype) or "int" not in str(result.dtype)
-    return isinstance(result, str)
-
-
-def _forward_in_step(
+def _forward_in_rounds(
     evaluator: Evaluator, metrics: MetricsInEvaluation, stop: Callable[[], bool]
 ) -> Iterator[tuple[MicroBatch | None, Mapping[str, Any]]]:
-    """Each of this rank's micro-batches with its values, and at last (None, {}) if any rank was told to stop.
+    """Yield each of this rank's micro-batches with the result of `forward`, or `(None, {})` if any rank must stop.
 
-    The ranks go round by round. If `forward` makes a collective, as it does under FSDP, a rank that has no
-    samples in a round must join in all the same. It then runs the first micro-batch again, and drops the result.
+    The ranks advance together, one micro-batch a round. If `forward` makes a collective call, as it does under FSDP, a
+    rank that has no samples in a round must still join in. It reruns the first micro-batch, and discards the result.
     """
     micros = iter(evaluator.batches)
-    has_collectives = None  # It is not known before a forward pass.
+    has_collectives = None  # unknown until the first forward pass
     while True:
         micro = next(micros, None)
-        anyone_has_more, anyone_has_samples, anyone_stopped = all_reduce_max(
-            micro is not None, micro is not None and micro.size > 0, stop()
-        )
-        if anyone_stopped:
+        has_samples = micro is not None and micro.size > 0
+        any_has_micro, any_has_samples, any_must_stop = all_reduce_max(micro is not None, has_samples, stop())
+        if any_must_stop:
             yield None, {}
-        if anyone_stopped or not anyone_has_more:
+        if any_must_stop or not any_has_micro:
             return
         collectives_before = collectives_so_far()
         values: Mapping[str, Any] = {}
-        if micro is not None and micro.size:
+        if micro is not None and has_samples:
             values = evaluator.forward(micro)
-        elif anyone_has_samples and has_collectives is not False:
-            with metrics.kept():
-                evaluator.forward()
-        if anyone_has_samples and not has_collectives:
+        elif any_has_samples and has_collectives is not False:
+            with metrics.updates_discarded():
+                evaluator.forward(evaluator.first_micro_batch())
+        if any_has_samples and not has_collectives:
             has_collectives = collectives_so_far() > collectives_before
         if micro is not None:
             yield micro, values
 
 
-def _gather_outputs(own: list[_MicroOutputs], device: torch.device) -> Any:
-    """Every rank's outputs, joined in the order of the split; None if there are none. Every rank must call it.
+def _outline_if_needed(parts: Parts) -> dict[str, str]:
+    """Summarize the task's values, if there are several ranks and a `summarize` that could read them."""
+    task = parts.task
+    if world_size() == 1 or getattr(task.summarize, "__func__", None) is Task.summarize:
+        return {}
+    metric_ids = set(map(id, parts.metrics.values()))  # torchmetrics sum their own state over the ranks.
 
-    Tensors that `forward` returned on the CPU stay there, and the others go to `device`.
-    """
-    micros = [micro for rank_micros in all_gather_object(own) for micro in rank_micros]
-    micros.sort(key=lambda micro: micro.start)
-    if not micros:
-        return None
-    values = [back_to_device(micro.value, micro.on_device, device) for micro in micros]
-    return _join(values, [micro.samples for micro in micros], device)
+    def is_irrelevant(node: Node) -> bool:
+        if node.kind is Kind.DATASET or id(node.value) in metric_ids:
+            return True
+        return isinstance(node.value, nn.Parameter | SavesOwnState)
 
-
-def _reordered(outputs: Any, order: list[int]) -> Any:
-    """From a batch sampler's order into the set's, wherever there is an entry for each sample."""
-    if isinstance(outputs, torch.Tensor | np.ndarray):
-        return outputs[order] if outputs.shape[:1] == (len(order),) else outputs
-    if isinstance(outputs, list) and len(outputs) == len(order):
-        return [outputs[place] for place in order]
-    node = split(outputs)
-    return node.rebuild({key: _reordered(child, order) for key, child in node.children.items()}) if node else outputs
+    return outline(task, "task", limit=MAX_OUTLINED, ignore=is_irrelevant)
 
 
-def _join(values: list[Any], sizes: list[int], device: torch.device) -> Any:
-    """As `gather` does, but what has an entry for each sample and cannot be stacked becomes one list of them."""
-    first = values[0]
-    if gather_rule(first) or any(type(value) is not type(first) for value in values):
-        return _gather(values, device)
-    if _is_per_sample(values, sizes):
-        return [entry for value in values for entry in value]
-    node = split(first) if isinstance(first, Mapping) or type(first) in (list, tuple) or _is_record(first) else None
-    children = [split(value).children for value in values] if node else []  # type: ignore[union-attr]
-    is_plain_list = isinstance(first, list) and all(isinstance(entry, str | int | float) for entry in first)
-    if node is None or is_plain_list or any(other.keys() != node.children.keys() for other in children):
-        return _gather(values, device)
-    return node.rebuild({key: _join([other[key] for other in children], sizes, device) for key in node.children})
-
-
-def _gather(values: list[Any], device: torch.device) -> Any:
-    """An object of the user's own class is sent whole, so its tensors arrive on the GPU of the rank that made them."""
-    is_on_gpu = any(isinstance(part, torch.Tensor) and not part.is_cpu for _, part, _ in walk(values[0], ""))
-    return gather(values, device if is_on_gpu else None)
-
-
-def _is_per_sample(values: list[Any], sizes: list[int]) -> bool:
-    first = values[0]
-    if isinstance(first, torch.Tensor | np.ndarray):  # such as generated ids, padded to each micro-batch's longest
-        is_uneven = len({value.shape[1:] for value in values}) > 1
-        return is_uneven and [value.shape[:1] for value in values] == [(size,) for size in sizes]
-    if type(first) not in (list, tuple):
-        return False
-    if len({len(value) for value in values}) > 1:  # Columns would be as many in each micro-batch.
-        return True
-    if [len(value) for value in values] != sizes:
-        return False
-    pairs = [(entry, size) for value, size in zip(values, sizes, strict=True) for entry in value]
-    if type(first) is tuple:  # A tuple is of columns, unless it holds what no column is.
-        return all(isinstance(entry, Mapping | str) and not _could_be_column(entry, size) for entry, size in pairs)
-    if all(_could_be_column(entry, size) for entry, size in pairs):
-        log.warning(
-            'The "outputs" hold a list of %d items that each have %d rows, as many as a micro-batch has samples. '
-            "It is taken for a list of columns. Return a tuple for columns, or stack the samples into one tensor.",
-            *(sizes[0], sizes[0]),
+def _check_ranks_agree(summary: Mapping[str, Any], before: dict[str, str], after: dict[str, str]) -> None:
+    """Report a `summarize` whose result depends on the rank, because `forward` collected values on the task."""
+    changed = [name for name, text in after.items() if before.get(name, text) != text]
+    by_rank = all_gather_object((changed, numbers_in(summary)))
+    _, main_numbers = by_rank[0]
+    collected: list[str] = []
+    ranks_disagree = False
+    for rank_changed, numbers in by_rank:
+        for name in rank_changed:
+            if not is_within(name, collected):
+                collected.append(name)
+        for key, expected in main_numbers.items():
+            if abs(numbers.get(key, expected) - expected) > 1e-4 * abs(expected):
+                ranks_disagree = True
+    if collected and ranks_disagree:
+        message = (
+            f"`summarize` gives a different result on each rank, and rank 0's is logged. {comma_list(collected, 3)} "
+            'has only one rank\'s samples; have `forward` return them under "outputs" instead.'
         )
-        return False
-    return True
+        _report_once(Finding("rank_dependent_metric", message))
 
 
-def _could_be_column(entry: Any, samples: int) -> bool:
-    if isinstance(entry, Mapping):
-        return all(_could_be_column(value, samples) for value in entry.values())
-    if isinstance(entry, torch.Tensor | np.ndarray):
-        return entry.shape[:1] == (samples,)
-    return isinstance(entry, list) and len(entry) == samples
+class _TrainedBuffers:
+    """Undoes what an evaluation's forward passes do to the saved buffers of the trained modules.
+
+    A pass in training mode would otherwise move BatchNorm's statistics towards the validation set.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self.modules = [learner.module for learner in parts.learners.values()]
+        self.before = {key: buffer.clone() for key, buffer in self._buffers().items()}
+
+    @contextmanager
+    def undone_after(self) -> Iterator[None]:
+        """After the block, restore each buffer that had changed before it, unless the block itself has set that one."""
+        changed = {}
+        for key, buffer in self._buffers().items():
+            if self._has_changed(key, buffer):
+                changed[key] = hash_of(buffer)
+        yield
+        if not changed:
+            return
+        undone = []
+        for key, buffer in self._buffers().items():
+            if key in changed and hash_of(buffer) == changed[key]:
+                buffer.copy_(self.before[key])
+                undone.append(key[1])
+        if undone:
+            _log_once(f"An evaluation changes the buffers {comma_list(undone, 3)}. That is undone after each one.")
+
+    def _buffers(self) -> dict[tuple[int, str], Tensor]:
+        """Return the persistent buffers, by the module's index and the buffer's name."""
+        buffers = {}
+        for index, module in enumerate(self.modules):
+            named = dict(module.named_buffers())
+            if not named:
+                continue
+            for name in module.state_dict():
+                if is_dense(named.get(name)):
+                    buffers[index, name] = named[name]
+        return buffers
+
+    def _has_changed(self, key: tuple[int, str], buffer: Tensor) -> bool:
+        before = self.before.get(key, buffer)
+        if before.shape != buffer.shape or before.equal(buffer):
+            return False
+        return hash_of(before) != hash_of(buffer)  # `equal` is False for a NaN that has not changed.
 
 
-def _is_record(value: Any) -> bool:
-    is_named_tuple = hasattr(value, "_fields") and not isinstance(value, torch.nn.utils.rnn.PackedSequence)
-    return is_named_tuple or hasattr(value, "__dataclass_fields__")
+_report_once = functools.cache(report)
+
+
+@functools.cache
+def _log_once(message: str) -> None:
+    log.info("%s", message)

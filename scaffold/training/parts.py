@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from torch import nn
@@ -20,11 +21,10 @@ MAX_ITEMS = 1000  # A longer container, such as a replay buffer, is judged by it
 class Parts:
     """What a task holds at one moment. Each key is a path from the task, such as `critic.net` or `heads.0`."""
 
+    task: Any
     modules: dict[str, nn.Module]  # only the outermost ones, and not their submodules
     learners: dict[str, Learner]
     optimizers: dict[str, Optimizer]  # the user's own, which belong to no learner
-    metrics: dict[str, Any]  # torchmetrics objects, including those inside modules
-    by_name: dict[str, Any]  # the objects whose `state_dict` a checkpoint stores under that key
 
     @classmethod
     def of(cls, task: Any) -> Self:
@@ -47,7 +47,24 @@ class Parts:
             elif isinstance(node.value, Optimizer):
                 optimizers[node.name[1:]] = node.value
         modules |= _modules_held_only_by_learners(modules | learners)
-        return cls(modules, learners, optimizers, _find_torchmetrics(task), parts_by_name(task))
+        return cls(task, modules, learners, optimizers)
+
+    @cached_property
+    def by_name(self) -> dict[str, Any]:
+        """The objects whose `state_dict` a checkpoint stores under a key of their own."""
+        return parts_by_name(self.task)
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """The torchmetrics objects. They are found only on request, since that means looking inside the modules."""
+        torchmetrics = sys.modules.get("torchmetrics")
+        if torchmetrics is None:
+            return {}
+        found = {}
+        for node in walk(self.task, "task", stop_at=(Dataset,), enter=lambda node: node.kind is not Kind.HANDLE):
+            if isinstance(node.value, torchmetrics.Metric | torchmetrics.MetricTracker):
+                found[node.name] = node.value
+        return found
 
 
 def parts_by_name(task: Any) -> dict[str, Any]:
@@ -89,14 +106,3 @@ def _stateful_items(container: Any, prefix: str, enclosing_ids: tuple[int, ...])
                 yield entry
         if not found_any and len(container) > MAX_ITEMS:
             return
-
-
-def _find_torchmetrics(task: Any) -> dict[str, Any]:
-    torchmetrics = sys.modules.get("torchmetrics")
-    if torchmetrics is None:
-        return {}
-    found = {}
-    for node in walk(task, "task", stop_at=(Dataset,), enter=lambda node: node.kind is not Kind.HANDLE):
-        if isinstance(node.value, torchmetrics.Metric | torchmetrics.MetricTracker):
-            found[node.name] = node.value
-    return found

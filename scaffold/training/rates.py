@@ -1,31 +1,34 @@
-"""The learning rates of a learner's optimizers: from a function of the step, from a scheduler, or set by hand."""
+"""Sets the learning rates of a learner's optimizers: from a function of the step, or from a torch or timm scheduler."""
 
 import inspect
-import logging
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from scaffold.base.findings import Finding, report
 from scaffold.errors import Mistake
-from scaffold.training.optimizers import Updater
+from scaffold.training.updater import Updater
 
-log = logging.getLogger(__name__)
-TO_ADD_PARAMETERS = (
-    "Make each parameter in the model's constructor, frozen, and call `requires_grad_(True)` when it is to train. "
-    "`lr_factors` gives it a rate of its own."
+HOW_TO_ADD_PARAMETERS = (
+    "Create each parameter in the model's constructor, frozen, and call `requires_grad_(True)` when it should train. "
+    "`lr_factors` can give it its own learning rate."
 )
-CYCLED = ("momentum", "betas")  # what a scheduler such as OneCycleLR sets beside the rate
+CYCLED_SETTINGS = ("momentum", "betas")  # what a scheduler such as OneCycleLR sets, besides the learning rate
+METRIC_ARGUMENTS = ("metric", "metrics", "score", "loss", "val_loss")
 
 
-class Rates:
-    """A scheduler moves on once a step, however many updates that has.
+class LearningRates:
+    """Gives each parameter group its learning rate for the current step.
 
-    It drives the groups that the first optimizer began with, and any others follow in proportion. It never sees
-    `lr_factors`, which some would overwrite: the groups have those only from `apply` to `withdraw`.
+    A scheduler advances once a step, however many updates the step has. It controls the groups that the first optimizer
+    was created with, and all other groups follow in proportion. The scheduler never sees `lr_factors`, which some would
+    overwrite: the groups have those factors only between `apply` and `withdraw`.
+
+    Without a scheduler, a learning rate that the user writes into a group is kept, as in a plain loop.
     """
 
     def __init__(self, updaters: list[Updater], schedule: Callable[..., Any], steps: int, monitor_mode: str) -> None:
@@ -34,186 +37,277 @@ class Rates:
         self.steps = steps
         self.scheduler: Any = None
         if is_scheduler(schedule):
-            with self._as_scheduler_knows_it():
-                self.scheduler = make_scheduler(schedule, updaters[0].optimizer, monitor_mode)
-        self._is_timm = hasattr(self.scheduler, "step_update")
-        self.follows_scores = self.scheduler is not None and _follows_scores(self.scheduler)
-        self.by_hand: dict[int, Any] = {}  # by a group's number, a rate that has taken the place of the function's
-        self.latest = self._rates(step=None)  # of each parameter group, in the latest update
+            with self._only_scheduled_groups():
+                self.scheduler = _make_scheduler(schedule, updaters[0].optimizer, monitor_mode)
+        self.follows_metric = self.scheduler is not None and _follows_metric(self.scheduler)
+        self.manual_rates: dict[int, Any] = {}  # the learning rates that the user has set, by the group's index
+        self.latest = self._compute(step=None)  # each group's learning rate in the latest update
         self.step = 0
-        self.scores_seen = 0  # by timm's plateau scheduler, whose warm-up counts in the same unit as its patience
+        self._is_timm = hasattr(self.scheduler, "step_update")
+        self._evaluations = 0  # timm's plateau scheduler counts its warm-up in evaluations, like its patience.
         self._has_ended = True
-        self._scheduled: list[Any] = []  # the scheduler's own rates, while the groups have others
-        self._we_stepped_it = False
-        self._last_epoch: Any = None  # the scheduler's count of its steps
-        self.note_groups()
+        self._scheduler_rates: list[Any] = []  # the scheduler's own learning rates, while the groups have others
+        self._scheduler_has_factors = False  # whether a stored scheduler's learning rates include `lr_factors`
+        self._we_stepped_scheduler = False
+        self._known_rates: list[Any] = []
+        self._known_last_epoch: Any = None  # the scheduler's own count of its steps
+        self.remember_groups()
 
     def begin_step(self, step: int) -> None:
+        """Begin a step. If the step before was never ended, this ends it."""
         if step != self.step:
             self.end_step()
             self.step = step
             self._has_ended = False
 
     def apply(self) -> None:
-        """Give each group its rate for an update in this step."""
+        """Write the current step's learning rate into each parameter group, right before an update."""
         groups = self._groups()
+        scheduled_count = self.updaters[0].initial_group_count
         if self.scheduler is None:
-            self.take_rates_set_by_hand()
+            self.detect_manual_rates()
         else:
-            self.withdraw()  # One optimizer may step another.
-            self._scheduled = [group["lr"] for group in groups[: self.updaters[0].first_groups]]
-        if len(groups) > self.updaters[0].first_groups:
-            self._follow_cycled(groups)
-        self.latest = self._left = self._rates(self.step)
+            self.withdraw()  # An optimizer may step another one inside it, which calls this a second time.
+            self._scheduler_rates = [group["lr"] for group in groups[:scheduled_count]]
+        if len(groups) > scheduled_count:
+            self._copy_cycled_settings(groups)
+        self.latest = self._compute(self.step)
+        self._known_rates = self.latest
         if len(groups) != len(self.latest):
-            raise Mistake(f"A learner's optimizer takes no `add_param_group`. {TO_ADD_PARAMETERS}")
+            raise Mistake(f"A learner's optimizer does not support `add_param_group`. {HOW_TO_ADD_PARAMETERS}")
         for group, rate in zip(groups, self.latest, strict=True):
             group["lr"] = rate
 
     def withdraw(self) -> None:
-        """After an update, give a scheduler its own rates back."""
-        if self._scheduled:
-            for group, rate in zip(self._groups(), self._scheduled, strict=False):
-                group["lr"] = rate
-            self._scheduled = []
+        """After an update, give the groups the scheduler's own learning rates back."""
+        if not self._scheduler_rates:
+            return
+        for group, rate in zip(self._groups(), self._scheduler_rates, strict=False):
+            group["lr"] = rate
+        self._scheduler_rates = []
+
+    def compute_without_update(self) -> None:
+        """Compute `latest` for a step that has no update, so that the log shows that step's learning rates."""
+        self.apply()
+        self.withdraw()
 
     def end_step(self) -> None:
+        """Advance the scheduler, unless that has been done for this step."""
         if self._has_ended or self.scheduler is None:
             return
         self._has_ended = True
-        if self.follows_scores:
+        if self.follows_metric:
             return
-        is_stepped_by_hand = getattr(self.scheduler, "last_epoch", None) != self._last_epoch
-        if is_stepped_by_hand and self._we_stepped_it:
-            log.warning(
-                "The scheduler is stepped for you after each training step; remove your own call of its `step`."
-            )
-        elif not is_stepped_by_hand:
-            # It would warn of a first step that has had no update.
-            with (
-                self._as_scheduler_knows_it(),
-                warnings.catch_warnings(action="ignore") if self.step == 1 else nullcontext(),
-            ):
-                self._step_scheduler()
-        self._we_stepped_it = not is_stepped_by_hand
-        self._last_epoch = getattr(self.scheduler, "last_epoch", None)
+        user_stepped_it = getattr(self.scheduler, "last_epoch", None) != self._known_last_epoch
+        if not user_stepped_it:
+            self._step_scheduler()
+        elif self._we_stepped_scheduler:
+            message = "The scheduler is stepped for you after each training step; remove your own call of its `step`."
+            report(Finding("scheduler_stepped_twice", message))
+        self._we_stepped_scheduler = not user_stepped_it
+        self._known_last_epoch = getattr(self.scheduler, "last_epoch", None)
 
-    def observe(self, score: float) -> None:
+    def observe(self, metric: float) -> None:
+        """Give the monitored metric to a scheduler that depends on it, such as ReduceLROnPlateau."""
         self.end_step()
-        if self.follows_scores:
-            self.scores_seen += self._is_timm
-            with self._as_scheduler_knows_it():
-                self.scheduler.step(*([self.scores_seen] if self._is_timm else []), score)
+        if not self.follows_metric:
+            return
+        with self._only_scheduled_groups():
+            if self._is_timm:
+                self._evaluations += 1
+                self.scheduler.step(self._evaluations, metric)
+            else:
+                self.scheduler.step(metric)
 
-    def continue_count(self, scores_seen: int | None) -> None:
-        """Once the scheduler is loaded. Earlier releases saved no count, so its own stands in."""
-        if self._is_timm and self.follows_scores:
-            self.scores_seen = scores_seen or self.scheduler.state_dict().get("last_epoch", 0)
+    def fast_forward(self, steps_done: int) -> None:
+        """Advance a new scheduler to the end of a step."""
+        if self.scheduler is None:
+            return
+        with warnings.catch_warnings(action="ignore"):  # Schedulers warn when they are stepped without an update.
+            for step in range(1, steps_done + 1):
+                self.begin_step(step)
+            self.compute_without_update()
+            self.end_step()
 
-    def note_groups(self) -> None:
-        """Call it once the groups or the scheduler are made or loaded, so that this is not taken for the user's."""
-        self._left = [group["lr"] for group in self._groups()]
-        self._last_epoch = getattr(self.scheduler, "last_epoch", None)
+    def remember_groups(self) -> None:
+        """Record the state of the groups and the scheduler, so that later changes by the user can be detected."""
+        self._known_rates = [group["lr"] for group in self._groups()]
+        self._known_last_epoch = getattr(self.scheduler, "last_epoch", None)
 
-    def take_rates_set_by_hand(self) -> None:
-        """A rate that the loop has written into a group stays, as in a plain loop. A scheduler reads it itself."""
+    def remember_new_groups(self) -> None:
+        """Call `remember_groups` if unfreezing has added any."""
+        if len(self._groups()) != len(self._known_rates):
+            self.remember_groups()
+
+    def detect_manual_rates(self) -> None:
+        """Adopt any learning rate that the user has written into a group. A scheduler reads such a rate by itself."""
         if self.scheduler is not None:
             return
-        is_first = not self.by_hand
-        for number, (group, left) in enumerate(zip(self._groups(), self._left, strict=False)):
-            if group["lr"] is not left and group["lr"] != left:
-                self.by_hand[number] = group["lr"]
-        if is_first and self.by_hand:
-            self._warn_of_clash()
+        had_none = not self.manual_rates
+        for index, (group, known) in enumerate(zip(self._groups(), self._known_rates, strict=False)):
+            if group["lr"] is not known and group["lr"] != known:
+                self.manual_rates[index] = group["lr"]
+        if had_none and self.manual_rates:
+            self._report_if_schedule_is_overridden()
 
     def rate_at(self, step: int) -> float:
-        """The first group's. Of a scheduler, only that of its latest step is known."""
-        return float((self.latest[0] if self.scheduler else self._rates(step)[0]) or 0)
+        """Return the first group's learning rate at a step. For a scheduler, only the latest one is known."""
+        rates = self.latest if self.scheduler else self._compute(step)
+        return float(rates[0] or 0)
 
     def describe(self) -> str | None:
+        """Return a sentence that says when the scheduler is stepped, or None if there is no scheduler."""
         if self.scheduler is None:
             return None
-        when = "after each validation, with monitor.metric" if self.follows_scores else "once after each training step"
-        return f"{type(self.scheduler).__name__} is stepped {when}."
+        name = type(self.scheduler).__name__
+        if self.follows_metric:
+            return f"{name} is stepped after each validation, with monitor.metric."
+        return f"{name} is stepped once after each training step."
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this object's entries of the learner's state."""
+        self.detect_manual_rates()
+        state = {
+            "scheduler": self.scheduler.state_dict() if self.scheduler else None,
+            "lr": self.latest[0],
+            "rates": self.latest,
+        }
+        if self.manual_rates:
+            state["rates_by_hand"] = self.manual_rates
+        if self._evaluations:
+            state["scores_seen"] = self._evaluations
+        if self._scheduler_has_factors:
+            state["scheduler_has_factors"] = True
+        return state
+
+    def prepare_to_load(self, state: dict[str, Any]) -> None:
+        """Before the optimizers are loaded, make sure that `lr_factors` will not be applied twice."""
+        if self.scheduler and state["scheduler"] is not None and state.get("scheduler_has_factors"):
+            self._scheduler_has_factors = True
+            self.updaters[0].configured = state["configured"]
+            self.updaters[0].factors = [1] * len(state["configured"])
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the schedule, once the optimizers are loaded."""
+        self.latest = state["rates"]
+        self.manual_rates = {}
+        if state["configured"][0]["lr"] == self.updaters[0].configured[0]["lr"]:  # A new optimizer.lr replaces them.
+            self.manual_rates.update(state.get("rates_by_hand", {}))
+        if self.scheduler and state["scheduler"] is not None:  # A branch may have another schedule.
+            self.scheduler.load_state_dict(state["scheduler"])
+            if self._is_timm and self.follows_metric:
+                self._evaluations = state.get("scores_seen", 0)
+        self.remember_groups()
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [group for updater in self.updaters for group in updater.optimizer.param_groups]
+        groups = []
+        for updater in self.updaters:
+            groups += updater.optimizer.param_groups
+        return groups
 
-    def _rates(self, step: int | None) -> list[Any]:
-        leader = self.updaters[0]
-        if self.scheduler is None:
-            driven = []
-            share = 1 if step is None else self.schedule(step=step, steps=self.steps)
-        else:
-            driven = leader.optimizer.param_groups[: leader.first_groups]
-            share = driven[0]["lr"] / leader.configured[0]["lr"] if leader.configured[0]["lr"] else 0
+    def _compute(self, step: int | None) -> list[Any]:
+        """Return each group's learning rate at a step, or before any schedule if `step` is None."""
+        first = self.updaters[0]
+        base_rate = first.configured[0]["lr"]
+        scheduled_groups = []
+        multiplier = 1  # of the configured learning rate, for the groups that no scheduler controls
+        if self.scheduler is not None:
+            scheduled_groups = first.optimizer.param_groups[: first.initial_group_count]
+            multiplier = scheduled_groups[0]["lr"] / base_rate if base_rate else 0
+        elif step is not None:
+            multiplier = self.schedule(step=step, steps=self.steps)
+
         rates: list[Any] = []
         for updater in self.updaters:
             for configured, factor in zip(updater.configured, updater.factors, strict=True):
-                if len(rates) < len(driven):
-                    rates.append(_scaled(driven[len(rates)]["lr"], factor))
+                index = len(rates)
+                if index < len(scheduled_groups):
+                    rates.append(_scaled(scheduled_groups[index]["lr"], factor))
                     continue
-                if len(rates) == leader.first_groups and 0 in self.by_hand:  # The loop may never have seen these.
-                    share = self.by_hand[0] / (leader.configured[0]["lr"] * leader.factors[0] or 1)
-                rates.append(self.by_hand.get(len(rates), _scaled(_scaled(configured["lr"], factor), share)))
+                if index == first.initial_group_count and 0 in self.manual_rates:
+                    # The user's loop may not know of the later groups, so they follow the rate that it gave the first.
+                    multiplier = self.manual_rates[0] / (base_rate * first.factors[0] or 1)
+                rate = _scaled(_scaled(configured["lr"], factor), multiplier)
+                rates.append(self.manual_rates.get(index, rate))
         return rates
 
-    def _follow_cycled(self, groups: list[dict[str, Any]]) -> None:
-        leader = self.updaters[0]
-        for group in groups[leader.first_groups : len(leader.factors)]:
-            group.update({key: groups[0][key] for key in CYCLED if groups[0].get(key) != leader.configured[0].get(key)})
+    def _copy_cycled_settings(self, groups: list[dict[str, Any]]) -> None:
+        """Give the groups of unfrozen parameters the momentum that the scheduler has given the first group."""
+        first = self.updaters[0]
+        for key in CYCLED_SETTINGS:
+            if groups[0].get(key) != first.configured[0].get(key):
+                for group in groups[first.initial_group_count : len(first.factors)]:
+                    group[key] = groups[0][key]
 
     def _step_scheduler(self) -> None:
-        if self._is_timm:  # It heeds one of these two, by its `t_in_epochs`. Either way, its unit here is a step.
-            self.scheduler.step(self.step)
-            self.scheduler.step_update(self.step)
-        else:
-            self.scheduler.step()
+        with ExitStack() as stack:
+            stack.enter_context(self._only_scheduled_groups())
+            if self.step == 1:  # A scheduler warns if the first step has had no update.
+                stack.enter_context(warnings.catch_warnings(action="ignore"))
+            if self._is_timm:
+                # timm acts on one of these two calls, chosen by `t_in_epochs`. Either way, its unit here is a step.
+                self.scheduler.step(self.step)
+                self.scheduler.step_update(self.step)
+            else:
+                self.scheduler.step()
 
-    def _as_scheduler_knows_it(self) -> AbstractContextManager[None]:
-        return self.updaters[0].only_groups(self.updaters[0].first_groups)
+    def _only_scheduled_groups(self) -> AbstractContextManager[None]:
+        first = self.updaters[0]
+        return first.only_first_groups(first.initial_group_count)
 
-    def _warn_of_clash(self) -> None:
-        probed = {1, self.step or 1, self.steps // 2 or 1, self.steps or 1}
-        factors = {factor for updater in self.updaters for factor in updater.factors}
-        if any(self.schedule(step=step, steps=self.steps) != 1 for step in probed):
-            overruled = "the schedule; use schedule=constant with no warmup"
-        elif len(factors) > 1 and len(self.by_hand) > len(set(self.by_hand.values())) == 1:
-            overruled = "lr_factors; give each group its own rate"
+    def _report_if_schedule_is_overridden(self) -> None:
+        probed_steps = {1, self.step or 1, self.steps // 2 or 1, self.steps or 1}
+        is_constant = all(self.schedule(step=step, steps=self.steps) == 1 for step in probed_steps)
+        factors = set().union(*(updater.factors for updater in self.updaters))
+        groups_got_one_rate = len(self.manual_rates) > 1 and len(set(self.manual_rates.values())) == 1
+        if not is_constant:
+            overridden = "the schedule; use schedule=constant with no warmup"
+        elif len(factors) > 1 and groups_got_one_rate:
+            overridden = "lr_factors; give each group its own learning rate"
         else:
             return
-        log.warning("A learning rate that is set in `param_groups` is used from then on, and overrules %s.", overruled)
-
-
-def _scaled(rate: Any, factor: Any) -> Any:
-    """A rate of None is one that the optimizer sets itself, as Adafactor can."""
-    if rate is None and factor != 1:
-        raise Mistake("optimizer.lr is null, so no schedule or lr_factors can act on it; use schedule=constant.")
-    return None if rate is None else rate * factor
+        message = f"A learning rate that is set in `param_groups` is used from then on, and overrides {overridden}."
+        report(Finding("schedule_overridden", message))
 
 
 def is_scheduler(schedule: Callable[..., Any]) -> bool:
-    """Whether `schedule` builds a torch LR scheduler, rather than giving a factor for a step."""
+    """Return whether `schedule` builds a scheduler object, as opposed to returning a factor for a step."""
     return "optimizer" in inspect.signature(schedule).parameters
 
 
-def make_scheduler(factory: Callable[..., Any], optimizer: torch.optim.Optimizer, monitor_mode: str) -> Any:
+def _scaled(rate: Any, factor: Any) -> Any:
+    """Multiply a learning rate, which is None if the optimizer chooses its own, as Adafactor can."""
+    if rate is not None:
+        return rate * factor
+    if factor != 1:
+        raise Mistake("optimizer.lr is null, so no schedule or lr_factors can act on it; use schedule=constant.")
+    return None
+
+
+def _make_scheduler(factory: Callable[..., Any], optimizer: torch.optim.Optimizer, monitor_mode: str) -> Any:
     keywords = getattr(factory, "keywords", {})
     options: dict[str, Any] = {"optimizer": optimizer}
-    if keywords.get("schedulers"):  # Those of a SequentialLR or a ChainedScheduler need the optimizer too.
+    if keywords.get("schedulers"):  # The parts of a SequentialLR or a ChainedScheduler need the optimizer too.
         options["schedulers"] = [make(optimizer=optimizer) for make in keywords["schedulers"]]
     mode = inspect.signature(factory).parameters.get("mode")
-    if mode and "mode" not in keywords and mode.default in ("min", "max", mode.empty):  # CyclicLR has other modes.
+    # CyclicLR has a `mode` too, but it means something else.
+    if mode and "mode" not in keywords and mode.default in ("min", "max", mode.empty):
         options["mode"] = monitor_mode
-    made = factory(**options)
-    return made[0] if isinstance(made, tuple) else made  # timm's factory returns a number of epochs too.
+    scheduler = factory(**options)
+    if isinstance(scheduler, tuple):  # timm's factory also returns a number of epochs.
+        return scheduler[0]
+    return scheduler
 
 
-def _follows_scores(scheduler: Any) -> bool:
-    """Whether it is a ReduceLROnPlateau, wraps one as timm's does, or has a `step` that asks for a score."""
-    if any(isinstance(each, ReduceLROnPlateau) for each in (scheduler, *vars(scheduler).values())):
-        return True
-    first = next(iter(inspect.signature(scheduler.step).parameters.values()), None)
-    if first is None or first.kind is not first.POSITIONAL_OR_KEYWORD or hasattr(scheduler, "step_update"):
+def _follows_metric(scheduler: Any) -> bool:
+    """Return whether a scheduler is a ReduceLROnPlateau, wraps one as timm's does, or has a `step(metric)`."""
+    for candidate in (scheduler, *vars(scheduler).values()):
+        if isinstance(candidate, ReduceLROnPlateau):
+            return True
+    parameters = list(inspect.signature(scheduler.step).parameters.values())
+    if not parameters or hasattr(scheduler, "step_update"):
         return False
-    return first.default is first.empty or first.name in ("metric", "metrics", "score", "loss", "val_loss")
+    first = parameters[0]
+    if first.kind is not first.POSITIONAL_OR_KEYWORD:
+        return False
+    return first.default is first.empty or first.name in METRIC_ARGUMENTS

@@ -1,184 +1,141 @@
-"""What a step means: the loss, the metrics, the pictures."""
+"""`Task`, the class that users subclass to define their loss, metrics and images."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import nn
-from torch.utils.data import IterableDataset
 
 from scaffold.errors import Mistake
 from scaffold.loading.batch import Batch
-from scaffold.state.rngs import RngSet
-from scaffold.training.learner import Ema, Learner
-from scaffold.training.metric_objects import settle_metrics
+from scaffold.training.ema import Ema
+from scaffold.training.learner import Learner
 from scaffold.training.recipe import Recipe
-from scaffold.training.task_state import load_parts, of_kind, parts_of, save_parts, saved_parts
+from scaffold.training.stepper import stepper_of
+from scaffold.training.task_state import load_parts, save_parts, saved_parts
 
 
 class Task:
-    """Subclass it and write `forward`. A run saves whatever the steps change in the objects that it holds."""
+    """Defines what a step computes. Subclass it, and write `forward`.
+
+    A checkpoint holds whatever the steps have changed in the objects that the task holds.
+    """
+
+    # The library keeps what it knows about the task in this slot, so that `vars(task)` has only the user's attributes.
+    __slots__ = ("__dict__", "__weakref__", "_stepper")
 
     unsaved: tuple[str, ...] = ()
-    """Paths such as `"model.cache"`, of what checkpoints leave out."""
+    """Attribute paths that checkpoints leave out, such as `"model.cache"`."""
     pickled: tuple[str, ...] = ()
-    """Paths of objects that are saved whole with pickle, because their state lies in C, as a simulator's does."""
+    """Attribute paths of objects to save with pickle, because their state is in C code, as a simulator's is."""
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
         self.model = model
         self.recipe = recipe
         self.learner = Learner(model, recipe)
-        self.ema = None if recipe.ema is None else Ema(model, recipe.ema, recipe.ema_warmup)
+        self.ema: Ema | None = None
+        if recipe.ema is not None:
+            self.ema = Ema(model, recipe.ema, recipe.ema_warmup)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in TAKEN:
-            check_name_is_free(name, value)
+        if name in RESERVED:
+            _check_reserved_name(name, value)
         super().__setattr__(name, value)
 
     def forward(self, batch: Any) -> Mapping[str, Any]:
-        """Per-sample values for one micro-batch, "loss" among them. The library takes their means.
+        """Return the per-sample values of one micro-batch, with "loss" among them. The library averages them.
 
-        If this, `summarize` or `illustrate` has a parameter `split`, that gets "train", "val", "test" or "val/NAME".
+        If `forward`, `summarize` or `illustrate` has a parameter named `split`, it is given "train", "val", "test" or
+        "val/NAME".
         """
         raise NotImplementedError
 
     def train_step(self, batch: Batch) -> Mapping[str, Any]:
-        """Override this for anything other than one update of one model."""
+        """Update the model once, and return the values to log. Override it to train several models."""
         return self.learner.update(self.forward, batch)
 
     def summarize(self, outputs: Any) -> Mapping[str, Any]:
-        """Results that are not means, from the "outputs" of every `forward` of an evaluation, in order."""
+        """Return metrics that are not means, such as AUROC, given the "outputs" of a whole evaluation in order."""
         return {}
 
     def illustrate(self, batch: Any) -> Mapping[str, Any]:
-        """Images and text to log with an evaluation, given its first micro-batch."""
+        """Return images and text to log with an evaluation, given its first micro-batch."""
         return {}
 
     def step(self, batch: Batch) -> Mapping[str, Any]:
-        """Run `train_step`, then update the EMA and copy rank 0's buffers to the other ranks."""
-        batch.generators = generators_of(self)
-        self._unfreeze_if_due(batch.step)
-        begin_step(self, batch)
+        """Run one whole step: `train_step`, and then the EMA, the schedules and the buffer sync between ranks."""
+        stepper = stepper_of(self)
+        stepper.begin(batch)
         values: Mapping[str, Any] = {}
         if batch.step in self.recipe.skip_steps:
-            for learner in self._learners_found:
-                learner.skip(batch)
+            stepper.skip(batch)
         else:
-            if type(self).train_step is not Task.train_step:  # A user's own may draw random numbers outside an update.
-                batch.generators.reseed(batch.seed, "step", batch.step, device=self.recipe.device)
-            if self.ema:
-                self.ema.follow_unfreezing()
+            has_own_train_step = type(self).train_step is not Task.train_step
+            stepper.prepare_train_step(batch, reseed=has_own_train_step)
             values = self.train_step(batch) or {}
-        if self.ema and batch.skipped_updates < max(batch.updates, 1):
-            self.ema.update(batch.step)
-        for learner in self._learners_found:
-            learner.end_step()
-            learner.strategy.sync_buffers()
-        batch.stepped = True
-        if batch.after_step:
-            batch.after_step(values)
+        stepper.end(batch, values)
         return values
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Eval mode, no gradients, the chosen precision, and the averaged weights if there are any."""
-        parts = self.parts()
-        modules = of_kind(parts, nn.Module).values()
-        learners = of_kind(parts, Learner).values()
-        was_training = [(submodule, submodule.training) for module in modules for submodule in module.modules()]
-        for module in modules:
-            module.eval()
-        try:
-            with ExitStack() as stack:
-                for learner in learners:
-                    stack.enter_context(learner.evaluation_weights())
-                if self.ema:
-                    stack.enter_context(self.ema.applied())
-                stack.enter_context(torch.no_grad())
-                for learner in learners:
-                    stack.enter_context(learner.strategy.evaluating())
-                if self.recipe.compile:  # An evaluation's shapes would use up the recompilations that torch allows.
-                    stack.enter_context(torch.compiler.set_stance("force_eager"))
-                with self.learner.autocast():
-                    yield
-        finally:
-            for submodule, training in was_training:
-                submodule.train(training)
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Return a context with eval mode, no gradients, the chosen precision, and the EMA weights if there are any."""
+        return stepper_of(self).evaluating()
 
-    def parts(self, kind: type = object) -> dict[str, Any]:
-        """What the task holds that has a `state_dict`, also within lists and dicts, by name."""
-        return of_kind(parts_of(self), kind)
+    def parts(self, kind: Any = object) -> dict[str, Any]:  # SHIM
+        from scaffold.training.parts import of_type, parts_by_name
+
+        return of_type(parts_by_name(self), kind)
 
     def state_dict(self) -> dict[str, Any]:
-        """The state of each of the task's `parts`, by name. A module has the weights that its optimizer would score."""
+        """Return the state of each attribute that has a `state_dict`, also inside lists and dicts, by its path."""
         return save_parts(saved_parts(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore each part. The checkpoint must have state for exactly the parts that the task has."""
+        """Restore what `state_dict` returned. The keys must match the task's attributes exactly."""
         load_parts(saved_parts(self), state)
 
-    def _unfreeze_if_due(self, step: int) -> None:
-        if self.recipe.freeze_until is not None and step > self.recipe.freeze_until:
-            for parameter in self._frozen_until_then:
-                parameter.requires_grad_(True)
 
-    @cached_property
-    def _frozen_until_then(self) -> set[nn.Parameter]:
-        return {parameter for name, parameter in self.model.named_parameters() if name in self.recipe.frozen_names}
-
-    @cached_property
-    def _learners_found(self) -> Iterable[Learner]:
-        return list(dict.fromkeys(self.parts(Learner).values()))
-
-
-# The names that the library uses on a task, each with what it must hold.
+# The attribute names that the library uses on a task, each with the type that it must have.
 METHOD = FunctionType | MethodType | partial
-TAKEN: dict[str, Any] = {
+RESERVED: dict[str, Any] = {
     "recipe": Recipe,
     "learner": Learner,
     "ema": Ema | None,
-    **dict.fromkeys(("unsaved", "pickled"), tuple | list | str),
-    **dict.fromkeys(("step", "parts", "evaluating", "state_dict", "load_state_dict"), METHOD),
-    **dict.fromkeys(("forward", "train_step", "summarize", "illustrate"), Callable),
+    "unsaved": tuple | list | str,
+    "pickled": tuple | list | str,
+    "step": METHOD,
+    "evaluating": METHOD,
+    "state_dict": METHOD,
+    "load_state_dict": METHOD,
+    "forward": Callable,
+    "train_step": Callable,
+    "summarize": Callable,
+    "illustrate": Callable,
 }
 
 
-def check_name_is_free(name: str, value: Any) -> None:
-    if not isinstance(value, TAKEN[name]):
-        kind = type(value).__name__
-        raise Mistake(f"A task's `{name}` is taken, so give this {kind} another name. Taken are {', '.join(TAKEN)}.")
-
-
 def check_names(task: Task) -> None:
-    """The same for what its class defines: a method must take the arguments that the library calls it with."""
-    for name in TAKEN:
-        check_name_is_free(name, getattr(task, name))
-    for name, arguments in (("step", [None]), ("parts", [object]), ("evaluating", [])):
+    """Raise a `Mistake` if the task's class uses a reserved name for something else, such as its own `step` method."""
+    for name in RESERVED:
+        _check_reserved_name(name, getattr(task, name))
+    for name, arguments in (("step", [None]), ("evaluating", [])):
+        signature = inspect.signature(getattr(task, name))
         try:
-            inspect.signature(getattr(task, name)).bind(*arguments)
+            signature.bind(*arguments)
         except TypeError:
-            raise Mistake(f"A task's `{name}` is taken, so rename this method. Taken are {', '.join(TAKEN)}.") from None
+            raise _name_is_reserved(name, "method") from None
 
 
-def begin_step(task: Task, batch: Batch) -> None:
-    """`Task.step` calls it, and so does a run, for a loop that makes its own updates."""
-    settle_metrics(task)
-    for learner in task._learners_found:
-        learner.begin_step(batch)
+def _check_reserved_name(name: str, value: Any) -> None:
+    if not isinstance(value, RESERVED[name]):
+        raise _name_is_reserved(name, type(value).__name__)
 
 
-def end_step(task: Task) -> None:
-    for learner in task._learners_found:
-        learner.end_step()
+def _name_is_reserved(name: str, what: str) -> Mistake:
+    return Mistake(f"A task's `{name}` is taken, so rename this {what}. The reserved names are {', '.join(RESERVED)}.")
 
 
-def generators_of(task: Task) -> RngSet:
-    """The generators to seed for a task's steps and evaluations. They are looked for at the first call."""
-    if "_generators_found" not in vars(task):
-        # A stream that the task holds is left to its own reader.
-        vars(task)["_generators_found"] = RngSet(task, task.state_dict, stop_at=(IterableDataset,))
-    return vars(task)["_generators_found"]
+def generators_of(task: Task) -> Any:  # SHIM
+    return stepper_of(task).find_rngs()

@@ -1,0 +1,62 @@
+"""`Check`, the interface of everything that watches a run, and `Checks`, through which the loop calls them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from scaffold.base.findings import Finding, report
+from scaffold.loading.batch import Batch
+
+
+class Check:
+    """Watches a run for one kind of problem. Override the moments that matter, and yield a `Finding` for each problem.
+
+    Every rank calls every method, so a check may make collective calls.
+    """
+
+    def at_start(self) -> Iterable[Finding]:
+        """The task is built and restored, and nothing has been written to the run folder."""
+        return ()
+
+    def before_first_batch(self, steps_done: int) -> Iterable[Finding]:
+        """The training data is at its position, and this launch is about to read its first batch."""
+        return ()
+
+    def before_first_step(self, batch: Batch) -> Iterable[Finding]:
+        """This launch's first batch has been read."""
+        return ()
+
+    def after_first_step(self, batch: Batch) -> Iterable[Finding]:
+        """The body of the user's loop has run for the first time in this launch."""
+        return ()
+
+    def before_step(self, batch: Batch) -> Iterable[Finding]:
+        """The user's loop is about to get a batch. This is called for every step, so it must be cheap."""
+        return ()
+
+    def after_step(self, batch: Batch, values: Mapping[str, Any]) -> Iterable[Finding]:
+        """A step has ended, and returned `values`. This is called for every step, so it must be cheap."""
+        return ()
+
+    def before_save(self, step: int) -> Iterable[Finding]:
+        """A checkpoint is about to be taken."""
+        return ()
+
+
+class Checks:
+    """Calls a list of checks, and reports what they find. Each kind of finding is reported once in a launch."""
+
+    def __init__(self, checks: list[Check]) -> None:
+        self._checks = checks
+        self._reported: set[str] = set()
+
+    def run(self, moment: str, *arguments: Any) -> None:
+        """Call the method named `moment` on each check."""
+        findings: list[Finding] = []
+        for check in self._checks:
+            findings += getattr(check, moment)(*arguments)
+        if not findings:
+            return
+        for finding in findings:
+            if finding.name not in self._reported:
+                report(finding)
+        self._reported.update(finding.name for finding in findings)

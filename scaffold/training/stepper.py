@@ -1,0 +1,170 @@
+"""Everything that the library does to a task around the user's own code, in a step and in an evaluation."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from scaffold.base.markers import Handle
+from scaffold.loading.batch import Batch
+from scaffold.state.rngs import RngSet
+from scaffold.state.snapshot import Snapshot
+from scaffold.training.learner import Learner
+from scaffold.training.metric_objects import EvaluatedMetric, settle
+from scaffold.training.parts import Parts
+
+MAX_ITEMS_IN_SNAPSHOT = 10_000  # A longer container is assumed to be a replay buffer, which evaluations only read.
+
+
+class Stepper(Handle):
+    """Begins and ends a task's steps and evaluations. Each task has one, which `stepper_of` returns."""
+
+    def __init__(self, task: Any) -> None:
+        self.task = task
+        self.batch: Batch | None = None  # of the step that has begun and not yet ended
+        self.last_values: Mapping[str, Any] = {}  # what the last `train_step` returned
+        self.evaluated_metrics: list[EvaluatedMetric] = []  # torchmetrics that still hold the last evaluation's samples
+        self._rngs: RngSet | None = None
+        self._learners: list[Learner] = []  # found at the first step
+        self._frozen_for_now: list[nn.Parameter] | None = None
+
+    @property
+    def rngs(self) -> RngSet:
+        """The RNGs to seed before the task's code runs: the global ones, and those that the task holds."""
+        return self._rngs or self.find_rngs()
+
+    def find_rngs(self) -> RngSet:
+        """Search the task for RNGs. A run does this right after the constructor, so every launch finds the same."""
+        # An IterableDataset's RNGs are seeded by whatever reads it.
+        self._rngs = RngSet(self.task, self.task.state_dict, stop_at=(IterableDataset, Stepper))
+        return self._rngs
+
+    def begin(self, batch: Batch) -> None:
+        """Begin a step, unless it has begun already.
+
+        A run calls this before it hands out the batch, since the user's loop may step the optimizer without calling
+        `Task.step`. Outside a run, `Task.step` is the first to call it.
+        """
+        if self.batch is not None and self.batch.record is batch.record:
+            return
+        self.batch = batch
+        batch.record.rngs = self.rngs
+        self.settle_metrics()
+        if not self._learners:
+            self._learners = list(Parts.of(self.task).learners.values())
+        for learner in self._learners:
+            learner.begin_step(batch)
+
+    def prepare_train_step(self, batch: Batch, reseed: bool) -> None:
+        """Do what must come right before `train_step`. Set `reseed` if that may use an RNG outside of an update."""
+        recipe = self.task.recipe
+        self._unfreeze_if_due(batch.step)
+        for learner in self._learners:
+            learner.prepare_manual_steps()
+        if reseed:
+            self.rngs.reseed(batch.seed, "step", batch.step, device=recipe.device)
+        if self.task.ema:
+            self.task.ema.follow_unfreezing()
+
+    def skip(self, batch: Batch) -> None:
+        """Leave out all updates of a step that `skip_steps` lists."""
+        self._unfreeze_if_due(batch.step)
+        for learner in self._learners:
+            learner.prepare_manual_steps()
+            learner.skip(batch)
+
+    def end(self, batch: Batch, values: Mapping[str, Any]) -> None:
+        """End a step: update the EMA, advance the schedules, and copy rank 0's buffers to the other ranks."""
+        record = batch.record
+        was_skipped = record.skipped_updates >= max(record.updates, 1)
+        if self.task.ema and not was_skipped:
+            self.task.ema.update(batch.step)
+        for learner in self._learners:
+            learner.end_step()
+            learner.strategy.sync_buffers()
+        self.batch = None
+        self.last_values = dict(values)
+
+    def end_manual_step(self) -> None:
+        """End a step for which the loop did not call `Task.step`. Only the schedules advance."""
+        for learner in self._learners:
+            learner.end_step()
+        self.batch = None
+        self.last_values = {}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Within the block, the task is in eval mode, with the weights to evaluate and no gradients."""
+        task = self.task
+        parts = Parts.of(task)
+        with ExitStack() as undo:
+            undo.enter_context(_eval_mode(list(parts.modules.values())))
+            for learner in parts.learners.values():
+                undo.enter_context(learner.evaluation_weights())
+            if task.ema:
+                undo.enter_context(task.ema.applied())
+            undo.enter_context(torch.no_grad())
+            for learner in parts.learners.values():
+                undo.enter_context(learner.strategy.evaluating())
+            if task.recipe.compile:
+                # An evaluation's shapes would use up the number of recompilations that torch allows.
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(task.learner.autocast())
+            yield
+
+    def settle_metrics(self) -> None:
+        """Take the last evaluation's samples out of the task's torchmetrics. Until then, the loop can read them."""
+        if self.evaluated_metrics:
+            settle(self.evaluated_metrics)
+            self.evaluated_metrics = []
+
+    def snapshot(self) -> Snapshot:
+        """Record the task's state before an evaluation that may have to be undone with `roll_back`.
+
+        Parameters are left out, because they take long to copy and evaluations do not change them.
+        """
+        self.settle_metrics()
+        return Snapshot(self.task, lambda array: not isinstance(array, nn.Parameter), MAX_ITEMS_IN_SNAPSHOT)
+
+    def roll_back(self, snapshot: Snapshot) -> None:
+        """Undo whatever has changed in the task since `snapshot` was taken."""
+        self.settle_metrics()
+        snapshot.roll_back()
+
+    def _unfreeze_if_due(self, step: int) -> None:
+        recipe = self.task.recipe
+        if recipe.freeze_until is None or step <= recipe.freeze_until:
+            return
+        if self._frozen_for_now is None:
+            named = self.task.model.named_parameters()
+            self._frozen_for_now = [parameter for name, parameter in named if name in recipe.frozen_names]
+        for parameter in self._frozen_for_now:
+            parameter.requires_grad_(True)
+
+
+def stepper_of(task: Any) -> Stepper:
+    """Return the task's `Stepper`, which is created at the first call."""
+    stepper = getattr(task, "_stepper", None)
+    if stepper is None or stepper.task is not task:  # A copy of a task arrives with the original's.
+        stepper = Stepper(task)
+        object.__setattr__(task, "_stepper", stepper)
+    return stepper
+
+
+@contextmanager
+def _eval_mode(modules: list[nn.Module]) -> Iterator[None]:
+    """Put the modules in eval mode, and afterwards give each submodule the mode that it had."""
+    modes = []
+    for module in modules:
+        for submodule in module.modules():
+            modes.append((submodule, submodule.training))
+    for module in modules:
+        module.eval()
+    try:
+        yield
+    finally:
+        for submodule, was_training in modes:
+            submodule.train(was_training)
