@@ -143,8 +143,11 @@ class Learner(SavesOwnState):
         self.rates.apply()
         closure = functools.partial(self._recompute, forward, batch)
         for updater in self.updaters:
-            with self._same_rng_on_all_ranks(batch) if updater.may_use_rng else nullcontext():
+            if updater.is_from_torch:  # None of torch's optimizers uses random numbers.
                 updater.step(closure, self.scaler)
+            else:
+                with self._same_rng_on_all_ranks(batch):
+                    updater.step(closure, self.scaler)
         self.rates.withdraw()
         if self.scaler:
             self.scaler.update()

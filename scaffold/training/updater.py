@@ -39,7 +39,7 @@ class Updater:
         self.initial_group_count = len(optimizer.param_groups)  # Unfreezing adds further groups.
         # Each group's settings as the config gives them, before any factor or schedule changes them.
         self.configured = [_settings_of(group) for group in optimizer.param_groups]
-        self.may_use_rng = not type(optimizer).__module__.startswith("torch.optim")  # None of torch's own does.
+        self.is_from_torch = type(optimizer).__module__.startswith("torch.optim")
         self.has_line_search = isinstance(optimizer, torch.optim.LBFGS)
         # An optimizer that differentiates the gradients says so with this attribute, as timm's AdaHessian does.
         self.is_second_order = getattr(optimizer, "is_second_order", False)
@@ -67,7 +67,7 @@ class Updater:
             elif not _step_fused_adam(self.optimizer):
                 self.optimizer.step()
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
-            if self.accepts_closure and self.may_use_rng:
+            if self.accepts_closure and not self.is_from_torch:
                 error.add_note(f"If {name} needs a closure, make that a required argument: `def step(self, closure)`.")
             raise
 

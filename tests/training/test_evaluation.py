@@ -10,7 +10,9 @@ import pytest
 import torch
 from torch import nn
 
+from scaffold.errors import Mistake
 from scaffold.training import EvalBatches, Recipe, Task, evaluate
+from scaffold.training.task import check_names
 from tests.harness import logged, on_ranks, status, weights
 
 
@@ -56,10 +58,20 @@ def test_ids_padded_to_each_micro_batchs_longest_arrive_as_rows():
     assert as_lists(rows) == [[0], [1], [2, 2, 2], [3, 3, 3], [4, 4, 4, 4]]
 
 
-@pytest.mark.parametrize(("kind", "size", "warned"), [(tuple, 2, False), (list, 3, False), (list, 2, True)])
-def test_columns_stay_columns_and_a_list_that_could_be_either_is_warned_of(kind, size, warned, caplog):
-    assert as_lists(summarized(lambda batch: kind([batch, -batch]), 6, size)) == [[*range(6)], [*range(0, -6, -1)]]
-    assert ("taken for a list of columns" in caplog.text) == warned
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_tuple_is_columns_and_a_list_is_samples_whatever_their_shapes(size):
+    assert as_lists(summarized(lambda batch: (batch, -batch), 6, size)) == [[*range(6)], [*range(0, -6, -1)]]
+    square = summarized(lambda batch: [n.expand(size) for n in batch], 6, size)
+    assert as_lists(square) == [[n] * size for n in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("outputs_of", "words"),
+    [(lambda batch: [batch, -batch], "list of 2 columns, which should be a tuple"), (tuple, "has length 1")],
+)
+def test_outputs_that_break_the_rule_are_an_error(outputs_of, words):
+    with pytest.raises(Mistake, match=words):
+        summarized(outputs_of, 7, 3)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -182,3 +194,21 @@ def test_a_picture_may_be_channels_first_and_a_wrong_one_shows_before_the_first_
 def test_overfitting_repeats_the_batch_that_a_run_would_begin_with(seen, data):
     first = seen(data, "steps=1", name="usual")[1]
     assert seen(data, "diagnose.overfit=true", "steps=3") == {1: first, 2: first, 3: first}
+
+
+def test_a_forward_that_returns_no_dict_is_named():
+    class Silent(Task):
+        def forward(self, batch):
+            return None
+
+    with pytest.raises(Mistake, match="`forward` must return a dict"):
+        evaluate(Silent(nn.Linear(1, 1), Recipe(torch.optim.SGD)), EvalBatches(range(2), 2))
+
+
+def test_a_method_with_a_reserved_name_is_named():
+    class Agent(Task):
+        def step(self, action, reward):
+            pass
+
+    with pytest.raises(Mistake, match="`step` is taken, so rename this method"):
+        check_names(Agent(nn.Linear(1, 1), Recipe(torch.optim.SGD)))

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 from scaffold.distributed import replicated
 from scaffold.distributed.sharded import ShardedLayout
 from scaffold.training import EvalBatches, Mean, Recipe, Task, TrainBatches, evaluate, schedules
-from scaffold.training.evaluation import numbers_in
+from scaffold.training.results import numbers_in
 from tests.harness import bits, on_ranks
 
 SGD = partial(torch.optim.SGD, lr=0.1)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import TensorDataset
 
 from scaffold.distributed import all_gather, rank, world_size
 from scaffold.distributed.collectives import full_tensor
@@ -83,8 +84,7 @@ class Sam(torch.optim.Optimizer):
         self.param_groups = self.base.param_groups
 
     @torch.no_grad()
-    def step(self, closure=None):
-        assert closure is not None, "This optimizer requires a closure."
+    def step(self, closure):
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         before = [parameter.clone() for parameter in parameters]
         for parameter in parameters:
@@ -126,6 +126,37 @@ def test_an_optimizer_may_need_a_closure_or_wrap_another(kind):
     torch.testing.assert_close(ours(Recipe(partial(kind, lr=0.05))).model.state_dict(), expected)
 
 
+def test_an_optimizer_that_insists_on_an_optional_closure_is_told_how_to_get_one():
+    class Insists(Sam):
+        def step(self, closure=None):
+            assert closure is not None
+
+    with pytest.raises(AssertionError) as caught:
+        ours(Recipe(partial(Insists, lr=0.05)))
+    assert "`def step(self, closure)`" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("line_search", [None, "strong_wolfe"])
+def test_lbfgs_matches_a_plain_loop_also_under_accumulation(line_search):
+    lbfgs = partial(torch.optim.LBFGS, lr=0.3, max_iter=3, line_search_fn=line_search)
+    inputs, labels, _ = problem()[1].tensors
+    data = TensorDataset(inputs.double(), labels)
+    model = problem()[0].double()
+    task = Classify(copy.deepcopy(model), Recipe(lbfgs))
+    optimizer = lbfgs(model.parameters())
+
+    def closure():
+        model.zero_grad()
+        loss = cross_entropy(model(inputs.double()), labels)
+        loss.backward()
+        return loss
+
+    for _, batch in TrainBatches(data, 24, 3, micro=7).after():
+        task.step(batch)
+        optimizer.step(closure)
+    torch.testing.assert_close(task.model.state_dict(), model.state_dict())
+
+
 @pytest.mark.slow
 def test_a_schedule_free_optimizer_is_scored_and_saved_with_its_evaluation_weights():
     schedulefree = pytest.importorskip("schedulefree")
@@ -163,7 +194,7 @@ def test_rate_factors_hold_under_one_cycle():
 def test_a_plateau_schedule_follows_the_monitors_mode(mode, expected):
     task = Classify(problem()[0], Recipe(SGD, partial(lr_scheduler.ReduceLROnPlateau, patience=0), monitor_mode=mode))
     for rising in (0.1, 0.2, 0.3):
-        task.learner.observe(rising)
+        task.learner.rates.observe(rising)
     task.step(next(batches())[1])
     assert task.learner.lr == pytest.approx(expected)
 
@@ -402,7 +433,7 @@ def test_a_scheduler_is_known_by_its_type_or_signature_and_not_by_its_name(kind,
     task = Classify(problem()[0], Recipe(SGD, kind))
     for step, batch in islice(batches(), 2):
         task.step(batch)
-        task.learner.observe(0.7 * step)
+        task.learner.rates.observe(0.7 * step)
     assert task.learner.lr == pytest.approx(expected)
 
 
@@ -420,7 +451,7 @@ def test_a_rate_that_the_loop_sets_is_used_and_a_clash_with_the_schedule_is_name
         Recipe(MOMENTUM, schedule, STEPS), before_step=lambda task, step: set_rate(task.learner.optimizer, step)
     )
     torch.testing.assert_close(task.model.state_dict(), expected)
-    assert ("overrules the schedule" in caplog.text) == (schedule is not schedules.constant)
+    assert ("overrides the schedule" in caplog.text) == (schedule is not schedules.constant)
 
 
 class ByHand(Classify):
@@ -464,7 +495,7 @@ def test_an_optimizer_that_is_stepped_by_hand_gets_averages_clipping_and_the_sch
 
 def test_an_option_that_a_step_by_hand_goes_without_is_named(caplog):
     ByHand(problem()[0], Recipe(SGD, precision="bf16", skip_nonfinite=True)).step(next(batches())[1])
-    assert "goes without precision=bf16, outside `with learner.autocast():`; on_nonfinite=skip" in caplog.text
+    assert "disables precision=bf16, outside `with learner.autocast():`; on_nonfinite=skip" in caplog.text
 
 
 class SamOfThoseWithGradients(Sam):
@@ -499,7 +530,7 @@ def test_unfreezing_does_not_change_the_algorithm(kind):
 
 def test_an_optimizer_that_cannot_take_unfrozen_parameters_says_so(caplog):
     ours(Recipe(partial(Lookahead, lr=0.05), freeze_until=2, frozen_names=["0.weight", "0.bias"]), half_frozen)
-    assert "Lookahead cannot take further parameters" in caplog.text
+    assert "Lookahead cannot take more parameters" in caplog.text
 
 
 def block(frozen=False, adapter=False):

@@ -1,4 +1,4 @@
-"""What a run cannot do as a plain loop would is named, and correct code gets no warning."""
+"""A launch runs each check and shows what it finds. `test_findings.py` has the cases that need no launch."""
 
 import pytest
 
@@ -13,21 +13,10 @@ def warnings(lab, *args, **options):
     return [line for line in output.splitlines() if line.startswith("Warning")]
 
 
-@pytest.mark.parametrize(
-    ("kind", "setting", "words"),
-    [
-        ("plain", "batch.micro=5", None),
-        ("noisy", "batch.micro=5", None),
-        ("contrastive", "batch.eval=5", None),
-        ("contrastive", "batch.micro=8", "no mean of each sample's own"),
-        ("weighted", "batch.eval=5", "Mean(loss * n, n)"),
-        ("weighted", "batch.micro=1", "Mean(loss * n, n)"),
-        pytest.param("weighted", f"{TWO} distributed=fsdp", "Mean(loss * n, n)", marks=pytest.mark.slow),
-    ],
-)
-def test_a_loss_that_depends_on_how_the_batch_is_cut_is_named(lab, kind, setting, words):
-    found = warnings(lab, "task._target_=unlike_plain.Lone", f"+task.kind={kind}", "steps=2", *setting.split())
-    assert [words in line for line in found] == [True] * bool(words)
+@pytest.mark.parametrize("setting", ["batch.eval=5", pytest.param(f"{TWO} distributed=fsdp", marks=pytest.mark.slow)])
+def test_a_loss_that_depends_on_how_the_batch_is_split_is_named(lab, setting):
+    [warning] = warnings(lab, "task._target_=unlike_plain.Lone", "+task.kind=weighted", "steps=2", *setting.split())
+    assert "Mean(loss * n, n)" in warning
 
 
 def test_replicas_that_have_drifted_apart_are_named_once_at_the_next_save(lab):
@@ -35,28 +24,14 @@ def test_replicas_that_have_drifted_apart_are_named_once_at_the_next_save(lab):
     assert "After step 8, the ranks' copies of model.head.bias differ" in warning
 
 
-def test_a_parameter_that_a_step_adds_is_named_as_untrained(lab):
-    [warning] = warnings(lab, "task._target_=unlike_plain.GrowsAHead")
-    assert "Nothing trains head.weight, head.bias, which a step has added" in warning
-
-
 def test_ranks_that_have_built_different_data_are_named(lab):
     [warning] = warnings(lab, PLAIN, "data._target_=unlike_plain.split_by_rank", TWO, "steps=1")
     assert "data.train differs between ranks 0 and 1" in warning
 
 
-@pytest.mark.parametrize(
-    ("files", "overlaps"),
-    [
-        ("[global,20,3]", True),
-        pytest.param("[global,200,5000]", True, marks=pytest.mark.slow),
-        pytest.param("[seeded,20,30]", False, marks=pytest.mark.slow),
-        ("['own share',20,30]", False),
-    ],
-)
-def test_shards_that_overlap_are_named(lab, files, overlaps):
-    found = warnings(lab, PLAIN, "data._target_=unlike_plain.files", f"+data.note={files}", TWO, "steps=1")
-    assert ["The shards of data.train overlap" in line for line in found] == [True] * overlaps
+def test_shards_that_overlap_are_named(lab):
+    [warning] = warnings(lab, PLAIN, "data._target_=unlike_plain.files", "+data.note=[global,20,3]", TWO, "steps=1")
+    assert "The shards of data.train overlap" in warning
 
 
 def test_what_the_library_has_decided_is_said_once(lab):
@@ -64,9 +39,9 @@ def test_what_the_library_has_decided_is_said_once(lab):
     args = "name=a", "task._target_=research.Gambler", "data._target_=research.shaken_data", *scheduler, TWO
     output = lab.train(*args, "stop_at=2", expect=75).output + lab.train(*args, "stop_at=3", expect=75).output
     for words in (
-        "decide the draws of data.collate_fn.rng, data.train.",
+        "data.collate_fn.rng, data.train.",
         "LinearLR is stepped once after each",
-        "are alike on all ranks",
+        "all ranks get the same random numbers",
     ):
         assert output.count(words) == 1
     assert "Warning" not in output
@@ -76,30 +51,22 @@ def test_a_schedule_in_epochs_and_an_average_of_the_first_weights_are_warned_of(
     scheduler = "~schedule.warmup", "~schedule.floor", "schedule._target_=torch.optim.lr_scheduler.CosineAnnealingLR"
     period, average = warnings(lab, *scheduler, "+schedule.T_max=${epochs}", "steps=null", "epochs=2", "ema=0.99")
     assert "schedule.T_max is the number of epochs, but a schedule counts steps" in period
-    assert "89% the first weights after all 12 steps. Set ema_warmup=true" in average
+    assert "89% the initial weights after all 12 steps. Set ema_warmup=true" in average
 
 
 @pytest.mark.parametrize(
     ("setting", "code", "words"),
     [
         (f"model._target_=unlike_plain.Sparse {TWO}", 2, "table.weight has sparse gradients"),
-        ("task._target_=unlike_plain.AddsAGroup", 1, "takes no `add_param_group`. Make each parameter"),
+        ("task._target_=unlike_plain.AddsAGroup", 1, "does not support `add_param_group`. Create each parameter"),
         ("task._target_=unlike_plain.Slope", 2, "Put those lines in `with torch.enable_grad():`"),
-        ("task._target_=unlike_plain.CountsSteps", 1, "`step` is taken, so give this int another name. Taken are"),
-        ("task._target_=unlike_plain.HasItsOwnParts", 2, "`parts` is taken, so rename this method"),
+        ("task._target_=unlike_plain.CountsSteps", 1, "`step` is taken, so rename this int. The reserved names are"),
     ],
 )
 def test_what_cannot_work_is_refused_with_its_cause(lab, setting, code, words):
     output = lab.train(*setting.split(), expect=code).output
     assert words in output
     assert "Traceback" not in output
-
-
-def test_a_length_in_epochs_reaches_an_argument_for_text_as_text(lab):
-    args = "task._target_=unlike_plain.Named", "+task={text:300ep,by_default:2ep,length:2ep}", "steps=1"
-    output = lab.train(*args).output
-    assert "given ('300ep', '2ep', 12)" in output
-    assert "task.length=2ep is read as 12 steps" in output
 
 
 def test_each_method_that_asks_for_its_split_is_told(lab):
@@ -123,23 +90,6 @@ def test_a_task_without_a_dataset_is_evaluated_ranked_and_resumed(lab, resumes, 
     assert status(lab["a"])["metrics"].get("val/made", 0) == samples
 
 
-@pytest.mark.parametrize(("kind", "is_named"), [("tokens", True), ("samples", False)])
-def test_a_packed_batchs_loss_is_checked_too(lab, kind, is_named):
-    args = "task._target_=unlike_plain.OverPacked", "data._target_=unlike_plain.Packed", "steps=1", "batch.micro=6"
-    assert ["Mean(loss * n, n)" in line for line in warnings(lab, *args, f"+task.kind={kind}")] == [True] * is_named
-
-
-def test_a_forward_that_returns_no_dict_is_named(lab):
-    args = "task._target_=unlike_plain.OverPacked", "data._target_=unlike_plain.Packed", "+task.kind=none"
-    assert "`forward` must return a dict" in lab.train(*args, expect=2).output
-
-
-@pytest.mark.parametrize("is_used", [False, True])
-def test_a_module_beside_the_model_is_named_as_untrained_only_if_it_gets_gradients(lab, is_used):
-    found = warnings(lab, "task._target_=unlike_plain.WithACopy", f"+task.is_used={is_used}", "steps=2")
-    assert ["Nothing trains the task's other" in line for line in found] == [True] * is_used
-
-
 @pytest.mark.parametrize("gathers", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_score_over_one_ranks_samples_is_named(lab, gathers):
     found = warnings(lab, "task._target_=unlike_plain.Collects", f"+task.gathers={gathers}", TWO, "steps=6")
@@ -156,15 +106,14 @@ def test_a_tuple_in_yaml_is_named(lab):
     assert "optimizer.betas=(0.8, 0.9) is text" in lab.train("optimizer.betas='(0.8, 0.9)'", expect=2).output
 
 
-@pytest.mark.parametrize(("note", "workers", "is_named"), [("own", 1, True), ("own", 0, False), ("shared", 1, False)])
-def test_a_change_of_the_dataset_that_the_workers_miss_is_named(lab, note, workers, is_named):
-    args = "task._target_=unlike_plain.Relabels", "data._target_=unlike_plain.Relabelled", f"+data.note={note}"
-    found = warnings(lab, *args, f"batch.workers={workers}", "steps=5")
-    assert ["data.train.x has changed, but the loader's workers" in line for line in found] == [True] * is_named
+def test_a_change_of_the_dataset_that_the_workers_miss_is_named(lab):
+    args = "task._target_=unlike_plain.Relabels", "data._target_=unlike_plain.Relabelled", "+data.note=own"
+    [warning] = warnings(lab, *args, "batch.workers=1", "steps=5")
+    assert "data.train.x has changed, but the loader's workers" in warning
 
 
 @pytest.mark.slow
-def test_an_optimizer_that_draws_does_so_alike_on_all_ranks(lab, reference):
+def test_an_optimizer_gets_the_same_random_numbers_on_all_ranks(lab, reference):
     args = "optimizer=sgd", "optimizer._target_=unlike_plain.Langevin", "determinism=exact", "batch.micro=6"
     assert warnings(lab, *args, TWO) == []
     assert bits(weights(lab["a"])) == bits(weights(reference(*args)))

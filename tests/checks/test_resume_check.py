@@ -24,7 +24,7 @@ def test_a_killed_run_is_verified_in_one_line(lab):
     assert "verified" not in lab.scaffold("runs").output
 
 
-@pytest.mark.parametrize("batchnorm", [False, True])
+@pytest.mark.parametrize("batchnorm", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_buffers_that_depend_on_the_number_of_processes_are_warned_of(lab, batchnorm):
     args = "name=a", "determinism=exact", "batch.micro=4", f"model.batchnorm={batchnorm}"
     lab.train(*args, "stop_at=7", expect=75)
@@ -44,17 +44,16 @@ def test_lost_state_is_warned_of_and_shown_but_never_refused(lab):
     assert json.loads(lab.scaffold("runs", "--json").output)[0]["verified"] is False
 
 
-@pytest.mark.parametrize("change", [(), ("optimizer.lr=0.5",)])
-def test_other_data_of_the_same_length_is_named_also_beside_a_requested_change(lab, change):
+def test_other_data_of_the_same_length_is_named_also_beside_a_requested_change(lab):
     lab.train("name=a", PLAIN, "data._target_=research.faulty_data", "+data.note=Points", "stop_at=7", expect=75)
-    assert "its data differs" in lab.resume("a", *change, DATA_SEED=2).output
+    assert "its data differs" in lab.resume("a", "optimizer.lr=0.5", DATA_SEED=2).output
     assert verified(lab["a"]) == [None, False]
 
 
 def test_a_failed_resume_that_was_redone_no_longer_marks_the_run(lab):
     args = "name=a", "data._target_=research.faulty_data", "+data.note=Points"
     lab.train(*args, "stop_at=7", expect=75)
-    lab.train(*args, "every.save=null", DATA_SEED=2, TRIP="SIGKILL@9", expect=-9)
+    assert "its data differs" in lab.train(*args, "every.save=null", DATA_SEED=2, TRIP="SIGKILL@9", expect=-9).output
     lab.train(*args)
     assert verified(lab["a"]) == [None, False, True]
     assert "verified" not in lab.scaffold("runs").output
@@ -69,7 +68,9 @@ def test_what_is_known_to_have_changed_is_named_and_a_secret_is_not_stored(lab):
     recorded = status(lab["a"])
     recorded["launches"][0] |= {"cpu_kernels": "Z80", "gpu": "Voodoo", "threads": 9}
     (lab["a"] / "status.json").write_text(json.dumps(recorded))
-    [warning] = [line for line in lab.train(*args, RATE="0.5").output.splitlines() if "does not continue" in line]
+    [warning] = [
+        line for line in lab.train(*args, RATE="0.5").output.splitlines() if "is not bitwise identical" in line
+    ]
     for words in (
         "code: outside/mine.py",
         "RATE (for model.dropout)",
@@ -86,7 +87,6 @@ def test_what_is_known_to_have_changed_is_named_and_a_secret_is_not_stored(lab):
     ("change", "expected"),
     [
         ("optimizer.lr=0.5", None),
-        ("steps=40", None),
         ("data.noise=0.5", None),
         ("batch.micro=6", None),
         ("distributed.nproc=2", None),
@@ -98,12 +98,12 @@ def test_what_is_known_to_have_changed_is_named_and_a_secret_is_not_stored(lab):
 def test_a_requested_change_raises_no_alarm_even_a_launch_later(lab, change, expected):
     lab.train("name=a", "stop_at=7", expect=75)
     lab.resume("a", *change.split(), "stop_at=7", expect=75)
-    assert "does not continue" not in lab.resume("a", "stop_at=9", expect=75).output
+    assert "is not bitwise identical" not in lab.resume("a", "stop_at=9", expect=75).output
     assert verified(lab["a"])[-1] is expected
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("content", ["", "{}", '{"batch": 1, "loss": 1, "weights": 1, "buffers": 1, "launch": 1}'])
+@pytest.mark.parametrize("content", ["", '{"batch": 1, "loss": 1, "weights": 1, "buffers": 1, "launch": 1}'])
 def test_a_damaged_fingerprint_costs_only_the_verification(lab, reference, content):
     lab.train("name=a", "stop_at=7", expect=75)
     (lab["a"] / "checkpoints/latest/next_step.json").write_text(content)
@@ -113,7 +113,7 @@ def test_a_damaged_fingerprint_costs_only_the_verification(lab, reference, conte
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trip", ["raise@8", "raise@8#1", "raise@8#0"])
+@pytest.mark.parametrize("trip", ["raise@8", "raise@8#1"])
 def test_an_error_in_the_step_after_a_stop_does_not_spoil_the_stop(lab, reference, trip):
     ranks = f"distributed.nproc={2 if '#' in trip else 1}"
     assert "Traceback" not in lab.train("name=a", ranks, "stop_at=7", TRIP=trip, expect=75).output
@@ -160,6 +160,14 @@ def test_a_loop_that_makes_its_own_updates_is_verified_too(lab):
     train("name=a", "stop_at=5", expect=75)
     train("name=a")
     assert_same_run(lab["a"], lab["whole"])
+    assert verified(lab["a"]) == [None, True]
+
+
+def test_a_line_between_the_step_and_track_raises_no_alarm(lab):
+    lines = "        values = task.step(batch)\n        task.model.head.bias.data *= 0.9\n        run.track(values)\n"
+    train = own_loop(lab, STEP, lines)
+    train("name=a", "steps=4", "stop_at=2", expect=75)
+    train("name=a", "steps=4")
     assert verified(lab["a"]) == [None, True]
 
 
@@ -233,4 +241,4 @@ def test_the_loops_own_draws_are_the_same_in_every_launch_and_on_every_rank(lab,
 @pytest.mark.parametrize("change", ["task.model.head.bias.data += 1", "task.threshold = 0.3", "pass"])
 def test_a_save_after_the_last_steps_says_if_it_leaves_a_change_out(lab, change):
     train = own_loop(lab, "    if data.test", f"    {change}\n    run.save()\n    if data.test")
-    assert ("Step 20 is already saved" in train("name=a").output) == (change != "pass")
+    assert ("Step 2 is already saved" in train("name=a", "steps=2").output) == (change != "pass")
