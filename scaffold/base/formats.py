@@ -1,4 +1,4 @@
-"""Plain data: reading JSON and YAML records, dotted keys, and rows as a table or as CSV."""
+"""Reads JSON and YAML files, converts between nested dicts and dotted keys, and formats rows as a table or CSV."""
 
 import copy
 import csv
@@ -6,29 +6,31 @@ import io
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from tabulate import tabulate
 
 from scaffold.errors import Mistake, one_line
 
-FORMAT = 1
-MOST_VALUES = 100_000  # in a config, with every alias and interpolation written out
+FORMAT = 1  # the version of the files in a run folder
+MOST_VALUES = 100_000  # the limit for a config, once every alias and interpolation is expanded
 DEEPEST_NESTING = 32
 ConfigChanges = dict[str, list[Any]]  # [old value, new value] by dotted config key
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """The mapping in a JSON or YAML file, or an empty one if there is no such file."""
+    """Return the dict in a JSON or YAML file, or {} if there is no such file. Raise a Mistake if it is damaged."""
     try:
         data = path.read_bytes()
-        if path.suffix != ".json":
+        if path.suffix == ".json":
+            record = json.loads(data)
+        else:
             check_yaml_expansion(data, path)
-        record = json.loads(data) if path.suffix == ".json" else yaml.load(data, yaml.CSafeLoader)
+            record = yaml.load(data, yaml.CSafeLoader)
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except Mistake:
+    except Mistake:  # A Mistake is a ValueError, which would be caught below.
         raise
     except OSError as error:
         raise Mistake(f"Cannot read {path}: {error.strerror}.") from error
@@ -39,21 +41,32 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
+class _OpenCollection(NamedTuple):
+    """A YAML list or dict whose end the parser has not reached yet."""
+
+    anchor: str | None
+    values_before: int
+
+
 def check_yaml_expansion(text: str | bytes, path: Path, loader: Any = yaml.CSafeLoader) -> None:
-    """Refuse YAML that nests too deep, or whose aliases stand for too many values, without building any of it."""
+    """Raise a Mistake if YAML text nests too deeply, or if its aliases expand to too many values.
+
+    Loading such a file could exhaust the memory or the stack, so this only counts the parser's events.
+    """
     values = 0
-    unclosed: list[tuple[str | None, int]] = []  # each list's or dict's anchor, and the count at its start
-    sizes: dict[str | None, float] = {}  # by anchor
+    unclosed: list[_OpenCollection] = []
+    sizes: dict[str | None, float] = {}  # the number of values under each anchor
     for event in yaml.parse(text, loader):
         if isinstance(event, yaml.CollectionStartEvent):
-            unclosed.append((event.anchor, values))
-            sizes[event.anchor] = math.inf  # An alias to it from within would never end.
+            unclosed.append(_OpenCollection(event.anchor, values))
+            sizes[event.anchor] = math.inf  # An alias inside the collection that it names would expand forever.
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, values_before = unclosed.pop()
+            collection = unclosed.pop()
             values += 1
-            sizes[anchor] = values - values_before
+            sizes[collection.anchor] = values - collection.values_before
         elif isinstance(event, yaml.AliasEvent):
-            values += int(min(sizes.get(event.anchor, 1), MOST_VALUES + 1))
+            size = sizes.get(event.anchor, 1)
+            values += int(min(size, MOST_VALUES + 1))
         elif isinstance(event, yaml.ScalarEvent):
             values += 1
         if len(unclosed) > DEEPEST_NESTING:
@@ -63,13 +76,14 @@ def check_yaml_expansion(text: str | bytes, path: Path, loader: Any = yaml.CSafe
 
 
 def check_format(record: dict[str, Any], path: Path | str) -> None:
+    """Raise a Mistake if a record was written in a newer format than this release can read."""
     version = record.get("format")
     if isinstance(version, int) and version > FORMAT:
         raise Mistake(f"{path} has format {version}, newer than this code's {FORMAT}; update scaffold to open it.")
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The values of a nested dict by dotted key. Lists and empty dicts count as values."""
+    """Return the values of a nested dict by dotted key. Lists and empty dicts count as values."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict) and value:
@@ -80,6 +94,7 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
+    """Return the nested dict that has these values at these dotted keys."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, name = key.split(".")
@@ -91,6 +106,7 @@ def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def fill_missing(tree: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Return a nested dict with the values of `tree`, and those of `defaults` for the keys that `tree` lacks."""
     filled = dict(tree)
     for key, default in defaults.items():
         if key not in tree:
@@ -101,34 +117,47 @@ def fill_missing(tree: dict[str, Any], defaults: dict[str, Any]) -> dict[str, An
 
 
 def columns(rows: list[dict[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row))
+    """Return the keys of all rows, in the order in which they first appear."""
+    merged: dict[str, Any] = {}
+    for row in rows:
+        merged.update(row)
+    return list(merged)
 
 
 def cell(value: Any) -> str:
-    """A value for reading, with nothing in it that a terminal would obey."""
+    """Format a value for display. Control characters are escaped, so that a terminal does not act on them."""
     if value is None:
         return ""
-    text = f"{value:.5g}" if isinstance(value, float) else str(value)
-    return text if text.isprintable() else ascii(text)
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    text = str(value)
+    if text.isprintable():
+        return text
+    return ascii(text)
 
 
 def to_table(rows: list[dict[str, Any]]) -> str:
-    """Aligned columns. An `error` column, which is long, comes last."""
+    """Format rows as aligned columns. An `error` column comes last, because its text is long."""
     names = sorted(columns(rows), key=lambda name: name == "error")
-    body = [[cell(row.get(name)) for name in names] for row in rows]
-    return tabulate(body, [cell(name) for name in names], disable_numparse=True)
+    header = [cell(name) for name in names]
+    body = []
+    for row in rows:
+        body.append([cell(row.get(name)) for name in names])
+    return tabulate(body, header, disable_numparse=True)
 
 
 def to_csv(rows: list[dict[str, Any]]) -> str:
-    """CSV, in which text that a spreadsheet would take for a formula has a leading apostrophe."""
+    """Format rows as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     names = columns(rows)
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_not_a_formula, names))
+    writer.writerow(map(_escape_formula, names))
     for row in rows:
-        writer.writerow(_not_a_formula(row.get(name)) for name in names)
+        writer.writerow(_escape_formula(row.get(name)) for name in names)
     return text.getvalue()
 
 
-def _not_a_formula(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+def _escape_formula(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value

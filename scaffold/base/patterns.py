@@ -1,19 +1,19 @@
-"""Patterns for dotted names: of parameters, and of config keys."""
+"""Matches dotted names, such as those of parameters and config keys, against patterns."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether a pattern such as `head` or `*.bias` fits `name`, or something above it."""
+    """Return whether a glob pattern matches `name` or a parent of it: `head` and `*.bias` both match `head.bias`."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
-    """Whether any of the patterns `matches` the name."""
+    """Return whether any of the glob patterns matches `name` or a parent of it."""
     return any(matches(name, pattern) for pattern in patterns)
 
 
 def is_within(name: str, names: Iterable[str]) -> bool:
-    """As `matches_any`, for names that are no patterns."""
+    """Return whether `name` or a parent of it is among `names`, which are literal names and not patterns."""
     return any(f"{name}.".startswith(f"{outer}.") for outer in names)
