@@ -1,7 +1,7 @@
-"""The training loop: it decides when things happen. To have more happen, add a line.
+"""The training loop. There are no callbacks: to do more during training, add a line to the loop.
 
 python train.py                                  # the default experiment; conf/config.yaml lists the keys
-python train.py name=first optimizer.lr=1e-3     # repeat it after any kill, and it continues
+python train.py name=first optimizer.lr=1e-3     # if it is killed, repeat the command to resume
 python train.py -m name=lr optimizer.lr=1e-3,3e-3 seed=0,1,2
 torchrun --nproc-per-node=2 train.py
 """

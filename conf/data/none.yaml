@@ -1,1 +1,1 @@
-_target_: scaffold.loading.no_data.NoData   # the task makes its own samples, len(batch) of them; set steps
+_target_: scaffold.loading.no_data.NoData   # no dataset: the task makes len(batch) samples itself; set `steps`

@@ -1,3 +1,3 @@
 # @package _global_
-# Stop at the operation that first gives a NaN in backward, with the traceback of its forward. Slow.
+# Stop at the first operation whose backward pass produces a NaN, and show its forward traceback. This is slow.
 diagnose: {anomaly: true}

@@ -1,4 +1,4 @@
 # @package _global_
-# One batch, again and again. If the loss does not fall to about 0, something is wired wrongly.
+# Train on one batch repeatedly. If the loss does not fall to about 0, the model or the task has a bug.
 steps: 200
 diagnose: {overfit: true}

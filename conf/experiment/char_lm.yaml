@@ -1,5 +1,5 @@
 # @package _global_
-# A small GPT on the characters of any text file: add data.path=FILE.
+# Train a small character-level GPT on any text file. Add data.path=FILE to the command.
 defaults:
   - override /task: language_model
   - override /model: gpt

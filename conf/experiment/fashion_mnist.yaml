@@ -1,5 +1,5 @@
 # @package _global_
-# A net of two convolutions on Fashion-MNIST.
+# Train a network with two convolutional layers on Fashion-MNIST.
 defaults:
   - override /data: fashion_mnist
   - override /schedule: cosine

@@ -1,5 +1,5 @@
 # @package _global_
-# A GAN on the digits. Samples and scores come from an EMA of the generator.
+# Train a GAN on the digits. Samples and validation metrics come from an EMA of the generator.
 defaults:
   - override /task: gan
   - override /model: generator

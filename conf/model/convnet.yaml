@@ -1,7 +1,7 @@
 _target_: scaffold.models.convnet.ConvNet
-channels: 1       # of an image
+channels: 1       # an image's channels
 size: 8           # an image's height and width
-classes: 10       # logits
+classes: 10       # the number of output logits
 widths: [32, 64]  # channels after each convolution
-hidden: 128       # units before the head
-dropout: 0.2      # before the head
+hidden: 128       # the width of the layer before the head
+dropout: 0.2      # applied before the head

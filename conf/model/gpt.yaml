@@ -1,7 +1,7 @@
 _target_: scaffold.models.gpt.GPT
-vocabulary: ???   # from the data
-context: ???      # from the data
+vocabulary: ???   # taken from the data
+context: ???      # taken from the data
 layers: 4         # transformer blocks
-heads: 4          # attention heads; they must divide the width
-width: 128        # of the residual stream
-dropout: 0.0      # on what each layer adds to the stream
+heads: 4          # attention heads; their number must divide the width
+width: 128        # the width of the residual stream
+dropout: 0.0      # applied to what each layer adds to the residual stream

@@ -1,2 +1,2 @@
 _target_: scaffold.training.schedules.constant
-warmup: 0   # steps over which the rate rises to optimizer.lr
+warmup: 0   # steps over which the learning rate rises to optimizer.lr

@@ -1,4 +1,4 @@
 _target_: scaffold.training.schedules.wsd
-warmup: 0   # steps over which the rate rises to optimizer.lr
-decay: 0    # the last steps, over which it falls in a straight line
-floor: 0.0  # the share of it that is left at the end
+warmup: 0   # steps over which the learning rate rises to optimizer.lr
+decay: 0    # steps at the end of the run over which it falls linearly
+floor: 0.0  # the final learning rate, as a fraction of optimizer.lr

@@ -1,7 +1,7 @@
 _target_: scaffold.tasks.gan.GAN
-noise: ${model.noise}     # numbers that an image is generated from
-critic:                   # gives one logit an image
+noise: ${model.noise}     # the length of the input noise vector
+critic:                   # outputs one logit per image
   _target_: scaffold.models.mlp.MLP
-  inputs: 64              # pixels
+  inputs: 64              # pixels per image
   hidden: [256, 256]      # the width of each hidden layer
   outputs: 1

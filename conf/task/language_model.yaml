@@ -1,4 +1,4 @@
 _target_: scaffold.tasks.language_model.LanguageModel
-alphabet: ???       # from the data
-context: ???        # from the data
+alphabet: ???       # taken from the data
+context: ???        # taken from the data
 sample_length: 200  # characters generated at each evaluation

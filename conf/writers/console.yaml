@@ -1,3 +1,3 @@
 console:
   _target_: scaffold.writers.ConsoleWriter
-  seconds: 10   # the least time between training lines, when not on a terminal
+  seconds: 10   # the minimum time between lines of training metrics, when not on a terminal

@@ -1,5 +1,5 @@
-wandb:                # needs the wandb extra; other keys go to wandb.init too
+wandb:                # needs the wandb extra; any key that you add is passed to wandb.init
   _target_: scaffold.writers.wandb.WandbWriter
   save_dir: .         # relative to the run folder
-  project: scaffold   # where the run is listed
-  mode: null          # online or offline; null leaves it to WANDB_MODE
+  project: scaffold   # the W&B project that lists the run
+  mode: null          # online or offline; null: use WANDB_MODE

@@ -1,4 +1,4 @@
-"""The task: what a step means."""
+"""Defines the task, which computes the loss and the metrics of a batch."""
 
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -8,7 +8,9 @@ from scaffold.training import Task
 
 class Classify(Task):
     def forward(self, batch: list[Tensor]) -> dict[str, Tensor]:
-        """A value for each sample. The library takes the means, over micro-batches and processes."""
+        """Return one value per sample. The library averages them over micro-batches and processes."""
         inputs, labels = batch
         logits = self.model(inputs)
-        return {"loss": cross_entropy(logits, labels, reduction="none"), "accuracy": logits.argmax(1) == labels}
+        loss = cross_entropy(logits, labels, reduction="none")
+        is_correct = logits.argmax(1) == labels
+        return {"loss": loss, "accuracy": is_correct}

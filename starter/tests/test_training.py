@@ -5,10 +5,12 @@ from scaffold.launch import launch
 from train import train
 
 
-def test_a_run_that_is_stopped_ends_with_the_weights_of_one_that_is_not(tmp_path):
-    whole, stopped = ([f"hydra.run.dir='{tmp_path / name}'", "debug=quick"] for name in ("whole", "stopped"))
+def test_a_resumed_run_ends_with_the_same_weights_as_an_uninterrupted_one(tmp_path):
+    whole = [f"hydra.run.dir='{tmp_path / 'whole'}'", "debug=quick"]
+    stopped = [f"hydra.run.dir='{tmp_path / 'stopped'}'", "debug=quick"]
     launch(train, whole)
     assert launch(train, [*stopped, "stop_at=3"]).status == "interrupted"
     assert launch(train, stopped).status == "finished"
-    weights = (load_model(tmp_path / name, "latest").state_dict() for name in ("whole", "stopped"))
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    expected = load_model(tmp_path / "whole", "latest").state_dict()
+    resumed = load_model(tmp_path / "stopped", "latest").state_dict()
+    torch.testing.assert_close(resumed, expected, rtol=0, atol=0)

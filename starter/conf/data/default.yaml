@@ -1,2 +1,2 @@
 _target_: my_project.data.Data
-samples: 1200   # to train on
+samples: 1200   # the size of the training set

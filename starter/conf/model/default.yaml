@@ -1,3 +1,3 @@
 _target_: my_project.model.Model
 classes: ???   # taken from the data
-width: 64      # of the hidden layers
+width: 64      # the width of the hidden layers
