@@ -1,9 +1,9 @@
-"""From a config and its data to a task, and the checks that can be made before the first step."""
+"""Builds the model and the task that a config describes, and resolves the config on the way."""
 
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from omegaconf import DictConfig, OmegaConf
@@ -13,60 +13,82 @@ from scaffold.base.patterns import matches, matches_any
 from scaffold.building.data import Data, SizesFor, build_batches
 from scaffold.building.device import layout_of
 from scaffold.building.pretrained import load_initial_weights
-from scaffold.config.resolve import (
-    bind_target,
-)
+from scaffold.config.resolve import bind_target, writable_copy
 from scaffold.config.schema import KEYS
 from scaffold.distributed.layout import move_module
 from scaffold.errors import Mistake, comma_list, did_you_mean
 from scaffold.loading.no_data import NoData
 from scaffold.seeding import reseed
 from scaffold.training import EvalBatches, Learner, Recipe, Task
+from scaffold.training.parts import Parts, of_type
 from scaffold.training.recipe import PRECISIONS
 from scaffold.training.task import check_names, generators_of
 
 log = logging.getLogger(__name__)
+DEFAULT_METRIC = KEYS["monitor.metric"].default
+
+
+class Built(NamedTuple):
+    """What `build` returns."""
+
+    config: DictConfig  # resolved and read-only: `steps`, all lengths, `batch.stages` and `monitor.metric` are final
+    task: Task
+    data: Data
 
 
 def build(
     config: DictConfig, device: torch.device, source: Any, weights: Path | None = None, sizes_for: SizesFor = list
-) -> tuple[Task, Data]:
-    """The task and its batches, from the data object. `weights` are those of `init_from`, for a new run."""
-    data = build_batches(source, config, device, sizes_for)
-    if data.val is None and isinstance(source, NoData) and _ranks_by_own_score(config):
-        data.val = EvalBatches(None, 1, seed=config.seed, device=device)
-    elif data.val is None:
-        _monitor_without_validation(config)
-    return build_task(config, device, source, weights), data
+) -> Built:
+    """Build the task and its batches from a checked config, which is not changed.
+
+    `source` is the data object from `build_source`. `weights` is the file that `init_from` names, for a new run.
+    `sizes_for` lets a resumed run keep the batch sizes of the steps that it has already trained.
+    """
+    config, data = build_batches(source, config, device, sizes_for)
+    if data.val is None:
+        if isinstance(source, NoData) and _monitors_custom_val_metric(config):
+            # The task makes its own samples, so it can compute that metric without a validation set.
+            data.val = EvalBatches(None, 1, seed=config.seed, device=device)
+        else:
+            config = _config_without_validation(config)
+    task = build_task(config, device, source, weights)
+    return Built(config, task, data)
 
 
 def build_task(config: DictConfig, device: torch.device, source: Any, weights: Path | None = None) -> Task:
+    """Build the model and then the task around it, from a resolved config."""
     recipe = _recipe(config, device)
     model = recipe.parallel.build(lambda: build_model(config, source), device, PRECISIONS[recipe.precision])
     if weights:
         load_initial_weights(model, weights, list(config.init_skip))
     _check_parameter_patterns(model, config)
-    recipe = replace(recipe, frozen_names=_freeze(model, list(config.freeze)))
+    frozen_names = _freeze(model, list(config.freeze))
+    recipe = replace(recipe, frozen_names=frozen_names)
+
     reseed(config.seed, "task", device=device)
-    task = bind_target(config.task)(model=model, recipe=recipe, **_arguments_from_data(config, "task", source))
+    make_task = bind_target(config.task)
+    task = make_task(model=model, recipe=recipe, **_arguments_from_data(config, "task", source))
     check_names(task)
     _place_untrained_modules(task, device)
-    generators_of(task)  # They are looked for now, when every launch's task is in the same state.
+    generators_of(task)  # Find the RNGs now, while the task is in the same state in every launch.
     return task
 
 
 def build_model(config: DictConfig, source: Any) -> nn.Module:
-    """The model on the CPU, initialized from the seed. `source` is the data object, for arguments left as ???."""
+    """Build the model on the CPU, initialized from the seed. The data object `source` fills arguments left as ???."""
     reseed(config.seed, "model")
-    model = bind_target(config.model)(**_arguments_from_data(config, "model", source))
+    make_model = bind_target(config.model)
+    model = make_model(**_arguments_from_data(config, "model", source))
     if not isinstance(model, nn.Module):
         raise Mistake(f"model._target_ must build an nn.Module, not a {type(model).__name__}.")
     return model
 
 
 def module_sizes(task: Task) -> dict[str, tuple[int, int]]:
+    """Return the total and the trainable number of parameters of each of the task's modules, by name."""
+    modules = of_type(Parts.of(task).by_name, nn.Module)
     sizes = {}
-    for name, module in task.parts(nn.Module).items():
+    for name, module in modules.items():
         total = sum(parameter.numel() for parameter in module.parameters())
         trainable = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
         sizes[name] = total, trainable
@@ -74,6 +96,7 @@ def module_sizes(task: Task) -> dict[str, tuple[int, int]]:
 
 
 def _freeze(model: nn.Module, patterns: list[str]) -> set[str]:
+    """Freeze the trainable parameters that match a pattern, and return their names."""
     frozen = set()
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and matches_any(name, patterns):
@@ -82,26 +105,32 @@ def _freeze(model: nn.Module, patterns: list[str]) -> set[str]:
     return frozen
 
 
-def _ranks_by_own_score(config: DictConfig) -> bool:
+def _monitors_custom_val_metric(config: DictConfig) -> bool:
     metric = config.monitor.metric or ""
-    return metric.startswith("val/") and metric != KEYS["monitor.metric"].default
+    return metric.startswith("val/") and metric != DEFAULT_METRIC
 
 
-def _monitor_without_validation(config: DictConfig) -> None:
+def _config_without_validation(config: DictConfig) -> DictConfig:
+    """Return the config for data with no validation split. Raise a Mistake if the user's `monitor` keys need one."""
     metric = config.monitor.metric
-    if metric == KEYS["monitor.metric"].default and config.monitor.patience is None:
-        log.info("There is no validation split, so nothing is evaluated, and no checkpoint is ranked as the best.")
-        config.monitor.metric = None
-    elif metric is not None and not metric.startswith("train/"):
+    if metric is None or metric.startswith("train/"):
+        return config
+    if metric != DEFAULT_METRIC or config.monitor.patience is not None:
         raise Mistake(f"monitor.metric={metric}, but data.val is None; set monitor.metric=null, or train/loss.")
+    log.info("There is no validation split, so nothing is evaluated, and no checkpoint is ranked as the best.")
+    unmonitored = writable_copy(config)
+    unmonitored.monitor.metric = None
+    OmegaConf.set_readonly(unmonitored, True)
+    return unmonitored
 
 
 def _check_parameter_patterns(model: nn.Module, config: DictConfig) -> None:
+    """Raise a Mistake if a pattern in `freeze` or `lr_factors` matches no parameter."""
     names = [name for name, _ in model.named_parameters()]
     for key in ("freeze", "lr_factors"):
         for pattern in config[key]:
             if not any(matches(name, pattern) for name in names):
-                advice = did_you_mean(pattern, names) or f" They are {comma_list(names)}."
+                advice = did_you_mean(pattern, names) or f" Its parameters are {comma_list(names)}."
                 raise Mistake(f"{key}: {pattern} matches no parameter of the model.{advice}")
 
 
@@ -128,17 +157,23 @@ def _recipe(config: DictConfig, device: torch.device) -> Recipe:
 
 
 def _arguments_from_data(config: DictConfig, section: str, source: Any) -> dict[str, Any]:
-    """For each argument that a section leaves as ???, the data object's attribute of that name."""
-    names = [str(name) for name in config[section] if OmegaConf.is_missing(config[section], name)]
-    for name in names:
+    """Return, for each argument that a section leaves as ???, the data object's attribute of the same name."""
+    arguments = {}
+    for key in config[section]:
+        if not OmegaConf.is_missing(config[section], key):
+            continue
+        name = str(key)
         if not hasattr(source, name):
-            raise Mistake(f"{section}.{name} has no value, and the data has no `{name}` to give it one.")
-    return {name: getattr(source, name) for name in names}
+            raise Mistake(f"{section}.{name} has no value, and the data has no attribute `{name}` to take one from.")
+        arguments[name] = getattr(source, name)
+    return arguments
 
 
 def _place_untrained_modules(task: Task, device: torch.device) -> None:
-    """Move the modules that no learner has, such as a teacher or a metric."""
-    learners = task.parts(Learner).values()
-    for module in task.parts(nn.Module).values():
-        if all(module is not learner.module for learner in learners):
+    """Move the modules that no learner trains, such as a teacher or a metric, to the device."""
+    parts = Parts.of(task).by_name
+    learners = of_type(parts, Learner).values()
+    for module in of_type(parts, nn.Module).values():
+        is_trained = any(module is learner.module for learner in learners)
+        if not is_trained:
             move_module(module, device)

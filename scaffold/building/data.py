@@ -1,4 +1,4 @@
-"""From a config to the user's data object, and from that to the batches of each split."""
+"""Builds the user's data object from a config, and the batches of each split from that object."""
 
 import logging
 import math
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,14 +14,9 @@ from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from scaffold.base.markers import Handle
-from scaffold.config.check import convert_values
-from scaffold.config.resolve import (
-    PERCENT,
-    build_target,
-    epochs_of,
-    resolve_lengths,
-    steps_of,
-)
+from scaffold.config.check import resolved
+from scaffold.config.lengths import parse_epochs, parse_percent
+from scaffold.config.resolve import build_target, length_in_steps
 from scaffold.distributed.collectives import all_gather_object, world_size
 from scaffold.errors import Mistake
 from scaffold.loading.batches import IndexedSource, plan_of_lists
@@ -29,88 +24,185 @@ from scaffold.loading.plan import BatchPlan, Period, Sizes, split_batch
 from scaffold.loading.streams import Stream
 from scaffold.seeding import reseed
 from scaffold.training import EvalBatches, TrainBatches
-from scaffold.training.evaluation import (
-    Split,
-    sets_of,
-)
+from scaffold.training.evaluation import Split, sets_of
 
 log = logging.getLogger(__name__)
 
-SizesFor = Callable[[Sizes], Sizes]  # from the batch sizes that a config asks for, to those that its run has
-# Attributes that a data object may have been given in the belief that they act, each with what to do instead.
-REFUSED_ATTRIBUTES = {
+# Maps the batch sizes that a config asks for to those that the run uses. A resumed run keeps those of its past steps.
+SizesFor = Callable[[Sizes], Sizes]
+
+# The library does not read these attributes of a data object, though a user may expect it to. Each has its remedy.
+REJECTED_ATTRIBUTES = {
     "train_batch_sampler": "name it `batch_sampler`",
-    **dict.fromkeys(("val_batch_sampler", "test_batch_sampler"), "name it `eval_batch_sampler`"),
+    "val_batch_sampler": "name it `eval_batch_sampler`",
+    "test_batch_sampler": "name it `eval_batch_sampler`",
     "train_sampler": "name it `sampler`",
-    **dict.fromkeys(
-        ("val_sampler", "test_sampler", "eval_sampler"), "an evaluation reads every sample, so use a Subset"
-    ),
+    "val_sampler": "an evaluation reads every sample, so use a Subset",
+    "test_sampler": "an evaluation reads every sample, so use a Subset",
+    "eval_sampler": "an evaluation reads every sample, so use a Subset",
     "train_collate_fn": "name it `collate_fn`",
-    **dict.fromkeys(("val_collate_fn", "test_collate_fn"), "name it `eval_collate_fn`"),
+    "val_collate_fn": "name it `eval_collate_fn`",
+    "test_collate_fn": "name it `eval_collate_fn`",
 }
-# These may have a purpose of the data object's own, so they are only warned of.
+# The data object may use these for a purpose of its own, so they only get a warning.
 IGNORED_ATTRIBUTES = {
     "batch_size": "set batch.size",
     "num_workers": "set batch.workers",
-    "drop_last": "epochs are laid end to end, so no batch is short",
+    "drop_last": "epochs are concatenated, so every batch is full",
     "shuffle": "training data is shuffled, unless data.sampler gives another order",
     "pin_memory": "memory is pinned on CUDA",
-    **dict.fromkeys(("train_dataloader", "train_loader"), "data.train is read instead"),
+    "train_dataloader": "data.train is read instead",
+    "train_loader": "data.train is read instead",
 }
+USED_ATTRIBUTES = ("sampler", "batch_sampler", "eval_batch_sampler", "collate_fn", "eval_collate_fn")
 
 
 @dataclass
 class Data(Handle):
-    """The batches of each split. `val` and `test` may also be None, or dicts of them by name."""
+    """The batches of each split. `val` and `test` may also be None, or a dict of several sets by name."""
 
     train: TrainBatches
     val: Split
     test: Split
-    periods: dict[str, Period] = field(default_factory=dict)  # by dotted key, those that are written in epochs
+    periods: dict[str, Period] = field(default_factory=dict)  # those written like `every.eval=1ep`, by dotted key
 
     def streams(self) -> list[Stream]:
-        """Those of the training and validation splits."""
-        streams = [getattr(self.train.source, "stream", None), *(each.stream for each in sets_of(self.val).values())]
-        return list(filter(None, streams))
+        """Return the streams that read the IterableDatasets of the training and validation splits."""
+        streams = [getattr(self.train.source, "stream", None)]
+        for batches in sets_of(self.val).values():
+            streams.append(batches.stream)
+        return [stream for stream in streams if stream]
 
     def close(self) -> None:
+        """Stop the loader workers of every split."""
         self.train.close()
-        for batches in (*sets_of(self.val).values(), *sets_of(self.test).values()):
-            batches.close()
+        for split in (self.val, self.test):
+            for batches in sets_of(split).values():
+                batches.close()
+
+
+class ResolvedData(NamedTuple):
+    """The batches, with the read-only config in which their lengths have been converted to steps."""
+
+    config: DictConfig
+    data: Data
+
+
+class _StagePlan(NamedTuple):
+    """The batch sizes of a run whose config may have `batch.stages`."""
+
+    starts: list[int]  # the first step of each stage in the config
+    sizes: Sizes  # the batch sizes that the run uses
 
 
 def check_batch_fits_processes(config: DictConfig, processes: int) -> None:
-    """Raise a Mistake if a batch cannot be divided among so many processes. It needs no data."""
+    """Raise a Mistake if a batch cannot be divided among this number of processes. The check needs no data."""
     batch = config.batch
     if batch.per_step > 1:
         plan_of_lists(batch.per_step, processes)
         return
-    for size in (batch.size, *(stage.size for stage in batch.stages)):
+    sizes = [batch.size]
+    for stage in batch.stages:
+        sizes.append(stage.size)
+    for size in sizes:
         split_batch(size, batch.micro, processes, whole_micros=config.determinism == "exact")
 
 
 def build_source(config: DictConfig) -> Any:
-    """The user's data object, which has `train`, `val` and perhaps more; docs/data.md lists it."""
+    """Build the user's data object, which has `train`, `val` and the optional attributes that docs/data.md lists."""
     reseed(config.seed, "data")
     try:
         source = build_target(config.data)
     except FileNotFoundError as error:
         raise Mistake(f"data: {error}") from error
-    return SimpleNamespace(**source) if isinstance(source, dict) else source
+    if isinstance(source, dict):
+        return SimpleNamespace(**source)
+    return source
 
 
-def build_batches(source: Any, config: DictConfig, device: torch.device, sizes_for: SizesFor) -> Data:
-    """Cut the data object's splits into batches. This also resolves `config`, in place."""
-    if getattr(source, "train", None) is None or not hasattr(source, "val"):
-        absent = "train" if getattr(source, "train", None) is None else "val"
-        raise Mistake(f"data has no `{absent}`; it needs `train` and `val`, which may be None, and may have `test`.")
-    _check_attributes(source)
-    dataset = _checked_dataset(source.train, "train")
-    sampler, batch_sampler = (_sampler(source, name, dataset) for name in ("sampler", "batch_sampler"))
-    _check_batch_keys(config, sampler, batch_sampler)
-    train = TrainBatches(
+def build_batches(source: Any, config: DictConfig, device: torch.device, sizes_for: SizesFor) -> ResolvedData:
+    """Build the batches of each split, and resolve the config, which needs the length of the training set."""
+    _check_splits_exist(source)
+    _check_unused_attributes(source)
+    train = _build_train_batches(source, config, device)
+    stage_starts = []
+    if train.batch_sampler is None:
+        stage_plan = _plan_stages(train, config, sizes_for)
+        stage_starts = stage_plan.starts
+        train = _with_sizes(train, stage_plan.sizes)
+
+    train_source: Any = train.source
+    written = config
+    config = resolved(written, train_source.steps_in, stage_starts)
+    periods = _exact_periods(written, config.steps, train)
+    train.steps = config.steps
+
+    if config.diagnose.overfit:
+        train = _repeating_first_batch(train)
+        val = build_split(train.dataset, "val", source, config, device)
+        test = None
+    else:
+        val = build_split(source.val, "val", source, config, device)
+        test = build_split(getattr(source, "test", None), "test", source, config, device)
+    return ResolvedData(config, Data(train, val, test, periods))
+
+
+def build_split(dataset: Any, name: str, source: Any, config: DictConfig, device: torch.device) -> Split:
+    """Build the evaluation batches of a dataset, or a dict of them for a dict of datasets. None stays None."""
+    if dataset is None:
+        return None
+    if _is_dict_of_datasets(dataset):
+        sets: dict[str, Any] = {}
+        for key, item in dataset.items():
+            batches = build_split(item, f"{name}/{key}", source, config, device)
+            if batches is not None:
+                sets[key] = batches
+        return sets or None
+
+    dotted_name = name.replace("/", ".")
+    _check_dataset(dataset, dotted_name)
+    train_collate_fn = getattr(source, "collate_fn", None)
+    return EvalBatches(
         dataset,
-        config.batch.size if batch_sampler is None else config.batch.per_step,
+        _eval_batch_size(config),
+        limit=config.diagnose.eval_batches,
+        collate_fn=getattr(source, "eval_collate_fn", train_collate_fn),
+        name=f"data.{dotted_name}",
+        split=name,
+        batch_sampler=_sampler(source, "eval_batch_sampler", dataset),
+        **_loader_options(source, config, device),
+    )
+
+
+def _is_dict_of_datasets(dataset: Any) -> bool:
+    """Return whether this maps names to datasets. A mapping with other keys is itself a dataset."""
+    if not isinstance(dataset, Mapping) or not dataset:
+        return False
+    return all(isinstance(key, str) for key in dataset)
+
+
+def _eval_batch_size(config: DictConfig) -> int:
+    """Return `batch.eval` or, by default, the size of a training micro-batch."""
+    batch = config.batch
+    if batch.eval:
+        return batch.eval
+    per_process = max(batch.size // world_size(), 1)
+    return min(batch.micro or batch.size, per_process)
+
+
+def _build_train_batches(source: Any, config: DictConfig, device: torch.device) -> TrainBatches:
+    """Build the training batches with one batch size and no steps. `build_batches` sets the stages and the length."""
+    dataset = source.train
+    _check_dataset(dataset, "train")
+    sampler = _sampler(source, "sampler", dataset)
+    batch_sampler = _sampler(source, "batch_sampler", dataset)
+    _check_batch_keys(config, sampler, batch_sampler)
+    size = config.batch.size
+    if batch_sampler is not None:
+        size = config.batch.per_step
+    return TrainBatches(
+        dataset,
+        size,
         steps=0,
         micro=config.batch.micro,
         whole_micros=config.determinism == "exact",
@@ -119,78 +211,68 @@ def build_batches(source: Any, config: DictConfig, device: torch.device, sizes_f
         collate_fn=getattr(source, "collate_fn", None),
         **_loader_options(source, config, device),
     )
-    if batch_sampler is None:
-        train = _with_stages(train, config, sizes_for)
-    periods = _resolve(config, train)
-    train.steps = config.steps
-    if config.diagnose.overfit:
-        one_batch = _first_batch(train)
-        in_order = range(len(one_batch))
-        lists = None if batch_sampler is None else [in_order]
-        train = replace(train, dataset=one_batch, sampler=in_order, batch_sampler=lists, stages=())
-        return Data(train, build_split(one_batch, "val", source, config, device), None, periods)
-    val = build_split(source.val, "val", source, config, device)
-    test = build_split(getattr(source, "test", None), "test", source, config, device)
-    return Data(train, val, test, periods)
 
 
-def build_split(dataset: Any, name: str, source: Any, config: DictConfig, device: torch.device) -> Split:
-    if dataset is None:
-        return None
-    if isinstance(dataset, Mapping) and dataset and all(isinstance(key, str) for key in dataset):
-        sets = {key: build_split(item, f"{name}/{key}", source, config, device) for key, item in dataset.items()}
-        return {key: batches for key, batches in sets.items() if batches is not None} or None  # type: ignore[misc]
-    batch = config.batch
-    return EvalBatches(
-        _checked_dataset(dataset, name.replace("/", ".")),
-        batch.eval or min(batch.micro or batch.size, max(batch.size // world_size(), 1)),
-        limit=config.diagnose.eval_batches,
-        collate_fn=getattr(source, "eval_collate_fn", getattr(source, "collate_fn", None)),
-        name=f"data.{name}".replace("/", "."),
-        split=name,
-        batch_sampler=_sampler(source, "eval_batch_sampler", dataset),
-        **_loader_options(source, config, device),
-    )
+def _plan_stages(train: TrainBatches, config: DictConfig, sizes_for: SizesFor) -> _StagePlan:
+    """Compute the first step of each of `batch.stages`, and the batch sizes of the whole run.
 
-
-def _with_stages(train: TrainBatches, config: DictConfig, sizes_for: SizesFor) -> TrainBatches:
-    """A stage may begin after so many epochs, whose steps rest on the stages before it."""
+    A stage may begin after a number of epochs. How many steps those take depends on the stages before it.
+    """
     asked = [(1, config.batch.size)]
-
-    def planned() -> BatchPlan:
-        return replace(train.plan, sizes=sizes_for(asked))
+    epoch_length = train.source.epoch_length
 
     def to_steps(epochs: Fraction) -> Any:
-        return planned().steps_to(epochs * (train.source.epoch_length or 0))
+        plan_so_far: BatchPlan = replace(train.plan, sizes=sizes_for(asked))
+        return plan_so_far.steps_to(epochs * (epoch_length or 0))
 
+    starts = []
     for stage in config.batch.stages:
-        if isinstance(stage.from_step, str):
-            length = steps_of("batch.stages", stage.from_step, config, to_steps if train.source.epoch_length else None)
-            stage.from_step = max(math.ceil(length), 1) + 1
-            if stage.from_step == asked[-1][0]:  # In a short run, rounding may leave a stage no step.
+        start = stage.from_step
+        previous_start, _ = asked[-1]
+        if isinstance(start, str):
+            steps_before = length_in_steps("batch.stages", start, config, to_steps if epoch_length else None)
+            start = max(math.ceil(steps_before), 1) + 1
+            if start == previous_start:  # In a short run, rounding may leave the previous stage with no step.
                 asked.pop()
-        if stage.from_step <= asked[-1][0]:
-            raise Mistake(
-                f"batch.stages must begin after step 1 and rise, but {stage.from_step} follows {asked[-1][0]}."
-            )
-        asked.append((stage.from_step, stage.size))
-    (_, size), *stages = sizes_for(asked)
-    return replace(train, size=size, stages=stages) if stages or size != train.size else train
+                previous_start, _ = asked[-1]
+        if start <= previous_start:
+            raise Mistake(f"batch.stages must begin after step 1 and rise, but {start} follows {previous_start}.")
+        starts.append(start)
+        asked.append((start, stage.size))
+    return _StagePlan(starts, sizes_for(asked))
 
 
-def _resolve(config: DictConfig, train: TrainBatches) -> dict[str, Period]:
-    """Give `config` its lengths in steps. Returns the periods that were in epochs or percent, which are not rounded."""
-    keys = ["checkpoint.keep_every", *(f"every.{name!s}" for name in config.every)]
-    texts = {key: str(OmegaConf.select(config, key, throw_on_resolution_failure=False)) for key in keys}
-    source: Any = train.source
-    resolve_lengths(config, source.steps_in)
-    convert_values(config)  # Those that depend on a length could not be converted before.
-    periods = {key: source.period_of(epochs) for key, text in texts.items() if (epochs := epochs_of(text))}
-    shares = {key: steps_of(key, text, config, None) for key, text in texts.items() if PERCENT.fullmatch(text)}
-    return periods | {key: Period(steps) for key, steps in shares.items() if steps}
+def _with_sizes(train: TrainBatches, sizes: Sizes) -> TrainBatches:
+    _, first_size = sizes[0]
+    stages = list(sizes[1:])
+    if not stages and first_size == train.size:
+        return train
+    return replace(train, size=first_size, stages=stages)
+
+
+def _exact_periods(written: DictConfig, steps: int, train: TrainBatches) -> dict[str, Period]:
+    """Return the periods that the config gives in epochs or in percent, by dotted key, for a run of `steps` steps.
+
+    The resolved config has them rounded up. A `Period` is exact, so that rounding errors do not add up over the run.
+    """
+    keys = ["checkpoint.keep_every"]
+    for name in written.every:
+        keys.append(f"every.{name!s}")
+    train_source: Any = train.source
+    periods = {}
+    for key in keys:
+        text = str(OmegaConf.select(written, key, throw_on_resolution_failure=False))
+        epochs = parse_epochs(text)
+        fraction = parse_percent(text)
+        if epochs:
+            periods[key] = train_source.period_of(epochs)
+        elif fraction and steps:
+            periods[key] = Period(steps * fraction)
+    return periods
 
 
 def _loader_options(source: Any, config: DictConfig, device: torch.device) -> dict[str, Any]:
+    """Return the arguments that `TrainBatches` and `EvalBatches` share."""
     sharded = getattr(source, "sharded", None)
     if sharded not in (True, False, None):
         raise Mistake(f"data.sharded must be true, false or null, not {sharded!r}.")
@@ -204,59 +286,91 @@ def _loader_options(source: Any, config: DictConfig, device: torch.device) -> di
 
 
 def _sampler(source: Any, name: str, dataset: Any) -> Any:
-    """One that the config leaves `_partial_`, or that is a function, is given the dataset."""
+    """Return the data object's sampler of this name, or None. A factory, as `_partial_` makes, gets the dataset."""
     sampler: Any = getattr(source, name, None)
-    is_factory = hasattr(sampler, "func") if name == "sampler" else callable(sampler)
-    return (
-        sampler(dataset) if is_factory and (isinstance(sampler, type) or not isinstance(sampler, Iterable)) else sampler
-    )
+    if isinstance(sampler, Iterable) and not isinstance(sampler, type):
+        return sampler
+    is_factory = callable(sampler)
+    if name == "sampler":  # Only a partial is a factory for this one, and a plain function is passed on as it is.
+        is_factory = hasattr(sampler, "func")
+    if is_factory:
+        return sampler(dataset)
+    return sampler
+
+
+def _check_splits_exist(source: Any) -> None:
+    advice = "it needs `train` and `val`, which may be None, and may have `test`."
+    if getattr(source, "train", None) is None:
+        raise Mistake(f"data has no `train`; {advice}")
+    if not hasattr(source, "val"):
+        raise Mistake(f"data has no `val`; {advice}")
 
 
 def _check_batch_keys(config: DictConfig, sampler: Any, batch_sampler: Any) -> None:
-    if batch_sampler is None and config.batch.per_step > 1:
-        raise Mistake("batch.per_step counts the lists of a data.batch_sampler, but there is none; set batch.size.")
-    if batch_sampler is not None and config.batch.stages:
-        raise Mistake("batch.stages has no effect under data.batch_sampler, whose lists set the sizes.")
-    if batch_sampler is not None and sampler is not None and getattr(batch_sampler, "sampler", None) is not sampler:
-        raise Mistake("data.sampler has no effect beside data.batch_sampler, which sets the order.")
+    """Raise a Mistake if a `batch` key or a sampler would be ignored."""
+    if batch_sampler is None:
+        if config.batch.per_step > 1:
+            raise Mistake("batch.per_step counts the lists of a data.batch_sampler, but there is none; set batch.size.")
+        return
+    if config.batch.stages:
+        raise Mistake("batch.stages has no effect with data.batch_sampler, whose lists set the batch sizes.")
+    if sampler is not None and getattr(batch_sampler, "sampler", None) is not sampler:
+        raise Mistake("data.sampler has no effect with data.batch_sampler, which sets the order.")
 
 
-def _checked_dataset(dataset: Any, name: str) -> Any:
+def _check_dataset(dataset: Any, name: str) -> None:
     if isinstance(dataset, DataLoader):
         raise Mistake(f"data.{name} is a DataLoader; give its Dataset, and set the `batch` keys instead.")
     if name == "train" and isinstance(dataset, Mapping) and any(isinstance(key, str) for key in dataset):
         raise Mistake("data.train is a dict; to train on several datasets, make a scaffold.training.Mixture of them.")
     if isinstance(dataset, IterableDataset):
-        return dataset
+        return
     if not hasattr(dataset, "__len__"):
         raise Mistake(f"data.{name} is a {type(dataset).__name__}; it must have a length, or be an IterableDataset.")
     if len(dataset) == 0:
         raise Mistake(f"data.{name} is empty.")
-    return dataset
 
 
-def _check_attributes(source: Any) -> None:
-    in_use = [
-        getattr(source, name, None)
-        for name in ("sampler", "batch_sampler", "eval_batch_sampler", "collate_fn", "eval_collate_fn")
-    ]
-    for name, advice in (REFUSED_ATTRIBUTES | IGNORED_ATTRIBUTES).items():
+def _check_unused_attributes(source: Any) -> None:
+    """Raise a Mistake, or log a warning, if the data object has a loader setting under a name that is not read."""
+    used_values = [getattr(source, name, None) for name in USED_ATTRIBUTES]
+    for name, advice in (REJECTED_ATTRIBUTES | IGNORED_ATTRIBUTES).items():
         value = getattr(source, name, None)
-        if value is None or any(value is used for used in in_use):
+        is_used_by_another_name = any(value is used for used in used_values)
+        if value is None or is_used_by_another_name:
             continue
-        if name in REFUSED_ATTRIBUTES:
+        if name in REJECTED_ATTRIBUTES:
             raise Mistake(f"data.{name} would have no effect; {advice}.")
         log.warning("data.%s has no effect on loading; %s.", name, advice)
     if not hasattr(source, "collate_fn") and hasattr(source.train, "collate_fn"):
         log.warning("data.train.collate_fn has no effect; make it the data's own `collate_fn`.")
 
 
-def _first_batch(train: TrainBatches) -> Any:
+def _repeating_first_batch(train: TrainBatches) -> TrainBatches:
+    """Return training batches in which every step has the samples of the first step, for `diagnose.overfit`."""
+    samples = _samples_of_first_batch(train)
+    in_order = range(len(samples))
+    batch_sampler = None
+    if train.batch_sampler is not None:
+        batch_sampler = [in_order]
+    return replace(train, dataset=samples, sampler=in_order, batch_sampler=batch_sampler, stages=())
+
+
+def _samples_of_first_batch(train: TrainBatches) -> Any:
+    """Return the first step's samples, of all ranks, as a dataset."""
     if isinstance(train.source, IndexedSource):
-        indices, _ = train.source.order.samples_at(np.arange(min(train.size, train.source.epoch_length)))
+        count = min(train.size, train.source.epoch_length)
+        indices, _ = train.source.order.samples_at(np.arange(count))
         return Subset(train.dataset, indices.tolist())
+
+    # An IterableDataset has no indices, so each rank reads its share of one batch and keeps the samples.
     uncollated = replace(train, collate_fn=list, device="cpu", steps=1)
     _, batch = next(uncollated.after())
     uncollated.close()
-    by_rank = all_gather_object([sample for micro in batch.micros for sample in micro.data])
-    return [sample for samples in by_rank for sample in samples]
+    own_samples = []
+    for micro in batch.micros:
+        own_samples.extend(micro.data)
+    all_samples = []
+    for samples in all_gather_object(own_samples):
+        all_samples.extend(samples)
+    return all_samples

@@ -1,4 +1,8 @@
-"""What a new run begins from, beside its config: weights and data. Tables average only runs that agree in these."""
+"""Identifies the inputs of a new run that its config does not show: initial weights, data and environment variables.
+
+Tables average only runs that agree in these. The hashes are stored and compared between runs, so changing how one is
+computed would stop new runs from being averaged with old ones.
+"""
 
 import logging
 import random
@@ -28,21 +32,30 @@ from scaffold.state.snapshot import is_dense
 from scaffold.state.walk import walk
 
 log = logging.getLogger(__name__)
-VALUES_OF_AN_ARRAY = 256
-MOST_ARRAYS = 16  # Each may be a file that is mapped into memory.
-SHORTEST_TEXT = 300  # A shorter one may be a path, which can differ between machines.
+# The hash of a dataset reads only a small part of it.
+MAX_OBJECTS = 2000
+MAX_ARRAYS = 16  # Each one may be a memory-mapped file.
+VALUES_PER_ARRAY = 256
+MIN_TEXT_LENGTH = 300  # A shorter string may be a path, which can differ between machines.
+LIST_INDEX = re.compile(r"\.\d+\b")  # in a name that `walk` gives, such as `.files.3`
 
 
 @contextmanager
 def initial_weights(config: DictConfig, status: Status) -> Iterator[Path | None]:
-    """Those that `init_from` names. A run that was killed before its first save takes what it took before."""
+    """Yield a local path to the weights that `init_from` names, or None if it is not set.
+
+    A run that was killed before its first save gets the weights that it loaded before, even if `init_from` names a
+    run whose best checkpoint has changed since.
+    """
     if config.init_from is None:
         yield None
         return
     named = typed_address(config.init_from)
+    address = named
+    if status.initial.get("named") == named:
+        address = status.initial["loaded"]
     with ExitStack() as stack:
         try:
-            address = status.initial["loaded"] if status.initial.get("named") == named else named
             weights = stack.enter_context(found_weights(address))
         except Mistake:
             weights = stack.enter_context(found_weights(named))
@@ -51,6 +64,7 @@ def initial_weights(config: DictConfig, status: Status) -> Iterator[Path | None]
 
 
 def record_of_weights(config: DictConfig, weights: Path | None) -> dict[str, str]:
+    """Return what `status.json` records about the initial weights: where they came from, and their hash."""
     if weights is None:
         return {}
     named = typed_address(config.init_from)
@@ -58,48 +72,71 @@ def record_of_weights(config: DictConfig, weights: Path | None) -> dict[str, str
 
 
 def hash_of_data(config: DictConfig, source: Any) -> str:
-    """Of the training set's length, and of a few values of each array and list in it. Call it right after its build.
+    """Return a hash of the training set's length and of a few values from each array and list in it.
 
-    It is empty if the data follows from the seed, as a random split does, since runs then differ by design.
+    Call it immediately after `build_source`. Return "" for a dataset with no length, and for data that depends on the
+    seed, such as a random split, since runs with different seeds are then meant to differ.
     """
-    with generators_kept():
-        after_build = _generator_states()
-        reseed(config.seed, "data")
-        has_drawn = after_build != _generator_states()
-    dataset: Any = getattr(source, "train", None)
-    if has_drawn or _refers_to_seed(config) or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+    if _build_used_rng(config) or _data_refers_to_seed(config):
         return ""
+    dataset: Any = getattr(source, "train", None)
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        return ""
+
     arrays: list[Any] = []
-    items = []
-    for name, value, _ in islice(walk(dataset, ""), 2000):
+    list_items = []
+    for node in islice(walk(dataset, ""), MAX_OBJECTS):
+        value = node.value
         if type(value) is torch.Tensor and is_dense(value) and value.is_contiguous():
             arrays.append(value.view(-1))
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             arrays.append(value.flat)
-        elif isinstance(value, str) and len(value) >= SHORTEST_TEXT:
+        elif isinstance(value, str) and len(value) >= MIN_TEXT_LENGTH:
             arrays.append(value)
-        elif isinstance(value, int | float | str) and re.search(r"\.\d+\b", name):  # It lies within a list.
-            items.append(PurePath(str(value)).name)
-    return hash_of(
-        [len(dataset), items, *(each[:: len(each) // VALUES_OF_AN_ARRAY | 1] for each in arrays[:MOST_ARRAYS])]
-    )
+        elif isinstance(value, int | float | str) and LIST_INDEX.search(node.name):
+            list_items.append(PurePath(str(value)).name)  # The folder of a path can differ between machines.
+
+    excerpts = []
+    for array in arrays[:MAX_ARRAYS]:
+        stride = (len(array) // VALUES_PER_ARRAY) | 1  # `| 1` makes the stride odd, and so at least 1.
+        excerpts.append(array[::stride])
+    return hash_of([len(dataset), list_items, *excerpts])
 
 
 def hash_of_env_numbers(config: DictConfig) -> str:
-    """Of those that training takes from the environment. Texts are left out: they may be paths, or secrets."""
-    keys = [key for key, text in flatten(as_written(config)).items() if environment_variables(text) and key != "seed"]
-    values = {key: OmegaConf.select(config, key) for key in keys if affects_training(key)}
-    numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
-    return hash_of(numbers)[:6] if numbers else ""
+    """Return a hash of the numeric values that affect training and come from environment variables, or "" if none do.
+
+    Pass the resolved config. Strings are left out, because they may be paths or secrets.
+    """
+    numbers = {}
+    for key, text in flatten(as_written(config)).items():
+        if key == "seed" or not environment_variables(text) or not affects_training(key):
+            continue
+        value = OmegaConf.select(config, key)
+        if isinstance(value, int | float):
+            numbers[key] = value
+    if not numbers:
+        return ""
+    return hash_of(numbers)[:6]
 
 
-def _refers_to_seed(config: DictConfig) -> bool:
+def _build_used_rng(config: DictConfig) -> bool:
+    """Return whether the global RNGs have advanced since `build_source` seeded them."""
+    with generators_kept():
+        after_build = _hash_of_rng_states()
+        reseed(config.seed, "data")
+        return after_build != _hash_of_rng_states()
+
+
+def _data_refers_to_seed(config: DictConfig) -> bool:
+    """Return whether another seed would change a value in the `data` section, through an interpolation."""
     if "${" not in str(as_written(config)["data"]):
         return False
-    ours, other = with_stand_in_lengths(config), with_stand_in_lengths(config)
-    other.seed += 1
-    return OmegaConf.to_container(ours.data, resolve=True) != OmegaConf.to_container(other.data, resolve=True)
+    this_seed = with_stand_in_lengths(config)
+    other_seed = with_stand_in_lengths(config)
+    other_seed.seed += 1
+    return OmegaConf.to_container(this_seed.data, resolve=True) != OmegaConf.to_container(other_seed.data, resolve=True)
 
 
-def _generator_states() -> str:
+def _hash_of_rng_states() -> str:
     return hash_of([torch.get_rng_state(), np.random.get_state(), random.getstate()])

@@ -1,1 +1,1 @@
-"""What a config may hold, and whether two are the same run. Start with `schema.py`, which lists every key."""
+"""Checks, resolves and compares configs. Start with `schema.py`, which lists every key."""

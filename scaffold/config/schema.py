@@ -1,4 +1,4 @@
-"""Every key of the library: its type, its default, and what a resume does when it differs."""
+"""Lists every config key of the library, with its type, its default, and whether a resume may change it."""
 
 import math
 import re
@@ -14,51 +14,65 @@ from scaffold.base.patterns import matches_any
 
 @dataclass(frozen=True)
 class Type:
-    """It reads a value as people write it: "3" and 3.0 are 3, and MAX is max."""
+    """The type of a config value. Parsing is lenient: "3" and 3.0 both give 3, and MAX gives max."""
 
-    description: str  # the end of the sentence "steps must be …"
-    parse: Callable[[Any], Any]  # gives the plain form, or raises ValueError
-    counts_steps: bool = False  # If so, it may be written in epochs or percent, which `resolve.py` converts.
+    description: str  # completes the error message "steps must be …"
+    parse: Callable[[Any], Any]  # returns the converted value, or raises ValueError
+    counts_steps: bool = False  # whether the value may also be a length such as 3ep or 10%; see `lengths.py`
 
 
 def integer(least: int | None = None, most: int | None = None) -> Type:
+    """Return the type of a whole number between two optional bounds, which are inclusive."""
+
     def parse(value: Any) -> int:
-        parsed = _number(value)
+        parsed = _parse_number(value)
+        is_too_small = least is not None and parsed < least
         is_too_large = most is not None and parsed > most
-        if parsed % 1 != 0 or is_too_large or (least is not None and parsed < least):
+        if parsed % 1 != 0 or is_too_small or is_too_large:
             raise ValueError(value)
         return int(parsed)
 
-    bounds = {", at least": least, " and at most": most}
-    text = "".join(f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None)
-    return Type("a whole number" + text.replace("e+0", "e").replace("e+", "e"), parse)
+    description = "a whole number"
+    if least is not None:
+        description += f", at least {least:g}"
+    if most is not None:
+        description += f" and at most {most:g}"
+    description = re.sub(r"e\+0?", "e", description)  # Write 1e7 and not 1e+07.
+    return Type(description, parse)
 
 
 def number(least: float | None = None, above: float | None = None, below: float | None = None) -> Type:
-    """Any number or, if it has bounds, a finite one within them."""
+    """Return the type of a number within optional bounds. With a lower bound, the number must also be finite."""
 
     def parse(value: Any) -> float:
-        parsed = _number(value)
-        within = [
-            least is None or least <= parsed < math.inf,
-            above is None or above < parsed < math.inf,
-            below is None or parsed < below,
-        ]
-        if not all(within):
+        parsed = _parse_number(value)
+        # Each test is written so that NaN fails it.
+        if least is not None and not least <= parsed < math.inf:
+            raise ValueError(value)
+        if above is not None and not above < parsed < math.inf:
+            raise ValueError(value)
+        if below is not None and not parsed < below:
             raise ValueError(value)
         return parsed
 
-    bounds = {", at least": least, " above": above, " and below": below}
-    text = "".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
-    return Type("a number" + text, parse)
+    description = "a number"
+    if least is not None:
+        description += f", at least {least}"
+    if above is not None:
+        description += f" above {above}"
+    if below is not None:
+        description += f" and below {below}"
+    return Type(description, parse)
 
 
 def choice(*options: Any) -> Type:
+    """Return the type of a value that is one of `options`, in upper or lower case."""
     by_word = {str(option).lower(): option for option in options}
 
     def parse(value: Any) -> Any:
+        typed_word = str(value).strip().lower()
         for word, option in by_word.items():
-            if value == option or str(value).strip().lower() == word:
+            if value == option or typed_word == word:
                 return option
         raise ValueError(value)
 
@@ -66,10 +80,17 @@ def choice(*options: Any) -> Type:
 
 
 def list_of(item: Type, example: str) -> Type:
-    return Type(f"a list such as {example}", lambda value: [item.parse(entry) for entry in _must_be(list, value)])
+    """Return the type of a list whose entries have the type `item`."""
+
+    def parse(value: Any) -> list[Any]:
+        return [item.parse(entry) for entry in _must_be(list, value)]
+
+    return Type(f"a list such as {example}", parse)
 
 
 def dict_of(item: Type, example: str) -> Type:
+    """Return the type of a dict whose values have the type `item`."""
+
     def parse(value: Any) -> dict[str, Any]:
         return {name: item.parse(entry) for name, entry in _must_be(dict, value).items()}
 
@@ -77,19 +98,20 @@ def dict_of(item: Type, example: str) -> Type:
 
 
 def or_null(inner: Type) -> Type:
+    """Return a type that accepts null as well as the values of `inner`."""
+
     def parse(value: Any) -> Any:
-        is_null = str(value).lower() in ("none", "null")  # YAML reads Python's spelling as text.
-        return None if is_null else inner.parse(value)
+        if str(value).lower() in ("none", "null"):  # YAML reads Python's `None` as text.
+            return None
+        return inner.parse(value)
 
     return Type(f"null or {inner.description}", parse)
 
 
 def steps(inner: Type) -> Type:
-    return Type(
-        f"{inner.description}; or epochs, such as 2ep, or a share of the run, such as 10%",
-        inner.parse,
-        counts_steps=True,
-    )
+    """Return `inner` as a type that counts steps, so that its values may also be written in epochs or in percent."""
+    description = f"{inner.description}; or epochs, such as 2ep, or a share of the run, such as 10%"
+    return Type(description, inner.parse, counts_steps=True)
 
 
 def _must_be(kind: type, value: Any) -> Any:
@@ -98,43 +120,49 @@ def _must_be(kind: type, value: Any) -> Any:
     return value
 
 
-def _stages(value: Any) -> list[dict[str, int]]:
+def _parse_stages(value: Any) -> list[dict[str, int]]:
     stages = []
     for stage in _must_be(list, value):
         if _must_be(dict, stage).keys() != {"from_step", "size"}:
             raise ValueError(value)
-        stages.append({"from_step": COUNT.parse(stage["from_step"]), "size": SAMPLES.parse(stage["size"])})
+        from_step = COUNT.parse(stage["from_step"])
+        size = SAMPLES.parse(stage["size"])
+        stages.append({"from_step": from_step, "size": size})
     return stages
 
 
-def _device(value: Any) -> str:
+def _parse_device(value: Any) -> str:
     text = str(value).strip().lower()
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", text):
         raise ValueError(value)
     return text
 
 
-def _folder_name(value: Any) -> Any:
-    """A name or a path, which may look like a number. `launch/` checks where it leads."""
+def _parse_folder_name(value: Any) -> Any:
+    """Accept any single value, since a folder's name may look like a number. The launcher checks the path itself."""
     if isinstance(value, dict | list):
         raise ValueError(value)
     return value
 
 
-def _number(value: Any) -> Any:
+def _parse_number(value: Any) -> Any:
     if isinstance(value, str):
-        return int(value) if re.fullmatch(r"\s*[-+]?\d+\s*", value) else float(value)
-    if type(value) not in (int, float):  # not `isinstance`, for which true is a number
+        if re.fullmatch(r"\s*[-+]?\d+\s*", value):
+            return int(value)
+        return float(value)
+    if type(value) not in (int, float):  # `isinstance` would accept True and False.
         raise ValueError(value)
     return value
 
 
 class OnResume(Enum):
-    LAUNCH_ONLY = "It belongs to one launch, and is stored as null."
-    FREE = "Any launch may change it."
-    WITH_RESUME = "It changes the weights, so it takes effect only with resume=FOLDER."
-    UNLESS_SCHEDULER = "As WITH_RESUME, but refused under a torch scheduler, whose saved state would override it."
-    FIXED = "The launch is refused."
+    """A key's resume policy: what happens if a later launch of a run gives the key another value."""
+
+    LAUNCH_ONLY = "The value applies to one launch only, and is stored as null."
+    FREE = "Any launch may change the value."
+    WITH_RESUME = "The value affects the weights, so changing it needs resume=FOLDER."
+    UNLESS_SCHEDULER = "Like WITH_RESUME, but an error with a torch scheduler, whose saved state would override it."
+    FIXED = "Changing the value is an error."
 
 
 LAUNCH_ONLY, FREE, WITH_RESUME, UNLESS_SCHEDULER, FIXED = OnResume
@@ -142,6 +170,8 @@ LAUNCH_ONLY, FREE, WITH_RESUME, UNLESS_SCHEDULER, FIXED = OnResume
 
 @dataclass(frozen=True)
 class Key:
+    """One config key of the library."""
+
     type: Type
     default: Any
     on_resume: OnResume
@@ -149,12 +179,17 @@ class Key:
 
 FLAG = Type("true or false", choice(True, False).parse)
 TEXT = Type("text", partial(_must_be, str))
-FOLDER = Type("null or the name of a folder", _folder_name)
+FOLDER = Type("null or the name of a folder", _parse_folder_name)
 COUNT = integer(least=1)
 SAMPLES = integer(least=1, most=10**7)
 MOST_PER_MACHINE = 1024  # threads, workers or processes
 STEPS = steps(or_null(integer(least=1, most=10**12)))
-STAGES = Type("a list such as [{from_step:101,size:512}]", _stages, counts_steps=True)
+RUN_LENGTH = Type(
+    "null or a whole number, at least 0 and at most 1e12; or epochs, such as 2ep",
+    or_null(integer(least=0, most=10**12)).parse,
+    counts_steps=True,
+)
+STAGES = Type("a list such as [{from_step:101,size:512}]", _parse_stages, counts_steps=True)
 POSITIVE = number(above=0)
 NOT_NEGATIVE = number(least=0)
 NAMES = list_of(TEXT, example="[head]")
@@ -170,15 +205,7 @@ KEYS = {
     "average_over": Key(list_of(TEXT, example="[data.fold]"), [], FREE),
     "seed": Key(or_null(integer()), 0, FIXED),
     "determinism": Key(choice("fast", "repeatable", "exact"), "repeatable", WITH_RESUME),
-    "steps": Key(
-        Type(
-            "null or a whole number, at least 0 and at most 1e12; or epochs, such as 2ep",
-            or_null(integer(0, 10**12)).parse,
-            True,
-        ),
-        None,
-        WITH_RESUME,
-    ),
+    "steps": Key(RUN_LENGTH, None, WITH_RESUME),
     "epochs": Key(or_null(number(above=0, below=10**12)), 30, WITH_RESUME),
     "batch.size": Key(SAMPLES, 60, WITH_RESUME),
     "batch.micro": Key(or_null(SAMPLES), None, WITH_RESUME),
@@ -208,7 +235,7 @@ KEYS = {
     "freeze": Key(NAMES, [], FIXED),
     "freeze_until": Key(steps(or_null(integer(least=0))), None, WITH_RESUME),
     "lr_factors": Key(dict_of(NOT_NEGATIVE, example="{head:10}"), {}, FIXED),
-    "device": Key(Type("auto, cpu, cuda, cuda:N or mps", _device), "auto", WITH_RESUME),
+    "device": Key(Type("auto, cpu, cuda, cuda:N or mps", _parse_device), "auto", WITH_RESUME),
     "precision": Key(choice("fp32", "bf16", "fp16"), "fp32", FIXED),
     "tf32": Key(FLAG, False, WITH_RESUME),
     "compile": Key(choice(False, True, "dynamic"), False, WITH_RESUME),
@@ -217,7 +244,7 @@ KEYS = {
     "diagnose.eval_batches": Key(or_null(COUNT), None, WITH_RESUME),
     "diagnose.anomaly": Key(FLAG, False, FREE),
     "diagnose.profile": Key(FLAG, False, FREE),
-    # These have their commented lines in conf/distributed/ddp.yaml.
+    # These keys are described in conf/distributed/ddp.yaml.
     "distributed.strategy": Key(choice("ddp", "fsdp"), "ddp", FREE),
     "distributed.nproc": Key(integer(least=1, most=MOST_PER_MACHINE), 1, FREE),
     "distributed.timeout": Key(number(above=0, below=10**9), 1800, FREE),
@@ -229,11 +256,11 @@ KEYS = {
     "distributed.meta_init": Key(FLAG, False, FREE),
 }
 
-# The keys in these sections are the arguments of a `_target_`, whose signature says which there are.
+# The keys in these sections are the arguments of a `_target_`, so its signature decides which keys are valid.
 BUILT = ("task", "model", "data", "optimizer", "schedule", "writers")
 WITH_TARGET = ("task", "model", "optimizer", "schedule")  # `data` may be a dict of splits, and `writers` is a dict.
 
-# What the library knows of some such arguments, for the targets that take them.
+# The types of some common arguments. They are checked for any target that is given them.
 ARGUMENT_TYPES: dict[str, Type] = {
     "optimizer.lr": NOT_NEGATIVE,
     "optimizer.weight_decay": NOT_NEGATIVE,
@@ -243,7 +270,7 @@ ARGUMENT_TYPES: dict[str, Type] = {
     "schedule.floor": NOT_NEGATIVE,
 }
 
-# The resume policy of what is not in `KEYS`: arguments, and keys that a user adds to a section. The rest is FIXED.
+# The resume policies of targets' arguments, and of keys that a user adds to a section. Any other key is FIXED.
 SECTION_POLICIES = {
     "every": FREE,
     "checkpoint": FREE,
@@ -257,16 +284,16 @@ SECTION_POLICIES = {
     "optimizer.eps": UNLESS_SCHEDULER,
 }
 
-# A branch may change what a resume may, even under a scheduler, and these keys too.
+# A branch may change these keys, and all that a resume may change, even with a torch scheduler.
 FREE_IN_A_BRANCH = ("branch_from", "monitor")
-# These are not FREE, but alter no step.
+# These keys are not FREE, but they do not affect any training step.
 EVALUATION_KEYS = ("batch.eval", "diagnose.eval_batches", "monitor", "branch_from")
 
 DEFAULTS = unflatten({name: key.default for name, key in KEYS.items()})
 
 
 def on_resume(name: str) -> OnResume:
-    """The policy of a dotted key: its own, or that of the nearest section above it."""
+    """Return the resume policy of a dotted key: its own, or that of the nearest section above it."""
     while name:
         if name in KEYS:
             return KEYS[name].on_resume
@@ -277,13 +304,15 @@ def on_resume(name: str) -> OnResume:
 
 
 def affects_training(name: str) -> bool:
+    """Return whether changing this dotted key may change the result of a training step."""
     return on_resume(name) not in (FREE, LAUNCH_ONLY) and not matches_any(name, EVALUATION_KEYS)
 
 
 def affects_metrics(name: str) -> bool:
-    """Whether scores from before a change of this dotted key may not be comparable with those after it."""
+    """Return whether changing this dotted key may make later metrics incomparable with earlier ones."""
     return on_resume(name) not in (FREE, LAUNCH_ONLY) and name != "branch_from"
 
 
 def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config with the default of each library key that it lacks, as that of an older run may."""
     return fill_missing(config, DEFAULTS)
