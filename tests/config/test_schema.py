@@ -1,13 +1,18 @@
-"""One entry and one commented line make a key, and adding one strands no run."""
+"""The schema agrees with conf/, and older conf/ folders and stored runs keep working when a key is added."""
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
 
 from scaffold.base.formats import flatten
-from scaffold.config.schema import DEFAULTS, KEYS
+from scaffold.config.changes import accepted_changes, as_stored
+from scaffold.config.check import OwnKeys, checked
+from scaffold.config.schema import DEFAULTS, FREE, KEYS
+from scaffold.errors import Mistake
+from scaffold.launch.compose import Composer, without_hydra
 from tests.harness import LAB, ROOT, assert_same_run, status
 
 
@@ -49,28 +54,34 @@ def rewrite(path, change):
     path.write_text(yaml.safe_dump(content, sort_keys=False))
 
 
-def test_a_conf_folder_with_none_of_the_keys_gets_them_all_and_can_override_them(lab, reference, conf):
-    folder, preset = conf
+def test_an_older_conf_folder_that_lacks_keys_gets_their_defaults_and_can_override_them(conf, lab_config):
+    folder, _ = conf
     rewrite(folder / "config.yaml", lambda config: [config.pop(key, None) for key in DEFAULTS])
     (folder / "distributed/ddp.yaml").write_text("strategy: ddp\n")
-    lab.train("name=a", "clip_norm=0.5", "distributed.timeout=60", preset=preset)
-    assert_same_run(lab["a"], reference("clip_norm=0.5"))
+    overrides = "clip_norm=0.5", "distributed.timeout=60"
+    composer = Composer(config_path=str(folder), config_dir=LAB[1])
+    config = without_hydra(composer.compose(["experiment=lab", *overrides]))
+    assert checked(config, composer.own_keys, processes=1) == lab_config(*overrides)
 
 
-@pytest.mark.parametrize("how", ["repeat", "resume"])
-def test_a_run_stored_without_some_keys_continues_with_their_defaults(lab, reference, how):
+def test_a_run_stored_without_some_keys_continues_with_their_defaults(lab, reference):
+    def remove_keys():
+        for path in (lab["a"] / "config.yaml", *lab["a"].glob("launches/*/config.yaml")):
+            rewrite(path, lambda config: [config.pop(key, None) for key in ("ema", "diagnose", "distributed")])
+
     lab.train("name=a", "stop_at=7", expect=75)
-    rewrite(lab["a"] / "config.yaml", lambda config: [config.pop(key) for key in ("ema", "diagnose", "distributed")])
+    remove_keys()
     assert "ema (None -> 0.9)" in lab.train("name=a", "ema=0.9", expect=2).output
     assert "val/loss" in lab.scaffold("eval", lab["a"]).output
-    lab.train("name=a") if how == "repeat" else lab.resume("a")
+    lab.resume("a", "stop_at=9", expect=75)
+    remove_keys()
+    lab.train("name=a")
     assert_same_run(lab["a"], reference())
-    assert status(lab["a"])["launches"][1]["changes"] == {}
+    assert [launch["changes"] for launch in status(lab["a"])["launches"]] == [{}, {}, {}]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["repeat", "resume"])
-def test_keys_and_groups_that_the_user_declares_later_strand_no_run(lab, reference, conf, how):
+def test_a_run_continues_after_the_user_declares_more_keys_and_groups(lab, reference, conf):
     folder, preset = conf
     lab.train("name=a", "stop_at=7", preset=preset, expect=75)
     (folder / "loss").mkdir()
@@ -78,14 +89,19 @@ def test_keys_and_groups_that_the_user_declares_later_strand_no_run(lab, referen
     rewrite(folder / "config.yaml", lambda config: config["defaults"].insert(1, {"loss": "focal"}))
     rewrite(folder / "config.yaml", lambda config: config.update(plots={"every": 5}))
     assert "plots.every (5 -> 6)" in lab.train("name=a", "plots.every=6", preset=preset, expect=2).output
-    lab.train("name=a", preset=preset) if how == "repeat" else lab.resume("a", preset[0])
+    lab.resume("a", preset[0], "stop_at=9", expect=75)
+    for path in (lab["a"] / "config.yaml", lab["a"] / "launches/2/config.yaml"):  # The repeat must find them new too.
+        rewrite(path, lambda config: [config.pop(key) for key in ("plots", "loss")])
+    lab.train("name=a", preset=preset)
     assert_same_run(lab["a"], reference())
     stored = yaml.safe_load((lab["a"] / "config.yaml").read_text())
     assert (stored["plots"], stored["loss"]) == ({"every": 5}, {"gamma": 2})
 
 
-def test_spelling_out_an_arguments_default_is_no_change(lab, reference):
-    lab.train("name=a", "stop_at=7", expect=75)
-    assert "optimizer.amsgrad (None -> True)" in lab.train("name=a", "+optimizer.amsgrad=true", expect=2).output
-    lab.train("name=a", "+optimizer.amsgrad=false", "+optimizer.eps=1e-8")
-    assert_same_run(lab["a"], reference())
+def test_spelling_out_an_arguments_default_is_no_change(lab_config):
+    def changes(*overrides):
+        return accepted_changes(as_stored(lab_config()), lab_config(*overrides), OwnKeys(), Path("a"), False, {FREE})
+
+    assert changes("optimizer.amsgrad=false", "optimizer.eps=1e-8") == {}
+    with pytest.raises(Mistake, match=re.escape("optimizer.amsgrad (None -> True)")):
+        changes("optimizer.amsgrad=true")
