@@ -22,7 +22,8 @@ from scaffold.seeding import reseed
 from scaffold.training import EvalBatches, Learner, Recipe, Task
 from scaffold.training.parts import Parts, of_type
 from scaffold.training.recipe import PRECISIONS
-from scaffold.training.task import check_names, generators_of
+from scaffold.training.stepper import stepper_of
+from scaffold.training.task import check_names
 
 log = logging.getLogger(__name__)
 DEFAULT_METRIC = KEYS["monitor.metric"].default
@@ -70,7 +71,7 @@ def build_task(config: DictConfig, device: torch.device, source: Any, weights: P
     task = make_task(model=model, recipe=recipe, **_arguments_from_data(config, "task", source))
     check_names(task)
     _place_untrained_modules(task, device)
-    generators_of(task)  # Find the RNGs now, while the task is in the same state in every launch.
+    stepper_of(task).find_rngs()  # Find the RNGs now, while the task is in the same state in every launch.
     return task
 
 
