@@ -1,4 +1,4 @@
-"""Helpers for several processes. Each also works in one process, with no process group."""
+"""Helpers for training on several processes. Each also works in a single process, with no process group."""
 
 from scaffold.distributed.collectives import (
     all_gather,
