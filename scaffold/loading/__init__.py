@@ -1,1 +1,1 @@
-"""From a dataset to micro-batches on the device. Start with `batches.py`."""
+"""Turns a dataset into micro-batches on the device. Start reading at `batches.py`."""

@@ -1,4 +1,4 @@
-"""`data=none`, for a task that makes its own samples."""
+"""Provides `data=none`, for a task that makes its own samples."""
 
 from collections.abc import Iterator
 from itertools import repeat
@@ -10,10 +10,12 @@ from torch.utils.data import IterableDataset
 
 
 class _Placeholders(IterableDataset):
+    """Yields zeros without end. It has an empty `state_dict`, so that a resume does not replay it."""
+
     def __iter__(self) -> Iterator[int]:
         return repeat(0)
 
-    def state_dict(self) -> dict[str, Any]:  # With this, a resume has nothing to replay.
+    def state_dict(self) -> dict[str, Any]:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -21,9 +23,9 @@ class _Placeholders(IterableDataset):
 
 
 class NoData:
-    """Each micro-batch is a tensor of zeros, on the device, whose length is the number of samples to make.
+    """Gives the task, as each micro-batch, a tensor of zeros whose length is the number of samples to make.
 
-    With `val_samples`, each evaluation has `forward` make so many, from the same random draws each time.
+    With `val_samples`, each evaluation asks `forward` for that many samples, under the same seeds every time.
     """
 
     sharded = False
@@ -33,4 +35,5 @@ class NoData:
         self.val = range(val_samples) or None
 
     def collate_fn(self, placeholders: list[int]) -> Tensor:
+        """Return one zero for each sample."""
         return torch.zeros(len(placeholders))
