@@ -65,7 +65,7 @@ def test_losing_one_of_two_nodes_loses_nothing(lab, reference):
     assert_same_run(lab["a"], reference(RANKS, *LONG), unverified=[2])
 
 
-def test_an_elastic_job_goes_on_with_the_surviving_node_to_the_same_bits(lab, reference):
+def test_an_elastic_job_goes_on_with_the_surviving_node_to_a_bitwise_identical_result(lab, reference):
     """No interface is named for gloo, and this machine's name leads to neither node."""
     args = "determinism=exact", "batch.micro=8", "distributed.timeout=20", *LONG
 

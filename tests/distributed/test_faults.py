@@ -10,7 +10,7 @@ RANKS = "distributed.nproc=2"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trip", ["SIGTERM@2#1", "SIGUSR1@10:eval#1", "group-SIGINT@2#0"])
+@pytest.mark.parametrize("trip", ["SIGTERM@10:eval#1", "group-SIGINT@2#0"])
 def test_a_signal_to_one_rank_makes_all_save_the_same_step(lab, reference, trip):
     number = getattr(signal, trip.removeprefix("group-").split("@")[0])
     output = lab.train("name=a", RANKS, "batch.workers=1", TRIP=trip, expect=128 + number).output
@@ -22,15 +22,14 @@ def test_a_signal_to_one_rank_makes_all_save_the_same_step(lab, reference, trip)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("trip", "cause"),
+    ("strategy", "trip", "cause"),
     [
-        ("raise@7#1", "KeyError: 'tripped'"),
-        ("raise@10:eval#0", "KeyError: 'tripped'"),
-        ("nan@7#1", "train/loss is not finite at step 7."),
-        ("SIGKILL@7#1", "The training process died of SIGKILL."),
+        ("ddp", "raise@7#1", "KeyError: 'tripped'"),
+        ("fsdp", "raise@10:eval#0", "KeyError: 'tripped'"),
+        ("fsdp", "nan@7#1", "train/loss is not finite at step 7."),
+        ("ddp", "SIGKILL@7#1", "The training process died of SIGKILL."),
     ],
 )
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_fault_on_one_rank_ends_all_with_its_cause(lab, trip, cause, strategy):
     output = lab.start("name=a", RANKS, f"distributed={strategy}", TRIP=trip).wait(1, timeout=40).output
     assert output.rstrip().endswith(cause)

@@ -33,7 +33,7 @@ def test_an_elastic_restart_continues_in_the_same_unnamed_folder(lab, reference)
 
 
 @pytest.mark.slow
-def test_a_late_rank_shares_the_folder_and_the_drawn_seed(lab, reference):
+def test_a_late_rank_shares_the_folder_and_the_random_seed(lab, reference):
     port = free_port()
     first = node(0, port, "seed=null", cwd=lab.path)
     time.sleep(1.5)
@@ -44,7 +44,7 @@ def test_a_late_rank_shares_the_folder_and_the_drawn_seed(lab, reference):
     assert (run / "env.txt").read_text().count("Platform") == 2
 
 
-def test_ranks_whose_configs_differ_are_refused(lab):
+def test_ranks_whose_configs_differ_raise(lab):
     port = free_port()
     ranks = [node(rank, port, f"optimizer.lr={rank}", cwd=lab.path) for rank in (0, 1)]
     assert "different configs: optimizer.lr (0 -> 1)" in "".join(each.wait(2).output for each in ranks)

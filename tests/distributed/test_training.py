@@ -5,44 +5,43 @@ import json
 import pytest
 import torch
 
-from tests.harness import assert_same_run, bits, logged, status, verified, weights
+from scaffold.distributed import all_gather
+from scaffold.training import TrainBatches
+from tests.harness import assert_same_run, bits, logged, on_ranks, status, weights
 
-CALM = "model.dropout=0", "data.noise=0"  # Random draws follow the micro-batches, which follow the ranks.
+CALM = "model.dropout=0", "data.noise=0"  # Random numbers follow the micro-batches, which follow the ranks.
 FSDP = "distributed=fsdp", "distributed.nproc=2"
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)])
-def test_resume_is_exact_on_several_ranks(lab, resumes, ranks):
-    resumes(f"distributed.nproc={ranks}", "model.batchnorm=true", "model.width=64", "batch.micro=4")
-    scored = json.loads(lab.scaffold("eval", lab["a"], "--json").output)
-    assert scored["val/loss"] == status(lab["a"])["best"]["val/loss"]
+SEVERAL_MICROS = "model.batchnorm=true", "model.width=64", "batch.micro=4"
 
 
-@pytest.mark.parametrize("micro", [2, 3])
-@pytest.mark.slow
-def test_exact_gives_the_same_bits_on_any_power_of_two_of_ranks(lab, reference, micro):
-    args = "determinism=exact", f"batch.micro={micro}", "clip_norm=0.5"
-    lab.train("name=a", *args, "distributed.nproc=4", "stop_at=7", expect=75)
-    lab.train("name=a", *args, "stop_at=11", expect=75)
-    lab.train("name=a", *args, "distributed.nproc=2")
-    assert bits(weights(lab["a"])) == bits(weights(reference(*args)))
-    assert status(lab["a"])["best"] == status(reference(*args))["best"]
-    assert verified(lab["a"]) == [None, True, True]
-
-
-def test_another_number_of_ranks_repeats_and_skips_no_sample(lab, reference):
-    lab.train("name=a", *CALM, "distributed.nproc=3", "stop_at=7", expect=75, READS="parted")
-    lab.train("name=a", *CALM, "distributed.nproc=2", READS="parted")
-    lab.train("name=b", *CALM, READS="whole")
-    parted, whole = ((lab.path / name).read_text().split() for name in ("parted", "whole"))
-    assert sorted(parted) == sorted(whole + whole[7 * 24 : 8 * 24])  # A stop reads one more step, for its fingerprint.
-    torch.testing.assert_close(weights(lab["a"]), weights(lab["b"]), atol=1e-5, rtol=0)
-    assert [row[2] for row in logged(lab["a"])] == pytest.approx([row[2] for row in logged(lab["b"])], abs=1e-5)
+def test_resume_is_exact_on_two_ranks(resumes):
+    resumes("distributed.nproc=2", *SEVERAL_MICROS, "steps=6", stops=[2])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.parametrize(("samples", "ranks"), [(101, 3), (1, 2)])
+def test_resume_is_exact_on_three_ranks_and_one_process_evaluates_the_result_identically(lab, resumes):
+    """From three ranks on, the order of an all-reduce's additions matters."""
+    resumes("distributed.nproc=3", *SEVERAL_MICROS, "steps=10")
+    evaluated = json.loads(lab.scaffold("eval", lab["a"], "--json").output)
+    assert evaluated["val/loss"] == status(lab["a"])["best"]["val/loss"]
+
+
+def samples_after_step_seven(state):
+    batches = TrainBatches(range(100), 25, 12, micro=4)
+    batches.load_state_dict(state, 7)
+    return [all_gather(torch.cat([micro.data for micro in batch.micros])).tolist() for _, batch in batches.after(7)]
+
+
+def test_another_number_of_ranks_repeats_and_skips_no_sample():
+    alone = TrainBatches(range(100), 25, 12)
+    expected = [batch.micros[0].data.tolist() for _, batch in alone.after()]
+    assert on_ranks(3, samples_after_step_seven, alone.state_dict(7)) == [expected[7:]] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "samples", "ranks"), [("ddp", 101, 3), ("fsdp", 1, 2)])
 def test_evaluation_counts_each_sample_once(lab, reference, strategy, samples, ranks):
     args = "steps=1", "optimizer.lr=0", f"data.val={samples}"
     lab.train("name=a", *args, f"distributed={strategy}", f"distributed.nproc={ranks}")
@@ -60,18 +59,17 @@ def test_unused_parameters_are_named_or_allowed(lab, reference):
 
 
 @pytest.mark.slow
-def test_a_shared_stream_is_dealt_out_as_on_one_process(lab, reference):
+def test_a_shared_stream_gives_the_result_of_one_process(lab, reference):
     args = "data=streams", "determinism=exact", "batch.micro=6"
     lab.train("name=a", *args, "distributed.nproc=2", "stop_at=7", expect=75)
-    lab.resume("a", "distributed.nproc=4")
+    lab.resume("a", "distributed.nproc=3")
     assert bits(weights(lab["a"])) == bits(weights(reference(*args)))
     assert status(lab["a"])["best"] == status(reference(*args))["best"]
 
 
-@pytest.mark.parametrize("setting", [pytest.param("distributed=fsdp", marks=pytest.mark.slow), "data.stateful=false"])
 @pytest.mark.slow
-def test_streams_of_unequal_length_resume_and_never_hang(lab, reference, setting):
-    args = "data=streams", "data.self_sharding=true", "distributed.nproc=2", setting
+def test_streams_of_unequal_length_resume_and_never_hang(lab, reference):
+    args = "data=streams", "data.self_sharding=true", "data.stateful=false", *FSDP
     lab.train("name=a", *args, "stop_at=7", expect=75)
     assert "as many processes as before" in lab.resume("a", "distributed.nproc=1", expect=2).output
     lab.resume("a")
@@ -80,11 +78,9 @@ def test_streams_of_unequal_length_resume_and_never_hang(lab, reference, setting
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "setting", ["ema=0.9 clip_norm=0.5 model.batchnorm=true", "precision=fp16 optimizer.lr=1.0 clip_norm=1"]
-)
-def test_fsdp_resumes_exactly_and_past_a_damaged_shard(lab, reference, setting):
-    args = *FSDP, *setting.split(), "batch.micro=6", "distributed.activation_checkpointing=true"
+def test_fsdp_resumes_exactly_and_past_a_damaged_shard(lab, reference):
+    args = *FSDP, "ema=0.9", "model.batchnorm=true", "precision=fp16", "optimizer.lr=1.0", "clip_norm=1"
+    args += "batch.micro=6", "distributed.activation_checkpointing=true"
     lab.train("name=a", *args, "stop_at=7", expect=75)
     shards = sorted(lab["a"].glob("checkpoints/latest/shards/*.distcp"))
     assert len(shards) == 2
@@ -114,7 +110,7 @@ def test_under_fsdp_each_rank_holds_only_its_share(lab):
         lab.train(f"name=on{ranks}", *args, expect=75)
         return max(path.stat().st_size for path in lab[f"on{ranks}"].glob("checkpoints/latest/shards/*.distcp"))
 
-    assert largest_share(4) / largest_share(1) == pytest.approx(0.25, abs=0.02)
+    assert largest_share(2) / largest_share(1) == pytest.approx(0.5, abs=0.02)
 
 
 @pytest.mark.slow

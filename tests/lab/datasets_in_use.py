@@ -1,8 +1,8 @@
 """Data as real projects have it. `data.note` names the function here that makes it."""
 
+import json
 import os
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import parts
@@ -10,7 +10,6 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import (
     BatchSampler,
-    DistributedSampler,
     IterableDataset,
     SequentialSampler,
     Subset,
@@ -82,10 +81,6 @@ def weighted():
     }
 
 
-def per_rank_sampler():
-    return {"sampler": DistributedSampler(range(60))}
-
-
 def val_batch_sampler():
     return {"val_batch_sampler": BatchSampler(SequentialSampler(range(31)), 4, False)}
 
@@ -106,26 +101,9 @@ def by_budget(**options):
 
 
 def mixture():
-    first = {"big": float(os.environ.get("BIG", 3)), "small": 1}
+    first = {"big": 3, "small": 1}
     stages = [{"from_step": 1, "weights": first}, {"from_step": 16, "weights": {"small": 1}}]
     return {"train": Mixture({"big": points(0, 1000), "small": points(1000, 1010)}, stages)}
-
-
-def wrapped_mixture():
-    return {"train": Subset(mixture()["train"], range(50))}
-
-
-class ByEpoch(list):
-    def set_epoch(self, epoch):
-        self.shift = 1000 * epoch + 100_000 * torch.randint(1, 99, ()).item()
-
-    def __getitem__(self, index):
-        return super().__getitem__(index) | {"n": index + self.shift}
-
-
-def by_epoch():
-    whole = ByEpoch(points(0, 70))
-    return {"train": Subset(whole, range(60)), "val": Subset(whole, range(60, 70))}
 
 
 class OpensLate(parts.Points):
@@ -163,17 +141,11 @@ def mixed_up():
     return {"collate_fn": lambda rows: default_collate(rows) | {"n": torch.zeros(len(rows))}, "eval_collate_fn": None}
 
 
-@dataclass(slots=True)
-class Sample:
-    x: torch.Tensor
-    n: int
-
-
 class Stream(IterableDataset):
     """`numbers()` says what it yields in this process. With `stateful`, it has a state_dict."""
 
-    def __init__(self, numbers, stateful=False, wrap=point):
-        self.numbers, self.wrap, self.next = numbers, wrap, 0
+    def __init__(self, numbers, stateful=False):
+        self.numbers, self.next = numbers, 0
         if stateful:
             self.state_dict = lambda: {"next": self.next}
             self.load_state_dict = lambda state: vars(self).update(state)
@@ -185,12 +157,12 @@ class Stream(IterableDataset):
         while self.next < len(numbers):
             self.next += 1
             time.sleep(float(os.environ.get("PAUSE", 0)))
-            yield self.wrap(numbers[self.next - 1])
+            yield point(numbers[self.next - 1])
 
 
-def streams(numbers, **options):
+def streams(numbers):
     stateful = bool(os.environ.get("STATEFUL"))
-    return {name: Stream(numbers, stateful, **options) for name in ("train", "val")}
+    return {name: Stream(numbers, stateful) for name in ("train", "val")} | {"sharded": False}
 
 
 def whole_stream():
@@ -207,24 +179,11 @@ def files_by_worker():
     return streams(lambda: [n for file in files[get_worker_info().id :: get_worker_info().num_workers] for n in file])
 
 
-def shards_alike_for(length):
-    return streams(lambda: [*range(length), *range(1000 + rank(), 1040, world_size())])
+def declared():
+    """`train` gives each rank its own samples, and `val` gives all ranks the same. SHARDED is what `sharded` says."""
+    splits = {"train": Stream(lambda: range(rank(), 200, world_size()), True), "val": Stream(lambda: range(31))}
+    return splits | {"sharded": json.loads(os.environ.get("SHARDED", "null"))}
 
 
-def shards_that_start_alike():
-    return shards_alike_for(30)
-
-
-def shards_that_differ_late():
-    return shards_alike_for(300)
-
-
-def declared_shards():
-    return shards_alike_for(300) | {"sharded": True}
-
-
-def objects():
-    def collate(samples):
-        return default_collate([point(sample.n) for sample in samples])
-
-    return streams(lambda: range(100), wrap=lambda n: Sample(torch.ones(2), n)) | {"collate_fn": collate}
+def only_test_streams():
+    return {"test": Stream(lambda: range(31))}

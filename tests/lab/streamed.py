@@ -1,4 +1,4 @@
-"""Hugging Face streams."""
+"""A Hugging Face IterableDataset."""
 
 import datasets
 import datasets_in_use
@@ -9,11 +9,6 @@ def collate(rows):
     return default_collate([datasets_in_use.point(row["n"]) for row in rows])
 
 
-def in_order(**_):
-    rows = datasets.Dataset.from_dict({"n": range(200)}).to_iterable_dataset(4)
-    return {"train": rows, "val": rows, "collate_fn": collate}
-
-
 def shuffled(**_):
-    data = in_order()
-    return data | {"train": data["train"].shuffle(seed=0, buffer_size=20)}
+    rows = datasets.Dataset.from_dict({"n": range(200)}).to_iterable_dataset(4)
+    return {"train": rows.shuffle(seed=0, buffer_size=20), "val": rows, "collate_fn": collate}

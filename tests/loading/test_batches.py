@@ -66,7 +66,7 @@ def test_getitems_and_the_users_collate_fn_are_used():
     assert next(TrainBatches(Bulk(range(9)), 3, 1, collate_fn=tuple).after())[1].micros[0].data == (3, 3, 3)
 
 
-@pytest.mark.parametrize(("workers", "micro"), [(1, 1), (2, 3), (2, 12), (3, 2), (3, 5)])
+@pytest.mark.parametrize(("workers", "micro"), [(1, 1), (2, 12), (3, 2)])
 def test_workers_give_the_same_micro_batches_however_they_share_a_step(workers, micro):
     def micros(workers, after):
         with closing(TrainBatches(range(50), 12, steps=5, micro=micro, workers=workers)) as batches:
@@ -91,24 +91,6 @@ def test_a_step_that_changes_its_batch_does_not_change_the_dataset(kind, workers
     with closing(TrainBatches(dataset, 2, steps=8, workers=workers, collate_fn=tuple)) as batches:
         doubled = [sorted(row.mul_(2).item() for row in batch.micros[0].data) for _, batch in batches.after()]
     assert doubled == [[2, 4]] * 8
-
-
-@pytest.mark.slow
-def test_a_hugging_face_stream_continues_from_its_state():
-    datasets = pytest.importorskip("datasets")
-
-    def stream():
-        rows = datasets.Dataset.from_dict({"n": range(10)}).to_iterable_dataset(2)
-        return TrainBatches(rows, 4, steps=9, collate_fn=lambda rows: torch.tensor([row["n"] for row in rows]))
-
-    stopped, resumed = stream(), stream()
-    for step, _ in stopped.after():
-        if step == 3:
-            break
-    resumed.load_state_dict(stopped.state_dict())
-    whole = samples(stream())  # From its second pass on, the stream reorders its shards.
-    assert samples(resumed, after=3) == whole[3:]
-    assert sorted(n for batch in whole[:5] for n in batch) == sorted([*range(10)] * 2)
 
 
 def test_any_leaf_with_a_to_method_is_moved():

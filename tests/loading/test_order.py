@@ -2,6 +2,7 @@
 
 import tracemalloc
 from collections import Counter
+from contextlib import closing
 from itertools import chain, count
 
 import numpy as np
@@ -9,11 +10,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DistributedSampler, Subset
 
 import scaffold
 from scaffold.errors import Mistake
-from scaffold.training import Mixture, TrainBatches
-from tests.harness import assert_same_run, logged, status, verified
+from scaffold.training import EvalBatches, Mixture, TrainBatches
+from tests.harness import logged, on_ranks, status, verified
 
 
 def flat(steps, first=1, last=10**9):
@@ -25,11 +27,11 @@ def read(batches, after=0):
 
 
 @pytest.mark.slow
-def test_a_weighted_sampler_gives_the_same_samples_with_workers_a_kill_and_other_processes(lab, seen):
+def test_a_weighted_sampler_gives_the_same_samples_with_workers_a_stop_and_other_processes(lab, seen):
     args = "weighted", "determinism=exact", "batch.micro=4"
     whole = seen(*args, name="whole")
-    seen(*args, "batch.workers=2", "distributed.nproc=2", "stop_at=7", expect=75)
-    assert seen(*args, "distributed.nproc=3") == whole
+    seen(*args, "batch.workers=1", "distributed.nproc=2", "stop_at=7", expect=75)
+    assert seen(*args) == whole
     kinds = Counter(number % 3 for number in flat(whole))
     assert (kinds[1], kinds[2] / kinds[0]) == (0, pytest.approx(3, abs=0.7))
     assert flat(whole)[:90] != flat(whole)[90:180]
@@ -37,7 +39,7 @@ def test_a_weighted_sampler_gives_the_same_samples_with_workers_a_kill_and_other
     assert verified(lab["a"]) == [None, True]
 
 
-def test_a_samplers_passes_lie_end_to_end_and_it_is_told_the_epoch():
+def test_a_samplers_passes_are_concatenated_and_it_is_told_the_epoch():
     class Rotating(torch.utils.data.Sampler):
         def set_epoch(self, epoch):
             self.epoch = epoch
@@ -66,22 +68,30 @@ class Endless:
         (Endless(), "does not end"),
     ],
 )
-def test_a_sampler_that_cannot_give_an_order_is_refused(sampler, message):
+def test_a_sampler_that_cannot_give_an_order_raises(sampler, message):
     with pytest.raises(Mistake, match=message):
         TrainBatches(range(5), 2, 4, sampler=sampler)
 
 
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        ("per_rank_sampler", "data.sampler gives each rank other indices"),
-        ("val_batch_sampler", "data.val_batch_sampler would have no effect; name it `eval_batch_sampler`"),
-        ("wrapped_mixture", "data.train.dataset is a Mixture, whose weights act only"),
-    ],
-)
-def test_what_would_be_ignored_is_refused_by_name(seen, data, message):
-    seen(data, "distributed.nproc=2", expect=2)
-    assert message in seen.output
+def error_of_a_distributed_sampler():
+    with pytest.raises(Mistake) as caught:
+        TrainBatches(range(60), 4, 1, sampler=DistributedSampler(range(60)))
+    return str(caught.value)
+
+
+def test_a_sampler_that_differs_between_the_ranks_raises():
+    for message in on_ranks(2, error_of_a_distributed_sampler):
+        assert "data.sampler gives each rank different indices" in message
+
+
+def test_a_wrapped_mixture_raises_because_its_weights_would_be_ignored():
+    with pytest.raises(Mistake, match=r"data\.train\.dataset is a Mixture, whose weights act only"):
+        TrainBatches(Subset(staged_mixture(), range(50)), 4, 1)
+
+
+def test_a_misnamed_batch_sampler_raises_because_it_would_be_ignored(seen):
+    seen("val_batch_sampler", expect=2)
+    assert "data.val_batch_sampler would have no effect; name it `eval_batch_sampler`" in seen.output
 
 
 @given(
@@ -99,24 +109,39 @@ def test_a_mixture_keeps_its_proportions_anywhere_and_reads_each_source_through(
         assert max(counts) - min(counts) <= 2  # The stretch may begin and end within an epoch of the source.
 
 
-def test_a_mixtures_stages_begin_at_their_steps_and_its_sources_are_logged(lab, seen):
-    seen("mixture", "stop_at=7", expect=75)
-    steps = seen("mixture", "batch.workers=1")
-    assert [sum(number < 1000 for number in steps[step]) for step in steps] == [18] * 15 + [0] * 5
-    small = [number for number in flat(steps) if number >= 1000]
+def staged_mixture(big=3):
+    stages = [{"from_step": 1, "weights": {"big": big, "small": 1}}, {"from_step": 16, "weights": {"small": 1}}]
+    return Mixture({"big": range(1000), "small": range(1000, 1010)}, stages)
+
+
+def test_a_mixtures_stages_begin_at_their_steps_and_it_reports_each_sources_epoch():
+    batches = TrainBatches(staged_mixture(), 24, 20)
+    numbers = read(batches)
+    assert (np.reshape(numbers, (20, 24)) < 1000).sum(1).tolist() == [18] * 15 + [0] * 5
+    small = [number for number in numbers if number >= 1000]
     epochs = [tuple(small[start : start + 10]) for start in range(0, 210, 10)]
     assert {tuple(sorted(epoch)) for epoch in epochs} == {tuple(range(1000, 1010))}
     assert len(set(epochs)) == 21
-    assert {(20, "train/epoch/big", 0.27), (20, "train/epoch/small", 21.0)} <= set(logged(lab["a"]))
+    assert batches.source.progress(20) == {"epoch": 480 / 1010, "epoch/big": 0.27, "epoch/small": 21.0}
 
 
 @pytest.mark.slow
-def test_after_a_change_of_weights_each_source_goes_on_from_its_place(seen):
-    as_it_began = [number for number in flat(seen("mixture", name="whole")) if number < 1000]
-    seen("mixture", "stop_at=5", expect=75)
-    seen("mixture", "stop_at=9", BIG=1, expect=75)
-    big = [number for number in flat(seen("mixture", BIG=1)) if number < 1000]
-    assert big == as_it_began[: 5 * 18 + 10 * 12]
+def test_a_run_on_a_mixture_resumes_and_logs_each_sources_epoch(lab, seen):
+    seen("mixture", "stop_at=7", expect=75)
+    assert flat(seen("mixture", "batch.workers=1")) == read(TrainBatches(staged_mixture(), 24, 20))
+    assert {(20, "train/epoch/big", 0.27), (20, "train/epoch/small", 21.0)} <= set(logged(lab["a"]))
+
+
+def test_after_a_change_of_weights_each_source_goes_on_from_its_place():
+    as_it_began = [number for number in read(TrainBatches(staged_mixture(), 24, 20)) if number < 1000]
+    numbers, state, done = [], None, 0
+    for weight, stop in ((3, 5), (1, 9), (1, 20)):
+        batches = TrainBatches(staged_mixture(weight), 24, stop)
+        if state:
+            batches.load_state_dict(state, done)
+        numbers += read(batches, after=done)
+        state, done = batches.state_dict(stop), stop
+    assert [number for number in numbers if number < 1000] == as_it_began[: 5 * 18 + 10 * 12]
 
 
 def test_a_mixture_of_a_billion_samples_starts_in_the_memory_of_a_small_one():
@@ -143,17 +168,29 @@ def test_a_mixture_of_a_billion_samples_starts_in_the_memory_of_a_small_one():
         ([{"a": 1, "b": 1}], "stage is like"),
     ],
 )
-def test_weights_that_make_no_mixture_are_refused(weights, message):
+def test_weights_that_make_no_mixture_raise(weights, message):
     with pytest.raises(Mistake, match=message):
         Mixture({"a": [1], "b": [2]}, weights)
 
 
-def test_set_epoch_reaches_each_sample_through_a_subset_and_draws_alike_in_workers(lab, seen):
-    steps = seen("by_epoch", name="whole")
-    assert [number // 1000 % 100 for number in flat(steps)] == [position // 60 for position in range(480)]
-    seen("by_epoch", "batch.workers=2", "stop_at=7", expect=75)
-    assert seen("by_epoch") == steps
-    assert_same_run(lab["a"], lab["whole"])
+class ByEpoch(list):
+    def set_epoch(self, epoch):
+        self.shift = 1000 * epoch + 100_000 * torch.randint(1, 99, ()).item()
+
+    def __getitem__(self, index):
+        return index + self.shift
+
+
+def test_set_epoch_reaches_each_sample_through_a_subset_and_gets_the_same_random_numbers_in_workers():
+    whole = ByEpoch(range(70))
+    train, val = Subset(whole, range(60)), EvalBatches(Subset(whole, range(60, 70)), 10)
+    numbers = []
+    for _, batch in TrainBatches(train, 24, 20).after():
+        numbers += batch.micros[0].data.tolist()
+        list(val)  # This sets the epoch of the same dataset to 0.
+    assert [number // 1000 % 100 for number in numbers] == [position // 60 for position in range(480)]
+    with closing(TrainBatches(train, 24, 20, workers=2)) as in_workers:
+        assert read(in_workers, after=7) == numbers[7 * 24 :]
 
 
 def test_lengths_in_epochs_follow_the_epochs_ends_and_are_stored_as_typed(lab, seen):

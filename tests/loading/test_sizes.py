@@ -1,6 +1,7 @@
 """Batches that grow, batches from a batch sampler, and lengths that follow them."""
 
 import math
+from contextlib import closing
 from fractions import Fraction
 from functools import partial
 from itertools import accumulate, chain, islice
@@ -11,6 +12,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from scaffold.errors import Mistake
+from scaffold.loading.batches import plan_of_lists
 from scaffold.loading.plan import BatchPlan
 from scaffold.training import EvalBatches, Mixture, Recipe, Task, TrainBatches, evaluate
 from tests.harness import assert_same_run, bits, logged, verified, weights
@@ -62,31 +64,16 @@ def test_step_one_billion_is_reached_by_arithmetic_and_reads_on_in_the_same_orde
     assert (len(first), first + second) == (8, list(chain(*samples_of(TrainBatches(dataset, 8, 2 * 10**9), done, 3))))
 
 
-@pytest.mark.parametrize(
-    ("data", "workers", "stateful"),
-    [
-        ("plain", 1, ""),
-        pytest.param("whole_stream", 0, "", marks=pytest.mark.slow),
-        pytest.param("whole_stream", 1, "1", marks=pytest.mark.slow),
-        pytest.param("files_by_worker", 2, "", marks=pytest.mark.slow),
-        pytest.param("files_by_worker", 2, "1", marks=pytest.mark.slow),
-    ],
-)
-def test_stages_change_the_size_at_their_steps_and_lose_no_sample_through_a_resume(lab, seen, data, workers, stateful):
-    train = partial(seen, data, f"batch.workers={workers}", STATEFUL=stateful)
-    staged = train(STAGES, name="whole")
-    assert list(map(len, staged.values())) == SIZES
-    constant = train("steps=40", name="constant")
-    for is_first_reader in (True, False) if workers == 2 else (None,):  # The second worker's file has 100 to 195.
-        own, expected = (
-            [n for step in run.values() for n in step if is_first_reader in (None, not 100 <= n < 200)]
-            for run in (staged, constant)
-        )
-        assert own == expected[: len(own)]
-    for stop in (3, 6):
-        train(STAGES, f"stop_at={stop}", expect=75)
-    assert train(STAGES) == staged
-    assert_same_run(lab["a"], lab["whole"])
+def test_stages_change_the_size_at_their_steps_and_lose_no_sample_through_a_resume():
+    """test_streams.py has the same test for IterableDatasets."""
+    make = partial(TrainBatches, range(60), 24, 20, stages=[(4, 10), (9, 30)])
+    staged = samples_of(make())
+    assert list(map(len, staged)) == SIZES
+    assert list(chain(*staged)) == list(chain(*samples_of(TrainBatches(range(60), 1, sum(SIZES)))))
+    with closing(make(workers=1)) as resumed:
+        for done in (3, 6):
+            resumed.load_state_dict(make().state_dict(done), done)
+            assert samples_of(resumed, done) == staged[done:]
 
 
 def test_lengths_in_epochs_and_in_percent_follow_the_stages(lab):
@@ -114,7 +101,7 @@ def test_another_size_on_a_resume_is_a_stage_that_later_launches_keep(lab, refer
 @pytest.mark.parametrize(
     "setting", ["batch.micro=3 " + STAGES, "data._target_=datasets_in_use.by_budget batch.per_step=3 batch.workers=1"]
 )
-def test_a_run_that_kills_move_over_1_3_and_2_processes_has_the_bits_of_an_undisturbed_one(lab, reference, setting):
+def test_a_run_that_kills_move_over_1_3_and_2_processes_is_bitwise_identical(lab, reference, setting):
     args = "determinism=exact", "batch.eval=8", *setting.split()
     lab.train("name=a", *args, TRIP="SIGKILL@7", expect=-9)
     lab.train("name=a", *args, "distributed.nproc=3", TRIP="group-SIGKILL@15", expect=-9)
@@ -127,7 +114,7 @@ def test_a_run_that_kills_move_over_1_3_and_2_processes_has_the_bits_of_an_undis
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", [STAGES, "data._target_=datasets_in_use.by_budget batch.per_step=3"])
 def test_both_resume_exactly_under_fsdp(resumes, setting):
-    resumes("distributed=fsdp", "distributed.nproc=2", *setting.split())
+    resumes("distributed=fsdp", "distributed.nproc=2", "steps=10", *setting.split())
 
 
 class Uneven:
@@ -150,7 +137,7 @@ def test_a_batch_samplers_epochs_may_differ_in_length_and_any_step_can_be_resume
     assert [batch.size for _, batch in steps] == [24, 16, 14, 12, 11, 10, 9]
     samples = list(chain(*samples_of(make())))
     assert [sorted(samples[start : start + 24]) for start in range(0, 96, 24)] == [list(range(24))] * 4
-    assert (batches.source.steps_in(3), batches.progress(3)) == (4.5, {"epoch": 2.25})
+    assert (batches.source.steps_in(3), batches.source.progress(3)) == (4.5, {"epoch": 2.25})
     resumed = make()
     resumed.load_state_dict(batches.state_dict(4), 4)
     assert samples_of(resumed, 4) == samples_of(make())[4:]
@@ -189,13 +176,17 @@ def test_an_evaluation_with_a_batch_sampler_has_its_outputs_in_the_sets_order():
         ("batch.stages=[{step:5,size:8}]", "must be a list such as [{from_step:101,size:512}]"),
         ("steps=null batch.stages=[{from_step:10%,size:8}]", "needs the run's length in steps"),
         ("batch.per_step=2", "but there is none"),
-        ("data._target_=datasets_in_use.by_budget distributed.nproc=2", "raise batch.per_step"),
         (f"data._target_=datasets_in_use.by_budget {STAGES}", "batch.stages has no effect"),
     ],
 )
-def test_sizes_that_cannot_work_are_refused(lab, setting, words):
+def test_sizes_that_cannot_work_raise(lab, setting, words):
     assert words in lab.train(*setting.split(), expect=2).output
     assert not lab.outputs.exists()
+
+
+def test_a_step_needs_a_list_for_each_process():
+    with pytest.raises(Mistake, match=r"raise batch\.per_step"):
+        plan_of_lists(per_step=1, processes=2)
 
 
 @pytest.mark.parametrize(("steps", "sizes"), [(0, []), (3, [24, 8, 8])])

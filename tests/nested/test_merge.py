@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import distributions as D
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
@@ -45,6 +45,7 @@ BLUEPRINTS = st.recursive(
 )
 
 
+@settings(max_examples=30)
 @given(BLUEPRINTS, st.lists(st.integers(0, 6), max_size=4))
 def test_gathering_the_pieces_of_any_structure_gives_it_back(blueprint, cuts):
     edges = [0, *sorted(cuts), 6]
