@@ -173,6 +173,7 @@ def test_a_run_continues_once_sharded_is_set_and_its_checkpoint_stands_in_for_th
     only_val, both = '{"val": false}', '{"train": true, "val": false}'
     assert seen(*args, SHARDED=only_val, expect=2) == {}
     assert "data.train is an IterableDataset" in seen.output
+    assert lab.runs() == []
     seen(*args, "stop_at=3", SHARDED=both, expect=75)
     steps = seen(*args, SHARDED=only_val)
     assert sorted(chain(*steps.values())) == list(range(6 * 24))
@@ -192,11 +193,12 @@ def test_a_stream_that_splits_by_worker_resumes_on_other_numbers_of_ranks_and_wo
 
 
 @pytest.mark.slow
-def test_a_resume_with_another_stream_says_so_and_reads_it_from_its_start(seen):
+def test_a_resume_with_another_stream_says_so_and_reads_it_from_its_start(lab, seen):
     seen("whole_stream", "batch.workers=2", "stop_at=7", expect=75)
     assert "so one worker reads it" in seen.output
+    output = lab.resume("a", "data.note=other_stream", "stop_at=9", SEEN="a.seen", expect=75).output
+    assert "taken for another stream and read from its start" in output
     numbers = list(chain(*seen("other_stream").values()))
-    assert "taken for another stream and read from its start" in seen.output
     assert numbers == [number % 100 for number in range(7 * 24)] + [500 + number % 100 for number in range(13 * 24)]
 
 
