@@ -19,7 +19,8 @@ from scaffold.config.lengths import parse_epochs, parse_percent
 from scaffold.config.resolve import build_target, length_in_steps
 from scaffold.distributed.collectives import all_gather_object, world_size
 from scaffold.errors import Mistake
-from scaffold.loading.batches import IndexedSource, plan_of_lists
+from scaffold.loading.batches import plan_of_lists
+from scaffold.loading.indexed_source import IndexedSource
 from scaffold.loading.plan import BatchPlan, Period, Sizes, split_batch
 from scaffold.loading.streams import Stream
 from scaffold.seeding import reseed
@@ -273,14 +274,11 @@ def _exact_periods(written: DictConfig, steps: int, train: TrainBatches) -> dict
 
 def _loader_options(source: Any, config: DictConfig, device: torch.device) -> dict[str, Any]:
     """Return the arguments that `TrainBatches` and `EvalBatches` share."""
-    sharded = getattr(source, "sharded", None)
-    if sharded not in (True, False, None):
-        raise Mistake(f"data.sharded must be true, false or null, not {sharded!r}.")
     return {
         "workers": config.batch.workers,
         "seed": config.seed,
         "device": device,
-        "sharded": sharded,
+        "sharded": getattr(source, "sharded", None),
         "worker_init_fn": getattr(source, "worker_init_fn", None),
     }
 

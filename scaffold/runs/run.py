@@ -8,12 +8,12 @@ from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
 import torch
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from scaffold.base.formats import flatten
 from scaffold.base.markers import Handle
 from scaffold.base.secrecy import masked_value
-from scaffold.building.build import build, module_sizes
+from scaffold.building.build import Built, build, module_sizes
 from scaffold.building.data import Data, build_source
 from scaffold.building.origins import hash_of_data, hash_of_env_numbers, initial_weights, record_of_weights
 from scaffold.checks.base import Check, Checks
@@ -26,6 +26,7 @@ from scaffold.checks.trace import Trace, is_trace_requested
 from scaffold.checks.trial_evaluation import TrialEvaluation
 from scaffold.checks.weights import WeightsCheck
 from scaffold.config.changes import as_stored
+from scaffold.config.resolve import as_written
 from scaffold.distributed.collectives import barrier, is_main
 from scaffold.errors import Failure, Mistake
 from scaffold.folder.status import Status
@@ -54,6 +55,7 @@ class Run(Handle):
         mirror: Mirror | None = None,
         start_step: int | None = None,
     ) -> None:
+        OmegaConf.set_readonly(config, True)
         self.config = config
         """The config, read-only. After `start`, lengths such as `3ep` are in steps."""
         self.folder = recorder.folder.path
@@ -83,14 +85,15 @@ class Run(Handle):
         written = as_stored(self.config)
         config, task, data = self._build()
         self._cleanup.callback(data.close)
-        for name in config.every:
-            setattr(self.every, name, data.periods.get(f"every.{name}", config.every[name]))
+        self._publish(config, data)
 
         state = RunState(config, task, data, self._recorder)
         if self._start_step:
             state.restore(self._start_step)
         else:
             state.task_state.check_storable()
+        for stream in data.streams():  # This comes after the restore, since a checkpoint can supply the answer.
+            stream.require_sharded()
         stop_at = config.stop_at
         if is_trace_requested():
             stop_at = self._shorten_for_trace(data, stop_at)
@@ -202,22 +205,32 @@ class Run(Handle):
             raise Mistake("The training function must call `task, data = run.start()` first.")
         return self._started
 
-    def _build(self) -> Any:
+    def _build(self) -> Built:
         """Build the data and the task. A new run also records which data and which initial weights it began with."""
         config = self.config
         recorder = self._recorder
         source = build_source(config)
         sizes_for = partial(sizes_after, recorder.history.sizes, self._start_step, recorder.history.changes)
         if self._start_step:
-            return config, *build(config, self.device, source, None, sizes_for)
+            return build(config, self.device, source, None, sizes_for)
         if is_main():
             recorder.status |= Status(data_digest=hash_of_data(config, source))
         with initial_weights(config, recorder.status) as weights:
-            built = config, *build(config, self.device, source, weights, sizes_for)
+            built = build(config, self.device, source, weights, sizes_for)
             if is_main():
                 initial = record_of_weights(config, weights)
-                recorder.status |= Status(initial=initial, numbers_digest=hash_of_env_numbers(config))
+                recorder.status |= Status(initial=initial, numbers_digest=hash_of_env_numbers(built.config))
         return built
+
+    def _publish(self, resolved: DictConfig, data: Data) -> None:
+        """Show the resolved values in `run.config` and `run.every`. The user may hold these two from before `start`."""
+        before = as_written(self.config)
+        with read_write(self.config):
+            for key, value in as_written(resolved).items():
+                if value != before[key]:
+                    self.config[key] = value
+        for name in resolved.every:
+            setattr(self.every, name, data.periods.get(f"every.{name}", resolved.every[name]))
 
     def _choose_checks(self, state: RunState, data: Data, written: dict[str, Any], stop_at: int) -> list[Check]:
         config = state.config

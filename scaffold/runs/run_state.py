@@ -155,7 +155,8 @@ class RunState:
         return True
 
     def _load_data(self, state: dict[str, Any], step: int, changed_keys: list[str]) -> None:
-        self.train.load_state_dict(decode(state["data"]), step, _changes_data(changed_keys))
+        saved_processes = self.recorder.history.processes_of(state["progress"]["launch"])
+        self.train.load_state_dict(decode(state["data"]), step, _changes_data(changed_keys), saved_processes)
 
     def _load_task(self, state: dict[str, Any]) -> list[str]:
         """Restore the task, and return the names of the objects that could not be restored."""

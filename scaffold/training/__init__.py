@@ -2,7 +2,7 @@
 
 from scaffold.loading.batch import Batch
 from scaffold.loading.batches import EvalBatches, TrainBatches
-from scaffold.loading.orders import Mixture
+from scaffold.loading.mixture import Mixture
 from scaffold.loading.plan import Step
 from scaffold.training.evaluation import evaluate
 from scaffold.training.learner import Learner

@@ -115,7 +115,6 @@ def _evaluate_samples(
                 means.add({SKIPPED: micro.skipped}, micro.start)
             if OUTPUTS in values:
                 own_outputs.append(MicroOutputs.of(micro, values[OUTPUTS]))
-        batches.check_pass()
         outputs = gather_outputs(own_outputs, device)
         if batches.lists:  # A batch sampler chose the order.
             indices = np.concatenate(list(batches.lists.values()))

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import TensorDataset
 
-from scaffold.distributed import replicated
+from scaffold.distributed import buckets, summation_tree
 from scaffold.distributed.sharded import ShardedLayout
 from scaffold.training import EvalBatches, Mean, Recipe, Task, TrainBatches, evaluate, schedules
 from scaffold.training.results import numbers_in
@@ -76,8 +76,8 @@ def test_weights_match_a_plain_loop_fed_the_same_batches(micro, tolerance):
 
 
 def masked_gradients(recipe):
-    replicated.FIRST_BUCKET_BYTES = 16  # several buckets, so that some are sent during backward
-    replicated.LARGEST_BUCKET_BYTES = 16  # and several under `exact` too
+    buckets.FIRST_BUCKET_BYTES = 16  # several buckets, so that some are sent during backward
+    buckets.LARGEST_BUCKET_BYTES = 16  # and several under `exact` too
     task, _ = trained(Masked, recipe, 1, size=24, micro=5)
     return [getattr(each.grad, "full_tensor", each.grad.clone)() for each in task.model.parameters()]
 
@@ -94,8 +94,8 @@ def test_uneven_token_counts_give_the_full_batch_gradient(ranks, options):
         torch.testing.assert_close(found, [each.grad for each in model.parameters()])
 
 
-def collectives_in_a_step(exact=False, first_bucket_bytes=replicated.FIRST_BUCKET_BYTES):
-    replicated.FIRST_BUCKET_BYTES = first_bucket_bytes
+def collectives_in_a_step(exact=False, first_bucket_bytes=buckets.FIRST_BUCKET_BYTES):
+    buckets.FIRST_BUCKET_BYTES = first_bucket_bytes
     task, _ = trained(Classify, Recipe(SGD, exact=exact), 0)
     with torch.profiler.profile() as profile:
         task.step(next(TrainBatches(problem()[1], 24, 1, micro=2).after())[1])
@@ -111,7 +111,7 @@ def test_exact_has_no_small_buckets_since_it_cannot_overlap_them():
 
 
 def exact_gradients(largest_sent_whole):
-    replicated.LARGEST_SENT_WHOLE = largest_sent_whole
+    summation_tree.MAX_EXTRA_BYTES = largest_sent_whole
     task, _ = trained(Classify, Recipe(SGD, exact=True), 0)
     with torch.profiler.profile() as profile:
         task.step(next(TrainBatches(problem()[1], 21, 1, micro=3, whole_micros=True).after())[1])
