@@ -1,4 +1,4 @@
-"""Signals that ask a run to save and stop, and how its helper processes live through them."""
+"""Handle the signals that ask a run to save and stop, in the training process and in its helper processes."""
 
 import ctypes
 import multiprocessing
@@ -11,47 +11,49 @@ from dataclasses import dataclass, field
 
 from scaffold.base.imports import in_notebook
 
-# HUP comes when the terminal is closed. USR2 is what submitit has Slurm send before a time limit.
+# SIGHUP comes when the terminal is closed. submitit has Slurm send SIGUSR2 before a time limit.
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")
 STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
 
 
 @dataclass
 class Signals:
-    """The stop signals received so far."""
+    """Lists the stop signals that this process has received, each one once."""
 
     received: list[int] = field(default_factory=list)
 
     @property
     def first(self) -> int:
-        """The number of the first signal, or 0 if there has been none."""
-        return self.received[0] if self.received else 0
+        """Return the number of the first signal, or 0 if there has been none."""
+        if not self.received:
+            return 0
+        return self.received[0]
 
 
 @contextmanager
-def catching(impatient: bool = True, on_signal: Callable[[int], None] = lambda _: None) -> Iterator[Signals]:
-    """Note stop signals instead of dying of them. If `impatient`, a second Ctrl-C exits at once."""
+def catching(exit_on_second_ctrl_c: bool = True, on_signal: Callable[[int], None] | None = None) -> Iterator[Signals]:
+    """Record stop signals within the block, instead of letting them end the process.
+
+    `on_signal` is called with a signal's number the first time that signal arrives.
+    """
     signals = Signals()
     terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
 
-    def note(number: int, _: object) -> None:
-        for descriptor in terminals:
-            if not os.isatty(descriptor):  # It has been closed, and any `print` would now fail.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    def handle(number: int, _frame: object) -> None:
+        _discard_output_to_closed(terminals)
         if number not in signals.received:
             signals.received.append(number)
-            on_signal(number)
-        elif impatient and number == signal.SIGINT:
-            for child in multiprocessing.active_children():
-                child.kill()
-            if in_notebook():  # Exiting would cost the user the kernel's variables.
-                raise KeyboardInterrupt
-            os._exit(128 + number)
+            if on_signal is not None:
+                on_signal(number)
+        elif exit_on_second_ctrl_c and number == signal.SIGINT:
+            _exit_without_saving()
 
-    under_nohup = [
-        number for number in STOP_SIGNALS if number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
-    ]
-    previous_handlers = {number: signal.signal(number, note) for number in STOP_SIGNALS if number not in under_nohup}
+    previous_handlers = {}
+    for number in STOP_SIGNALS:
+        is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
+            previous_handlers[number] = signal.signal(number, handle)
     try:
         yield signals
     finally:
@@ -59,22 +61,37 @@ def catching(impatient: bool = True, on_signal: Callable[[int], None] = lambda _
             signal.signal(number, handler)
 
 
-def die_with_parent(parent_pid: int | None = None) -> None:
-    """Have Linux kill this process when its parent dies, even of SIGKILL.
+def _discard_output_to_closed(terminals: list[int]) -> None:
+    """Redirect the file descriptors whose terminal has been closed, because any `print` to them would raise."""
+    for descriptor in terminals:
+        if not os.isatty(descriptor):
+            null_device = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(null_device, descriptor)
 
-    Given the parent's id, this also ends a process whose parent has died already.
+
+def _exit_without_saving() -> None:
+    for child in multiprocessing.active_children():
+        child.kill()
+    if in_notebook():  # Exiting would cost the user the kernel's variables.
+        raise KeyboardInterrupt
+    os._exit(128 + signal.SIGINT)
+
+
+def die_with_parent(parent_pid: int | None = None) -> None:
+    """Ask Linux to kill this process when its parent dies, even if the parent dies of SIGKILL.
+
+    With `parent_pid`, this process also ends if its parent has died already.
     """
     if sys.platform != "linux":
         return
-    pr_set_pdeathsig = 1
-    ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if parent_pid is not None and os.getppid() != parent_pid:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """Hold stop signals back. Processes forked in the block keep holding them."""
+    """Delay stop signals until the block ends. They stay blocked in any process that is forked within the block."""
     if sys.platform != "linux":
         yield
         return
@@ -86,13 +103,16 @@ def blocked() -> Iterator[None]:
 
 
 def unblock() -> None:
-    """In a process forked under `blocked`, let the signals through again."""
+    """Let stop signals through again, in a process that was forked within `blocked()`."""
     if sys.platform == "linux":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def outlast_signals(_worker: int) -> None:
-    """Keep a loader worker alive through a signal to the whole group: the run still needs it, to save."""
+    """Make a loader worker ignore stop signals.
+
+    A signal is often sent to the whole process group, and the run still needs its workers until it has saved.
+    """
     die_with_parent()
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
