@@ -1,4 +1,4 @@
-"""From a command line to processes: one run or a sweep, in this process or in several. Start with `main.py`."""
+"""Turn a command line into processes: one run or a sweep, in this process or in several. Start with `main.py`."""
 
 from scaffold.base.imports import gc_paused
 

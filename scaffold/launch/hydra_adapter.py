@@ -1,6 +1,6 @@
-"""Hydra's private classes, and every difference between Hydra 1.3 and 1.4.
+"""Keep all use of Hydra's private classes, and every difference between Hydra 1.3 and 1.4, in one file.
 
-`hydra.main` will not do here. It prints errors as tracebacks, cannot take a stored config as the primary one,
+`hydra.main` is not enough for us. It prints errors as tracebacks, cannot take a stored config as the primary one,
 and cannot compose a sweep's jobs before it runs them.
 """
 
@@ -9,7 +9,7 @@ import copy
 import functools
 import re
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,43 +35,53 @@ from scaffold.config.check import check_interpolations
 from scaffold.config.resolve import as_written, convert_literals
 from scaffold.config.schema import DEFAULTS
 from scaffold.env import TEMPLATE, project_folder
-from scaffold.errors import Mistake
+from scaffold.errors import Mistake, one_line
 
 IS_HYDRA_1_3 = hydra.__version__.startswith("1.3")
 FORGET_JOBS = f"+hydra.callbacks.forget._target_={__name__}.ForgetJobs"  # an override that installs that callback
 LARGEST_YAML = 2**20  # bytes
 
 
-class Base(NamedTuple):
-    """What overrides are applied to, in the place of the files in conf/."""
+class BaseConfig(NamedTuple):
+    """Holds a stored config to which the overrides are applied, in place of the files in conf/."""
 
-    config: dict[str, Any]  # Its `hydra` section is merged into that of the files.
-    choices: dict[str, Any]  # the option taken in each config group
+    config: dict[str, Any]  # If it has a `hydra` section, that is merged into the one from the files.
+    choices: dict[str, Any]  # the option chosen in each config group
 
 
-FindBase = Callable[[list[str]], Base | None]  # given the overrides
+FindBase = Callable[[list[str]], BaseConfig | None]  # takes the overrides
 
 
 def parse_command_line(config_folder: Path, arguments: list[str] | None = None) -> argparse.Namespace:
-    """Hydra's arguments. A request for help, information or shell completion is answered here, and exits."""
-    # Python 3.14 checks that each help is a string, and one of Hydra 1.3's is not.
-    checks_help = hasattr(argparse.ArgumentParser, "_check_help")
-    with patched(argparse.ArgumentParser, "_check_help", lambda *_: None) if checks_help else nullcontext():
+    """Parse Hydra's command line. For `--help`, `--info` and shell completion, print the answer and exit."""
+    with ExitStack() as stack:
+        # Python 3.14 checks that each argument's help is a string, and one of Hydra 1.3's is not.
+        if hasattr(argparse.ArgumentParser, "_check_help"):
+            stack.enter_context(patched(argparse.ArgumentParser, "_check_help", lambda *_: None))
         args = get_args_parser().parse_intermixed_args(arguments)
         if args.help or args.hydra_help or args.info or args.shell_completion:
-            version: dict[str, Any] = {"version_base": "1.3"} if IS_HYDRA_1_3 else {}
-            hydra.main(str(config_folder), "config", **version)(lambda _config: None)()
+            _let_hydra_answer(config_folder)
             raise SystemExit(0)
     return args
 
 
+def _let_hydra_answer(config_folder: Path) -> None:
+    """Run `hydra.main` on a function that does nothing, so that Hydra prints what the command line asks for."""
+    options: dict[str, Any] = {}
+    if IS_HYDRA_1_3:
+        options["version_base"] = "1.3"
+    decorator = hydra.main(str(config_folder), "config", **options)
+    main = decorator(lambda _config: None)
+    main()
+
+
 def make_hydra(config_folder: Path, extra_folder: Path | None, find_base: FindBase) -> Hydra:
-    """Hydra's composer and runner. The files of `extra_folder` win over those of the same name."""
+    """Create the object that composes configs and runs jobs. A file in `extra_folder` wins over one of its name."""
     if IS_HYDRA_1_3:
         hydra.version.setbase("1.3")
     SourcesRegistry.instance().types["file"] = FileConfigSource
     search_path = create_config_search_path(str(config_folder))
-    if project_folder() != TEMPLATE:  # A project's files come first, and the library's stand behind them.
+    if project_folder() != TEMPLATE:  # The library's own files serve wherever the project has none.
         search_path.append("scaffold", f"file://{TEMPLATE / 'conf'}", SearchPathQuery("main"))
     if extra_folder is not None:
         search_path.prepend("command-line", f"file://{extra_folder}", SearchPathQuery("main"))
@@ -79,91 +89,125 @@ def make_hydra(config_folder: Path, extra_folder: Path | None, find_base: FindBa
 
 
 def register_resolver(name: str, resolver: Callable[..., Any]) -> None:
-    """Make `${name:…}` call `resolver`. The OmegaConf that comes with Hydra 1.4 has renamed the function."""
-    register: Any = OmegaConf.register_new_resolver if IS_HYDRA_1_3 else OmegaConf.register_resolver
+    """Make `${name:…}` call `resolver`."""
+    register: Any = OmegaConf.register_resolver  # The OmegaConf that comes with Hydra 1.4 has renamed the function.
+    if IS_HYDRA_1_3:
+        register = OmegaConf.register_new_resolver
     register(name, resolver, replace=True)
 
 
 def grid_points(overrides: list[Override]) -> list[list[str]]:
+    """Return the overrides of each job of a grid sweep, in the order in which Hydra runs the jobs."""
     [points] = BasicSweeper.split_arguments(overrides, None)
     return points
 
 
-def checked_yaml(path: Path) -> str:
+def read_checked_yaml(path: Path) -> str:
+    """Return the text of a config file. Raises a Mistake if it is invalid, or too large or deep to load safely."""
     if path.stat().st_size > LARGEST_YAML:
         raise Mistake(f"{path} is larger than the limit of {LARGEST_YAML:,} bytes for a config file.")
     try:
         text = path.read_text(encoding="utf-8-sig")
+        check_yaml_expansion(text, path)
     except UnicodeDecodeError:
         raise Mistake(f"{path} is not UTF-8; save it as UTF-8.") from None
-    try:
-        check_yaml_expansion(text, path)
-    except yaml.YAMLError:  # The quick parser also gives up on very deep brackets, before it has reported any.
-        with suppress(yaml.YAMLError):  # OmegaConf reports that, with the file's name.
-            check_yaml_expansion(text, path, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        reason = one_line(error).replace("<unicode string>", path.name)  # The parser was given only the text.
+        raise Mistake(f"{path} is not valid YAML: {reason}") from error
     return text
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Takes the place of Hydra's class of this name, whose registry allows no other name for `file://`."""
+    """Replaces Hydra's reader of config files. Hydra's registry allows no other class name for `file://`."""
 
     def load_config(self, config_path: str) -> ConfigResult:
-        """Read a YAML file, and its `# @package` line wherever that is among the lines before the first key.
-
-        Hydra looks for that line only until the first comment, `---` or byte order mark.
-        """
+        """Read a YAML file within the limits on its size, and find its `# @package` line."""
         path = Path(self.path, self._normalize_file_name(config_path)).resolve()
         if not path.exists():
             raise ConfigLoadError(f"Config not found : {path}")
-        text = checked_yaml(path)
-        package = None
-        for line in map(str.strip, text.splitlines()):
-            if line and not line.startswith(("#", "---", "%YAML")):
-                break
-            if header := re.fullmatch(r"(?:---)?[#\s]+@package\s+(\S+)\s*(?:#.*)?", line):
-                package = header[1]
-        location = f"{self.scheme()}://{self.path}"
+        text = read_checked_yaml(path)
         try:
-            return ConfigResult(
-                self.provider, location, copy.deepcopy(_parsed(path, text)), header={"package": package}
-            )
-        except RecursionError:
+            config = copy.deepcopy(_load_cached(path, text))
+        except RecursionError:  # Aliases can nest deeper than the text does.
             raise Mistake(f"{path} nests deeper than the limit of {DEEPEST_NESTING} levels.") from None
+        location = f"{self.scheme()}://{self.path}"
+        return ConfigResult(self.provider, location, config, header={"package": _find_package(text)})
+
+
+def _find_package(text: str) -> str | None:
+    """Return the package that a `# @package` line names, wherever that line is above the first key.
+
+    Hydra itself stops looking at the first other comment, `---` or byte order mark.
+    """
+    package = None
+    for line in text.splitlines():
+        line = line.strip()
+        if line and not line.startswith(("#", "---", "%YAML")):
+            break
+        header = re.fullmatch(r"(?:---)?[#\s]+@package\s+(\S+)\s*(?:#.*)?", line)
+        if header:
+            package = header[1]
+    return package
+
+
+@functools.lru_cache(maxsize=256)
+def _load_cached(path: Path, _text: str) -> Any:
+    """Load a YAML file once, because a launch asks for each file several times and loading is slow.
+
+    The text is part of the cache's key, so that an edited file is loaded again.
+    """
+    return OmegaConf.load(path)
 
 
 class ConfigLoader(config_loader_impl.ConfigLoaderImpl):
-    """Hydra's loader, which also applies the schema and can start from a stored config."""
+    """Extends Hydra's loader, so that it applies our schema and can start from a stored config."""
 
     def __init__(self, config_search_path: Any, find_base: FindBase) -> None:
         super().__init__(config_search_path)
         self.find_base = find_base
-        self.base: Base | None = None  # of the composition in progress
+        self.base: BaseConfig | None = None  # of the composition in progress
         self.composed_by_groups: dict[tuple[str, ...], DictConfig] = {}
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
-        """The config of one job. Hydra's own method would read and merge all files again, several times a job."""
+        """Return the config of one job of a sweep.
+
+        Hydra's own method reads and merges all files again, several times for each job. Here that is done once for each
+        choice of config groups, and a job's other overrides are applied to a copy.
+        """
         overrides = OverridesParser.create().parse_overrides(list(sweep_overrides))
-        job_overrides = [override for override in overrides if not override.is_hydra_override()]
-        values = [override for override in job_overrides if not self._chooses_files(override.key_or_group)]
-        groups = tuple(str(override.input_line) for override in overrides if override not in values)
+        group_overrides = []
+        value_overrides = []
+        for override in overrides:
+            if override.is_hydra_override() or self._chooses_files(override.key_or_group):
+                group_overrides.append(str(override.input_line))
+            else:
+                value_overrides.append(override)
+
+        groups = tuple(group_overrides)
         if groups not in self.composed_by_groups:
-            self.composed_by_groups[groups] = super().load_sweep_config(master_config, list(groups))
+            self.composed_by_groups[groups] = super().load_sweep_config(master_config, group_overrides)
         config = copy.deepcopy(self.composed_by_groups[groups])
-        self._apply_overrides_to_config(values, config)
+        self._apply_overrides_to_config(value_overrides, config)
         convert_literals(config)
+
+        job_overrides = [override for override in overrides if not override.is_hydra_override()]
         config.hydra.overrides.task = [override.input_line for override in job_overrides]
-        if IS_HYDRA_1_3:  # Later versions derive it when it is asked for.
+        if IS_HYDRA_1_3:  # Later versions compute `override_dirname` when it is read.
             options = config.hydra.job.config.override_dirname
             config.hydra.job.override_dirname = config_loader_impl.get_overrides_dirname(job_overrides, **options)
         return config
 
     def _chooses_files(self, key: str) -> bool:
+        """Return whether an override of this key changes which files the config is composed from."""
         return key == "branch_from" or self.repository.group_exists(key)
 
     def _compose_config_from_defaults_list(self, *args: Any, **kwargs: Any) -> DictConfig:
-        """Add the keys that an older `conf/` lacks. Overrides are applied after this, so they can name those keys."""
+        """Put the stored config, if any, in place of the files, and add the keys that an older `conf/` lacks.
+
+        Hydra applies the overrides after this, so they can name those keys.
+        """
         config = super()._compose_config_from_defaults_list(*args, **kwargs)
-        if self.base:
+        if self.base is not None:
             config = OmegaConf.masked_copy(config, ["hydra"])
             config.merge_with(self.base.config)
         _add_missing(config, DEFAULTS)
@@ -172,58 +216,70 @@ class ConfigLoader(config_loader_impl.ConfigLoaderImpl):
     def _load_configuration_impl(
         self, config_name: str | None, overrides: list[str], run_mode: RunMode, *args: Any, **kwargs: Any
     ) -> DictConfig:
+        """Compose a config, on top of the stored run that the overrides name if there is one, and check it."""
         self.base = self.find_base(overrides)
-        # In this mode a group may be left unchosen, which is no mistake when the files' keys are to be replaced.
-        mode = RunMode.MULTIRUN if self.base else run_mode
-        config = super()._load_configuration_impl(config_name, overrides, mode, *args, **kwargs)
-        if self.base:
-            choices = config.hydra.runtime.choices
-            of_hydra = {group: option for group, option in choices.items() if group.startswith("hydra/")}
-            config.hydra.runtime.choices = of_hydra | self.base.choices
-            config.hydra.runtime.merge_with(self.base.config.get("hydra", {}).get("runtime", {}))
-        _check_logging(config.hydra)
+        if self.base is not None:
+            # This mode lets a mandatory group stay unchosen, which is harmless when the files' values are replaced.
+            run_mode = RunMode.MULTIRUN
+        config = super()._load_configuration_impl(config_name, overrides, run_mode, *args, **kwargs)
+        if self.base is not None:
+            _restore_runtime(config.hydra.runtime, self.base)
+        _adapt_logging(config.hydra, "job_logging")
+        _adapt_logging(config.hydra, "hydra_logging")
         check_interpolations(as_written(config))
         convert_literals(config)
         return config
 
 
 class ForgetJobs(Callback):
-    """Hydra keeps two copies of each job's config until the sweep ends, and every forked job would inherit them."""
+    """Frees the configs of a sweep's finished jobs.
+
+    Hydra keeps two copies of each job's config until the sweep ends, and every forked job would inherit them.
+    """
 
     previous: Any = None
 
     def on_job_end(self, config: DictConfig, job_return: Any, **_: Any) -> None:
-        """Drop the previous job's copies. Other callbacks may yet read this job's."""
+        """Drop the previous job's configs. Other callbacks may still read this job's."""
         if self.previous is not None:
             self.previous.cfg = None
             self.previous.hydra_cfg = None
         self.previous = job_return
 
 
-@functools.lru_cache(maxsize=256)
-def _parsed(path: Path, _text: str) -> Any:
-    """A launch reads each file several times, and parsing is slow. The text is in the key, so that an edit counts."""
-    return OmegaConf.load(path)
+def _restore_runtime(runtime: DictConfig, base: BaseConfig) -> None:
+    """Give `hydra.runtime` the stored run's group choices and working folder, in place of this launch's."""
+    hydra_choices = {group: option for group, option in runtime.choices.items() if group.startswith("hydra/")}
+    runtime.choices = hydra_choices | base.choices
+    stored_hydra = base.config.get("hydra", {})
+    runtime.merge_with(stored_hydra.get("runtime", {}))
 
 
-def _check_logging(settings: DictConfig) -> None:
-    """A run writes its own log file, so Hydra's handler for that goes. A whole setting for the console is used."""
-    for name in ("job_logging", "hydra_logging"):
-        logging = as_written(settings[name])
-        handlers = logging.get("handlers") or {}
-        is_whole = handlers and all({"class", "()"} & set(handler) for handler in handlers.values())
-        if (handlers or logging.get("formatters")) and not is_whole:
-            raise Mistake(
-                f"Remove hydra.{name}: a run keeps its own train.log. For another format on the console, call "
-                "logging.basicConfig in train.py."
-            )
-        if "${hydra.job.name}.log" in str(handlers.get("file")):
-            with open_dict(settings):
-                del settings[name].handlers["file"]
-            settings[name].root.handlers = [each for each in logging["root"]["handlers"] if each != "file"]
+def _adapt_logging(hydra_config: DictConfig, name: str) -> None:
+    """Remove Hydra's log file from the logging config `hydra.NAME`, because a run writes its own.
+
+    The rest of a complete logging config is used. One that only amends Hydra's default raises a Mistake, since we have
+    switched that default off.
+    """
+    logging = as_written(hydra_config[name])
+    handlers = logging.get("handlers") or {}
+    if not handlers and not logging.get("formatters"):
+        return
+    handlers_have_classes = all("class" in handler or "()" in handler for handler in handlers.values())
+    if not handlers or not handlers_have_classes:
+        raise Mistake(
+            f"Remove hydra.{name}: a run keeps its own train.log. For another format on the console, call "
+            "logging.basicConfig in train.py."
+        )
+    if "${hydra.job.name}.log" in str(handlers.get("file")):
+        with open_dict(hydra_config):
+            del hydra_config[name].handlers["file"]
+        root_handlers = logging["root"]["handlers"]
+        hydra_config[name].root.handlers = [handler for handler in root_handlers if handler != "file"]
 
 
 def _add_missing(node: DictConfig, defaults: dict[str, Any]) -> None:
+    """Add each key of `defaults` that `node` lacks, at any depth, in place."""
     present = dict(node.items_ex(resolve=False))
     for key, default in defaults.items():
         if key not in present:

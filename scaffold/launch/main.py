@@ -1,51 +1,51 @@
-"""What `python train.py` does with its command line, and what a notebook does with a list of overrides."""
+"""Define `launch`, which `train.py` calls with its command line, and a notebook with a list of overrides.
+
+A launch composes the config (`compose.py`), picks the folder (`output_folder.py`), and starts either one job
+(`job_launcher.py`) or a sweep of jobs (`sweep.py`). In each job, `plan_launch` in `runs/plan.py` then decides what
+the launch continues. For `resume=` and `branch_from=`, the config is composed on top of a stored one (`stored_run.py`).
+"""
 
 import argparse
-import copy
 import os
-import secrets
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from pathlib import Path, PurePath
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig
 
 from scaffold import _PARENT_ON_IMPORT
-from scaffold.base.remote import local_path
 from scaffold.base.signals import catching, die_with_parent
 from scaffold.building.device import torch_settings_kept
 from scaffold.building.stored import add_import_paths
 from scaffold.config.check import check_sections
 from scaffold.config.resolve import as_written
 from scaffold.config.schema import KEYS
-from scaffold.distributed.rendezvous import RankInfo, external_world_size, rendezvous
+from scaffold.distributed.rendezvous import external_world_size, rendezvous
 from scaffold.env import project_folder
 from scaffold.errors import Failure, Mistake
-from scaffold.files import write_text
 from scaffold.folder.folder import RunFolder
-from scaffold.launch.compose import QUIET, Composer, as_job, path_override
+from scaffold.launch.compose import QUIET, Composer, path_override
 from scaffold.launch.hydra_adapter import parse_command_line, register_resolver
-from scaffold.launch.processes import JobLauncher, distributed_timeout, gpus_to_ask_for, mirror_key, overrides_to_resume
-from scaffold.launch.stored_run import StoredRun
-from scaffold.launch.sweep import run_sweep, short_hash, swept_keys_of
+from scaffold.launch.job_launcher import JobLauncher, distributed_timeout, mirror_key, overrides_to_resume
+from scaffold.launch.output_folder import created_and_removed_if_empty, output_folder
+from scaffold.launch.preflight import swept_keys_of
+from scaffold.launch.slurm import gpus_to_ask_for
+from scaffold.launch.stored_run import StoredRun, check_stored_run, read_recorded_parents
+from scaffold.launch.sweep import run_sweep
 from scaffold.reports.summary import Summary
 from scaffold.runs.job import EXIT_BAD_INPUT, Outcome
 from scaffold.runs.run import Run
-from scaffold.writers.console import say
 
 
 @dataclass(frozen=True)
 class Result:
-    """How a run has ended, as its `status.json` says. For a sweep, that is the best job."""
+    """Describes how a run has ended, as its `status.json` does. For a sweep, it describes the best job."""
 
     folder: Path
     status: str  # "finished", or "interrupted" after `stop_at` or `max_minutes`
@@ -54,31 +54,37 @@ class Result:
     best: dict[str, Any]  # "step", and the metrics of that step's evaluation
 
 
-def launch(train: Callable[[Run], None], overrides: Sequence[str] | None = None) -> Result:
-    """Call `train` for the run, or each job of the sweep, that the command line describes. Then exit.
+class _Launched(NamedTuple):
+    outcome: Outcome
+    folder: Path  # of the run, or of the whole sweep
 
-    Given `overrides`, as in a notebook, it takes those for the command line, and returns instead of exiting.
-    It then raises `Mistake` for bad input, `Failure` if training fails, and `KeyboardInterrupt` once a stop is saved.
+
+def launch(train: Callable[[Run], None], overrides: Sequence[str] | None = None) -> Result:
+    """Call `train` for the run that the command line describes, or for each job of a sweep, and then exit.
+
+    In a notebook, pass `overrides` in place of a command line. The function then returns instead of exiting. It raises
+    `Mistake` for bad input, `Failure` if training fails, and `KeyboardInterrupt` once an interrupted run has saved.
     """
-    is_kernel = Path(sys.argv[0]).stem.endswith("kernel_launcher")  # Its command line is Jupyter's own.
+    is_kernel = Path(sys.argv[0]).stem.endswith("kernel_launcher")  # A kernel's command line is Jupyter's own.
     if overrides is not None or is_kernel:
         return _launch_and_return(train, overrides or [])
     if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Not every console has every letter.
-    if dist.is_torchelastic_launched():  # A rank that was started by hand may be meant to outlive its shell.
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every console can encode every character.
+    if dist.is_torchelastic_launched():  # Only here: a rank that was started by hand may be meant to outlive its shell.
         die_with_parent(_PARENT_ON_IMPORT.get(os.getpid()))
     args = parse_command_line(project_folder() / "conf")
     try:
-        outcome, _ = _launch(train, args, is_command=True)
-        sys.exit(outcome.code)
+        launched = _launch(train, args, is_command=True)
+        sys.exit(launched.outcome.code)
     except Mistake as error:
         print(error, file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
-    except KeyboardInterrupt:  # It came before there was anything to save.
+    except KeyboardInterrupt:  # The Ctrl-C came before there was anything to save.
         sys.exit(128 + signal.SIGINT)
 
 
 def _launch_and_return(train: Callable[[Run], None], overrides: Sequence[str]) -> Result:
+    """Launch without exiting: raise an exception for a bad exit status, and leave torch and Hydra as they were."""
     if isinstance(overrides, str):
         raise Mistake(f"Give the overrides as a list, such as {overrides.split()}.")
     args = parse_command_line(project_folder() / "conf", list(overrides))
@@ -87,11 +93,11 @@ def _launch_and_return(train: Callable[[Run], None], overrides: Sequence[str]) -
             outcome, folder = _launch(train, args, is_command=False)
     finally:
         HydraConfig.instance().cfg = None
-    if outcome.code > 128:
+    if outcome.code > 128:  # stopped by a signal
         raise KeyboardInterrupt
     if outcome.code == EXIT_BAD_INPUT:
         raise Mistake(outcome.message)
-    if outcome.code and not outcome.interrupted:
+    if outcome.is_failure:
         raise Failure(outcome.message.splitlines()[-1])
     if RunFolder(folder).holds_sweep():
         summary = Summary(folder)
@@ -100,82 +106,104 @@ def _launch_and_return(train: Callable[[Run], None], overrides: Sequence[str]) -
     return Result(folder, status.status, status.step, status.metrics, status.best)
 
 
-def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: bool) -> tuple[Outcome, Path]:
+def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: bool) -> _Launched:
+    """Compose the config, pick the folder, and run the job or the sweep in it."""
     composer = Composer(args.config_path, args.config_name, args.config_dir)
     register_resolver("gpus_to_ask_for", gpus_to_ask_for)
     overrides = args.overrides
-    # A branch's own folder may have to stand in for its parent, so the folder is found first.
-    config, stored = _compose(composer, _enough_to_find_the_folder(composer, overrides), args)
+    first_overrides = _overrides_to_find_the_folder(composer, overrides)
+    config = _compose(composer, first_overrides, args)
+    stored = composer.stored_run(first_overrides)
     if args.cfg:
-        register_resolver("name_or_time", lambda name: "TIME" if name is None else name)
+        register_resolver("name_or_time", _name_or_placeholder)
         composer.hydra.show_cfg(composer.name, overrides, args.cfg, args.package, args.resolve)
         sys.exit(0)
+
     is_sweep = args.multirun or config.hydra.mode == RunMode.MULTIRUN
-    swept_keys = swept_keys_of(composer, config, overrides) if is_sweep else []
+    folder_key = "hydra.run.dir"
+    swept_keys = []
+    if is_sweep:
+        folder_key = "hydra.sweep.dir"
+        swept_keys = swept_keys_of(composer, config, overrides)
     check_sections(as_written(config), may_lack_groups=is_sweep)
-    _check_stored_run(config, stored)
+    check_stored_run(config, stored)
 
     rank_info = None
-    if external_world_size():
+    if external_world_size():  # torchrun or srun has started this process.
         rank_info, _store_server = rendezvous(distributed_timeout(config))
-    folder_key = "hydra.sweep.dir" if is_sweep else "hydra.run.dir"
-    folder = stored.folder if stored else None
-    if folder is None:
-        typed_keys = [override.key_or_group for override in composer.parse(overrides)]
-        folder = output_folder(config, folder_key, swept_keys, rank_info, "name" in typed_keys)
+
+    typed_keys = composer.keys_of(overrides)
+    if stored is not None and stored.resume_folder is not None:
+        folder = stored.resume_folder
+    else:
+        folder = output_folder(config, folder_key, swept_keys, rank_info, name_is_typed="name" in typed_keys)
         if "branch_from" in typed_keys:
-            composer.parents |= StoredRun.parents_of(folder, None if "mirror" in swept_keys else mirror_key(config))
-            config, stored = _compose(composer, overrides, args)
-    launcher = JobLauncher(train, composer.own_keys, _import_paths(args.config_dir, stored), rank_info, is_command)
-    overrides = [*overrides, path_override(folder_key, folder)]
-    with _created_and_removed_if_empty(folder):
+            # A branch that has started builds on its own record of the parent, which may have changed or gone since.
+            mirror = None if "mirror" in swept_keys else mirror_key(config)
+            composer.parents |= read_recorded_parents(folder, mirror)
+            config = _compose(composer, overrides, args)
+            stored = composer.stored_run(overrides)
+
+    import_paths = _import_paths(args.config_dir, stored)
+    launcher = JobLauncher(train, composer.own_keys, import_paths, rank_info, is_command)
+    with created_and_removed_if_empty(folder):
         if is_sweep:
-            return run_sweep(launcher, composer, overrides, config, folder), folder
-        return _run_one(launcher, composer, overrides), folder
+            outcome = run_sweep(launcher, composer, overrides, config, folder)
+        else:
+            outcome = _run_single_job(launcher, composer, [*overrides, path_override(folder_key, folder)])
+    return _Launched(outcome, folder)
 
 
-def _enough_to_find_the_folder(composer: Composer, overrides: list[str]) -> list[str]:
-    """All the overrides or, if the parent of a branch cannot be read, those that need none of its keys."""
+def _overrides_to_find_the_folder(composer: Composer, overrides: list[str]) -> list[str]:
+    """Return all the overrides or, if a branch's parent cannot be read, those that do not need the parent's config.
+
+    An unreadable parent is no error yet, because the branch's own folder may have a record of it.
+    """
     try:
         composer.stored_run(overrides)
+        return overrides
     except Mistake:
-        keys = [override.key_or_group for override in composer.parse(overrides)]
+        keys = composer.keys_of(overrides)
         if "branch_from" not in keys or "resume" in keys:
             raise
-        kept = {*KEYS, "launcher", "search"} - {"branch_from"}
-        return [text for text, key in zip(overrides, keys, strict=True) if key in kept or key.startswith("hydra")]
-    return overrides
+    library_keys = {*KEYS, "launcher", "search"} - {"branch_from"}
+    usable = []
+    for override, key in zip(overrides, keys, strict=True):
+        if key in library_keys or key.startswith("hydra"):
+            usable.append(override)
+    return usable
 
 
-def _compose(composer: Composer, overrides: list[str], args: argparse.Namespace) -> tuple[DictConfig, StoredRun | None]:
+def _compose(composer: Composer, overrides: list[str], args: argparse.Namespace) -> DictConfig:
+    """Make the user's modules importable, and compose the launch's config."""
     stored = composer.stored_run(overrides)
-    if stored and stored.folder and args.multirun:
+    if args.multirun and stored is not None and stored.resume_folder is not None:
         raise Mistake("resume= continues one run. To continue a sweep, repeat its command with the same name=.")
     add_import_paths(_import_paths(args.config_dir, stored))
-    return composer.compose(overrides, RunMode.MULTIRUN if args.multirun else RunMode.RUN), stored
+    if args.multirun:
+        return composer.compose(overrides, RunMode.MULTIRUN)
+    return composer.compose(overrides, RunMode.RUN)
 
 
 def _import_paths(config_dir: str | None, stored: StoredRun | None) -> list[str]:
-    paths: list[Path | str] = [Path.cwd()]
+    """Return the folders in which a `_target_` is looked up, without duplicates."""
+    paths = [str(Path.cwd())]
     if config_dir:
-        paths += [Path(config_dir).resolve(), Path(config_dir).resolve().parent]
-    if stored:
+        config_folder = Path(config_dir).resolve()
+        paths += [str(config_folder), str(config_folder.parent)]
+    if stored is not None:
         paths += stored.status.import_paths
-    return list(dict.fromkeys(map(str, paths)))
+    return list(dict.fromkeys(paths))
 
 
-def _check_stored_run(config: DictConfig, stored: StoredRun | None) -> None:
-    written = as_written(config)
-    for key in ("resume", "branch_from"):
-        if stored is None and written[key] is not None:
-            raise Mistake(f"{key}= belongs on the command line, not in a config file.")
-    if stored and stored.folder:
-        is_renamed = written["name"] not in (None, stored.config["name"])
-        if is_renamed or Path(config.hydra.run.dir).absolute() != stored.folder:
-            raise Mistake("resume= continues a run in its own folder. To go on in another, use branch_from=.")
+def _name_or_placeholder(name: Any) -> Any:
+    """Resolve `${name_or_time:…}` for `--cfg`, which prints the config without choosing a folder."""
+    if name is None:
+        return "TIME"
+    return name
 
 
-def _run_one(launcher: JobLauncher, composer: Composer, overrides: list[str]) -> Outcome:
+def _run_single_job(launcher: JobLauncher, composer: Composer, overrides: list[str]) -> Outcome:
     def run_job(config: DictConfig) -> Outcome:
         job = launcher.current_job(config)
         outcome = launcher.run(job, signals)
@@ -183,89 +211,7 @@ def _run_one(launcher: JobLauncher, composer: Composer, overrides: list[str]) ->
             launcher.say_how_to_continue(*overrides_to_resume(job))
         return outcome
 
+    job_number = ["hydra.job.num=0", "hydra.job.id=0"]  # Hydra numbers only the jobs of a sweep.
     with catching() as signals:
-        numbered = ["hydra.job.num=0", "hydra.job.id=0", *overrides]  # Hydra numbers only the jobs of a sweep.
-        return composer.hydra.run(composer.name, run_job, QUIET + numbered).return_value
-
-
-@contextmanager
-def _created_and_removed_if_empty(folder: Path) -> Iterator[None]:
-    """Hydra makes a job's folder before the job can find a mistake in its config, and a mistake must leave nothing."""
-    created = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Mistake(f"Cannot make the folder {folder}: {error.strerror}.") from error
-    try:
-        yield
-    finally:
-        for path in created:
-            with suppress(OSError):
-                path.rmdir()
-
-
-def output_folder(
-    config: DictConfig, key: str, swept_keys: list[str], rank_info: RankInfo | None, is_named: bool
-) -> Path:
-    """The folder that `hydra.run.dir` or `hydra.sweep.dir` names. This sets what `${hydra:…}` resolves to.
-
-    One that is named for the time is the same on all ranks of a launch, and after its restarts.
-    """
-    config = copy.deepcopy(config)
-    for swept in swept_keys:  # A sweep's name must not show a value that only some of its jobs have.
-        if swept in config.hydra.runtime.choices:
-            config.hydra.runtime.choices[swept] = "swept"
-        else:
-            OmegaConf.update(config, swept, "swept", force_add=True)
-    as_job(config, Path.cwd())
-    OmegaConf.clear_cache(config)  # It is to show whether the folder's name reads the clock.
-    time = f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{secrets.token_hex(2)}"
-    register_resolver("name_or_time", lambda name: time if name is None else str(name))
-    try:
-        _check_name(config.name)
-        folder = str(OmegaConf.select(config, key, throw_on_missing=True))
-    except OmegaConfBaseException as error:
-        raise Mistake(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    local_path(config.name, "name")
-    local_path(folder, key)
-    is_timed = time in folder or OmegaConf.get_cache(config).get("now")
-    if is_timed and config.name is not None and _folder_under_other_name(config, key) == folder:
-        message = f"name={config.name} has no effect on {key}, so a repeat would start anew. Use ${{name}} there."
-        if is_named:
-            raise Mistake(message)
-        say(f"Warning: {message}", error=True)
-    return Path(_agreed_folder(folder, rank_info) if is_timed else folder).absolute()
-
-
-def _folder_under_other_name(config: DictConfig, key: str) -> str:
-    name, config.name = config.name, f"other-{config.name}"
-    folder = str(OmegaConf.select(config, key))
-    config.name = name
-    return folder
-
-
-def _check_name(name: Any) -> None:
-    path = PurePath(str(name))
-    if path.anchor or ".." in path.parts or not path.parts:
-        raise Mistake(f"name={name} is not a folder inside outputs/; for one elsewhere, set hydra.run.dir.")
-
-
-def _agreed_folder(folder: str, rank_info: RankInfo | None) -> str:
-    is_main = rank_info is None or rank_info.rank == 0
-    if "SLURM_JOB_ID" in os.environ and is_main:
-        folder = _first_folder_of_slurm_job(folder)
-    if rank_info is None:
-        return folder
-    store = rank_info.lasting_store()
-    agreed = store.compare_set("folder", "", folder) if is_main else store.get("folder")
-    return agreed.decode()
-
-
-def _first_folder_of_slurm_job(folder: str) -> str:
-    """A requeued job shares only its id and the disk with its earlier self, so its folder is noted in a file."""
-    note = Path("outputs", ".slurm", f"{os.environ['SLURM_JOB_ID']}-{short_hash(sys.argv)}")
-    if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and note.exists():
-        return note.read_text()
-    note.parent.mkdir(parents=True, exist_ok=True)
-    write_text(note, folder)
-    return folder
+        job_return = composer.hydra.run(composer.name, run_job, QUIET + job_number + overrides)
+    return job_return.return_value

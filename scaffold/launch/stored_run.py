@@ -1,114 +1,153 @@
-"""The stored run whose config a command line builds on: the one that it resumes, or the parent of its branch."""
+"""Read the stored config that a command line builds on: that of the run in `resume=`, or the parent in `branch_from=`.
+
+Hydra needs that config before it can apply the overrides, so it is read here, before any job starts. Nothing is decided
+or written here. The job's `plan_launch` compares the composed config with the run, and picks the checkpoint.
+"""
 
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from scaffold.base.formats import read_record
 from scaffold.base.remote import is_url
 from scaffold.building.stored import recorded_working_folder
-from scaffold.config.resolve import escaped, typed_address
-from scaffold.config.schema import with_defaults
+from scaffold.config.resolve import as_written, escaped, typed_address
 from scaffold.errors import Mistake
-from scaffold.folder.folder import PARENT_CONFIG, RunFolder, open_run
+from scaffold.folder.folder import RunFolder, open_run
 from scaffold.folder.status import Status
-from scaffold.launch.hydra_adapter import Base
+from scaffold.launch.hydra_adapter import BaseConfig
 from scaffold.mirror.mirror import mirror_name, mirror_url
+from scaffold.runs.branch import recorded_parent_config
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """Holds the config and the status of a run that is resumed or branched from."""
+
     config: dict[str, Any]
     status: Status
-    folder: Path | None = None  # in which it is resumed
-    is_recalled: bool = False  # whether it is a parent as a branch has kept it
+    resume_folder: Path | None = None  # the folder in which the run is resumed; None for the parent of a branch
+    is_recorded_parent: bool = False  # True if `config` is a branch's record of its parent, and `status` the branch's
 
-    @classmethod
-    def to_resume(cls, text: Any, typed: dict[str, Any] | None) -> Self:
-        """Its config is that of the copy which is further on: the one in its folder, or the one in its mirror.
-
-        One at a URL goes on in `outputs/`, with that as its mirror. `typed` has the command line's `mirror`, if any;
-        with None, no mirror is asked.
-        """
-        address = typed_address(text)
-        if not is_url(address):
-            return cls._further_on(Path(address), typed)
-        run = cls._read(address)
-        url = address.rstrip("/")
-        name = mirror_name(Path(run.status.place.get("path", "")))
-        name = name if url.endswith(f"/{name}") else url.rpartition("/")[2]
-        mirror = {"mirror": escaped(url.removesuffix(f"/{name}"))}
-        folder = Path(typed_address("outputs"), name)
-        run = cls._further_on(folder, mirror) if RunFolder(folder).holds_run() else run
-        return cls(run.config | mirror, run.status, folder)
-
-    @classmethod
-    def _further_on(cls, folder: Path, typed: dict[str, Any] | None) -> Self:
-        if typed and typed.get("mirror") and not RunFolder(folder).holds_run():
-            return replace(cls._read(mirror_url(typed["mirror"], folder)), folder=folder)
-        run = cls._read(str(folder))
-        with suppress(Mistake, OmegaConfBaseException):  # It may hold nothing yet. If it fails, the job says so.
-            if typed is not None and (mirror := OmegaConf.create(run.config | typed).mirror):
-                theirs = cls._read(mirror_url(mirror, folder))
-                if theirs.status.id == run.status.id and run.status.is_behind(theirs.status):
-                    run = replace(theirs, config=theirs.config | {"mirror": run.config["mirror"]})
-        return replace(run, folder=folder)
-
-    @classmethod
-    def _read(cls, address: str) -> Self:
-        with open_run(address) as path:
-            run = RunFolder.existing(path)
-            return cls(run.whole_config(), run.status_or_recovered())
-
-    @classmethod
-    def to_branch_from(cls, text: Any) -> Self:
-        with open_run(typed_address(text)) as path:
-            run, _ = RunFolder.with_checkpoint(path)
-            return cls(run.whole_config(), run.status_or_recovered())
-
-    @classmethod
-    def parents_of(cls, folder: Path, mirror: str | None) -> dict[str, Self]:
-        """By `branch_from`, the parents as they were when the branches in a folder, or in its mirror, began."""
-        found = []
-        with ExitStack() as stack:
-            places = [folder]
-            with suppress(Mistake):  # It may hold nothing yet. If it fails, the job says so.
-                places += [stack.enter_context(open_run(mirror_url(mirror, folder), "launches"))] if mirror else []
-            for run in [RunFolder(path) for place in places for path in (place, *place.glob("*/"))]:
-                status = Status()
-                with suppress(Mistake):  # A damaged job is refused by itself.
-                    status = run.status_or_recovered()
-                if status.parent and status.own_launches:
-                    config = read_record(run.path / PARENT_CONFIG) or _parent_of_older_branch(run, status)
-                    parent = cls(with_defaults(config), status, is_recalled=True)
-                    found.append((str(run.config()["branch_from"]), parent))
-        found.sort(key=lambda pair: pair[1].status.own_launches[0].time, reverse=True)  # The earliest wins.
-        return dict(found)
-
-    def base(self) -> Base:
-        """Its config. A resume also gets the folders of the run, and a branch gets no name."""
-        if self.folder is None:
-            return Base(self.config | {"name": None}, dict(self.status.choices))
+    def base_config(self) -> BaseConfig:
+        """Return what the overrides are applied to. A resume keeps the run's folders, and a branch drops its name."""
+        choices = dict(self.status.choices)
+        if self.resume_folder is None:
+            return BaseConfig(self.config | {"name": None}, choices)
         hydra = {
             "mode": None,
-            "run": {"dir": escaped(self.folder)},
+            "run": {"dir": escaped(self.resume_folder)},
             "job": {"chdir": self.status.chdir},
             "runtime": {"cwd": escaped(recorded_working_folder(self.status))},
         }
-        return Base(self.config | {"hydra": hydra}, dict(self.status.choices))
+        return BaseConfig(self.config | {"hydra": hydra}, choices)
 
 
-def _parent_of_older_branch(branch: RunFolder, status: Status) -> dict[str, Any]:
-    """`3425254` kept no config of the parent. The nearest is that of its launch before the branch."""
-    assert status.parent is not None
-    config = branch.whole_config(status.parent.launches)
-    with suppress(Mistake):
-        parent = StoredRun.to_branch_from(branch.config()["branch_from"])
-        began_at = status.own_launches[0].time
-        if parent.status.id == status.parent.id and all(launch.time <= began_at for launch in parent.status.launches):
-            return parent.config  # It has not changed since.
-    return config
+def read_run_to_resume(resume: Any, mirror_override: dict[str, Any], asks_mirror: bool) -> StoredRun:
+    """Read the run that `resume=` names: from its folder, or from its mirror if that copy is further on.
+
+    `mirror_override` is `{"mirror": value}` if the command line sets that key, and otherwise empty.
+    """
+    address = typed_address(resume)
+    if is_url(address):
+        return _read_run_at_url(address)
+    folder = Path(address)
+    if asks_mirror:
+        run = _read_folder_or_mirror(folder, mirror_override)
+    else:
+        run = _read_run(address)
+    return replace(run, resume_folder=folder)
+
+
+def _read_run_at_url(address: str) -> StoredRun:
+    """Read a run that is resumed from a URL. It continues in `outputs/`, and the URL becomes its mirror."""
+    run = _read_run(address)
+    url = address.rstrip("/")
+    original_folder = Path(run.status.place.get("path", ""))
+    name = mirror_name(original_folder)  # This can have several parts, such as "sweep/job".
+    if not url.endswith(f"/{name}"):
+        name = url.rpartition("/")[2]
+    mirror_override = {"mirror": escaped(url.removesuffix(f"/{name}"))}
+    folder = Path(typed_address("outputs"), name)
+    if RunFolder(folder).holds_run():
+        run = _read_folder_or_mirror(folder, mirror_override)
+    return StoredRun(run.config | mirror_override, run.status, resume_folder=folder)
+
+
+def _read_folder_or_mirror(folder: Path, mirror_override: dict[str, Any]) -> StoredRun:
+    """Read the copy of a run that the job will continue: the one in the folder, unless it is behind its mirror."""
+    typed_mirror = mirror_override.get("mirror")
+    if typed_mirror and not RunFolder(folder).holds_run():
+        return _read_run(mirror_url(typed_mirror, folder))
+    local = _read_run(str(folder))
+    try:
+        mirror = OmegaConf.create(local.config | mirror_override).mirror
+        if not mirror:
+            return local
+        mirrored = _read_run(mirror_url(mirror, folder))
+    except (Mistake, OmegaConfBaseException):  # The mirror may hold nothing yet. If it is broken, the job reports that.
+        return local
+    if mirrored.status.id != local.status.id or not local.status.is_behind(mirrored.status):
+        return local
+    return StoredRun(mirrored.config | {"mirror": local.config["mirror"]}, mirrored.status)
+
+
+def _read_run(address: str) -> StoredRun:
+    with open_run(address) as path:
+        folder = RunFolder.existing(path)
+        return StoredRun(folder.whole_config(), folder.status_or_recovered())
+
+
+def read_parent(branch_from: Any) -> StoredRun:
+    """Read the run that `branch_from=` names, by its folder or by one of its checkpoints."""
+    with open_run(typed_address(branch_from)) as path:
+        folder, _ = RunFolder.with_checkpoint(path)
+        return StoredRun(folder.whole_config(), folder.status_or_recovered())
+
+
+def read_recorded_parents(folder: Path, mirror: str | None) -> dict[str, StoredRun]:
+    """Read the parents that the branches in a run's or a sweep's folder, or in its mirror, recorded as they started.
+
+    The keys are the values of `branch_from`. If several jobs have the same parent, the earliest job's record is used.
+    """
+    parents: dict[str, StoredRun] = {}
+    with ExitStack() as stack:
+        roots = [folder]
+        if mirror:
+            with suppress(Mistake):  # The mirror may hold nothing yet. If it is broken, the job reports that.
+                mirrored = stack.enter_context(open_run(mirror_url(mirror, folder), "launches"))
+                roots.append(mirrored)
+        for root in roots:
+            for path in (root, *root.glob("*/")):
+                _add_recorded_parent(parents, RunFolder(path))
+    return parents
+
+
+def _add_recorded_parent(parents: dict[str, StoredRun], branch: RunFolder) -> None:
+    try:
+        status = branch.status_or_recovered()
+    except Mistake:  # A job whose folder is damaged reports that itself.
+        return
+    config = recorded_parent_config(branch, status)
+    if config is None:
+        return
+    branch_from = str(branch.config()["branch_from"])
+    known = parents.get(branch_from)
+    if known is None or status.own_launches[0].time <= known.status.own_launches[0].time:
+        parents[branch_from] = StoredRun(config, status, is_recorded_parent=True)
+
+
+def check_stored_run(config: DictConfig, stored: StoredRun | None) -> None:
+    """Raise a Mistake if the composed config disagrees with the stored run that the command line names, if any."""
+    written = as_written(config)
+    if stored is None:
+        for key in ("resume", "branch_from"):
+            if written[key] is not None:
+                raise Mistake(f"{key}= belongs on the command line, not in a config file.")
+    elif stored.resume_folder is not None:
+        is_renamed = written["name"] not in (None, stored.config["name"])
+        if is_renamed or Path(config.hydra.run.dir).absolute() != stored.resume_folder:
+            raise Mistake("resume= continues a run in its own folder. To continue it in another, use branch_from=.")

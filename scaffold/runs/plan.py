@@ -1,227 +1,230 @@
-"""How a run goes on in a later launch.
+"""Decide what a launch continues: the run in its folder or mirror, a parent's checkpoint, or nothing.
 
-`ResumePlan` finds what a launch continues: nothing, its folder's own run, or a parent's checkpoint. `RunState` is what
-a checkpoint holds of a run, and takes the run back to one under a config that may have changed since. No generator or
-loader is among it: those follow from the seed and the step.
-
-A branch begins as a copy of its parent, with the launches up to that checkpoint. So its first launch is a resume like
-any other, whose changes are recorded and whose first step is verified. The parent is only read.
+`job.py` calls `plan_launch`, and hands the plan's config and step to `Run`, whose `start` restores that checkpoint.
+A launch always runs the code that it has imported. `Recorder` stores that code, and reports how it has changed.
 """
 
-import logging
 import pkgutil
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from scaffold.base.formats import read_record
-from scaffold.checkpoint.format import read_progress
+from scaffold.base.remote import Remote, is_url
+from scaffold.building.device import layout_of
+from scaffold.checkpoint.checkpointer import check_disk_is_shared, newest_valid_step
 from scaffold.config.changes import accepted_changes, asks_for_more
 from scaffold.config.check import OwnKeys
-from scaffold.config.resolve import as_written, find_pins, pinned, timestamped_keys, typed_address, with_pins
+from scaffold.config.resolve import as_written, find_pins, pinned, timestamped_keys, with_pins
 from scaffold.config.schema import FREE, UNLESS_SCHEDULER, WITH_RESUME, OnResume, affects_metrics
-from scaffold.distributed.collectives import world_size
+from scaffold.distributed.collectives import broadcast_object, is_main, world_size
 from scaffold.errors import Mistake, comma_list
-from scaffold.files import sync
-from scaffold.folder.checkpoints import MANIFEST, NEXT_STEP, Damaged, copy_checkpoint
-from scaffold.folder.folder import CONTENTS, PARENT_CONFIG, RunFolder, open_run
+from scaffold.folder.folder import CONTENTS, RunFolder
 from scaffold.folder.status import History, Status
+from scaffold.mirror.fetch import fetch_run
+from scaffold.mirror.mirror import mirror_of
+from scaffold.runs.branch import Parent, has_started
 from scaffold.seeding import draw_seed
 from scaffold.training.rates import is_scheduler
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
-class ResumePlan:
-    """What rank 0 finds in the folder, and tells the others. LossReduction it writes nothing."""
+class LaunchPlan:
+    """Describes what a launch continues. Every rank has the same plan."""
 
-    seed: int
-    status: Status
-    history: History
-    is_finished: bool  # with nothing more asked of it
-    parent: "Parent | None"  # if this launch is the first of a branch
+    folder: RunFolder
+    config: DictConfig  # with the run's seed, and the values that `${now:…}` and `${hydra:…}` had in its first launch
+    status: Status  # before this launch
+    history: History  # the earlier launches, and how `config` differs from the last one's
+    parent: Parent | None  # set only in the first launch of a branch
+    is_finished: bool  # True if the run has finished, and `config` asks for nothing more
+    start_step: int = 0  # the step of the checkpoint to restore, or 0 if there is nothing to restore
+    mirrored_step: int = 0  # the newest step that was found in the mirror
 
-    @classmethod
-    def find(cls, folder: RunFolder, config: DictConfig, own_keys: OwnKeys, origin: Status, stack: ExitStack) -> Self:
-        """Raises a Mistake if this config may not continue that folder. `origin` is what the config counts on.
 
-        A parent at a URL can be read until `stack` is closed.
-        """
-        if folder.holds_sweep():
-            raise Mistake(f"{folder.path} holds a sweep; add -m, or choose another name.")
-        status = folder.status_or_recovered()
-        if not status.is_written and not folder.launch(1).exists():
-            _check_nothing_in_the_way(folder, config)
-        parent = None
-        stored = {}
-        if status.own_launches or (status.parent is None and folder.checkpoints.folder.exists()):
-            # The last launch's own copy, so that an edit of `config.yaml` counts as the change that it is.
-            last_launch = len(status.launches)
-            stored = folder.whole_config(last_launch if folder.config(last_launch) else None)
-        elif config.branch_from is not None:
-            parent = Parent.find(config.branch_from, stack)
-            status = parent.status
-            stored = parent.config()
+def plan_launch(
+    folder: RunFolder, config: DictConfig, own_keys: OwnKeys, origin: Status, stack: ExitStack
+) -> LaunchPlan:
+    """Decide what this launch continues, and see that the checkpoint for it is in `folder`.
 
-        written = as_written(config)
-        if pins := find_pins({"now": written, "then": stored}, status.pins if stored else {}):
-            status = status.replace(pins=pins, timestamped=sorted({*status.timestamped, *timestamped_keys(written)}))
-            stored = pinned(stored, pins)
-        config = with_pins(config, pins)
-        if config.seed is None or config.seed < 0:
-            config.seed = stored["seed"] if stored else draw_seed()
-        changes = {}
-        if stored:
-            # A run that has died before its first save has nothing that a correction could be at odds with.
-            first_step = status.parent.step if status.parent else 0
-            is_void = (
-                status.status in ("failed", "running")
-                and max([status.saved, *folder.checkpoints.steps()]) <= first_step
-            )
-            is_void = is_void and stored["branch_from"] == as_written(config)["branch_from"]
-            starts_branch = parent is not None or (is_void and first_step > 0)
-            allowed = (
-                set(OnResume) if is_void and not starts_branch else _allowed_changes(stored, config, starts_branch)
-            )
-            changes = accepted_changes(stored, config, own_keys, folder.path, starts_branch, allowed)
-        goes_past_early_end = status.loop_left_at is not None and config.resume is not None
-        return cls(
-            seed=config.seed,
-            status=(status | origin).identified(folder.path),
-            history=History(status.launches, changes, world_size(), status.sizes or _first_size(stored)),
-            is_finished=status.status == "finished" and not asks_for_more(changes) and not goes_past_early_end,
-            parent=parent,
+    Every rank must call this, and rank 0 must hold the folder's lock. Raises a Mistake if `config` cannot continue the
+    run that is there. `origin` has the status fields that the config depends on, such as the import paths. `stack`
+    must stay open until the job ends: if a Mistake closes it, a new branch's copy of its parent is removed.
+    """
+    plan = None
+    if is_main():
+        plan_for = partial(plan_from_records, config=config, own_keys=own_keys, origin=origin, stack=stack)
+        mirrored_step = _fetch_if_further_on(folder, config, check=plan_for)
+        plan = replace(plan_for(folder), mirrored_step=mirrored_step)
+    plan = broadcast_object(plan)
+    plan = replace(plan, folder=folder)  # Another node may have the folder at another path.
+    if plan.is_finished:
+        return plan
+
+    if plan.parent is not None and is_main():
+        metrics_are_comparable = not any(affects_metrics(key) for key in plan.history.changes)
+        stack.enter_context(plan.parent.copied_into(folder, plan.status, with_best=metrics_are_comparable))
+
+    layout = layout_of(plan.config)
+    check_disk_is_shared(folder.path, layout)
+    start_step = newest_valid_step(folder.checkpoints, layout, plan.status.saved)
+    return replace(plan, start_step=start_step)
+
+
+def plan_from_records(
+    folder: RunFolder, config: DictConfig, own_keys: OwnKeys, origin: Status, stack: ExitStack
+) -> LaunchPlan:
+    """Make the part of the plan that follows from the stored status and config, which is all but the two steps.
+
+    This writes nothing and needs no other rank, so it can also test whether a folder holds the run of a config. It
+    raises a Mistake if not. The arguments are those of `plan_launch`.
+    """
+    if folder.holds_sweep():
+        raise Mistake(f"{folder.path} holds a sweep; add -m, or choose another name.")
+    status = folder.status_or_recovered()
+    if not status.is_written and not folder.launch(1).exists():
+        _check_nothing_is_overwritten(folder, config)
+
+    parent = None
+    stored: dict[str, Any] = {}  # the config of the run that is continued; empty for a new run
+    if has_started(folder, status):
+        stored = _config_of_last_launch(folder, status)
+    elif config.branch_from is not None:
+        parent = Parent.find(config.branch_from, stack)
+        status = parent.branch_status
+        stored = parent.config()
+
+    status = _with_pins_recorded(status, config, stored)
+    stored = pinned(stored, status.pins)
+    config = with_pins(config, status.pins)  # a copy
+    seed = _choose_seed(config, stored)
+    if stored and stored["seed"] == as_written(config)["seed"]:
+        stored["seed"] = seed  # The first release stored a seed such as `${fold}` as written, and not as its value.
+    config.seed = seed
+
+    changes = {}
+    if stored:
+        is_unsaved = _died_before_first_save(folder, status, stored, config)
+        starts_branch = parent is not None or (is_unsaved and _first_step(status) > 0)
+        if is_unsaved and not starts_branch:
+            allowed = set(OnResume)  # No saved step was trained with the old values, so any of them may be corrected.
+        else:
+            allowed = _allowed_changes(stored, config, starts_branch)
+        changes = accepted_changes(stored, config, own_keys, folder.path, starts_branch, allowed)
+
+    # If the user's loop ended early with `break`, only `resume=` trains on. Repeating the command does not.
+    continues_after_break = status.loop_left_at is not None and config.resume is not None
+    has_more_to_do = asks_for_more(changes) or continues_after_break
+    batch_sizes = status.sizes or _first_size(stored)
+    return LaunchPlan(
+        folder=folder,
+        config=config,
+        status=(status | origin).identified(folder.path),
+        history=History(status.launches, changes, world_size(), batch_sizes),
+        parent=parent,
+        is_finished=status.status == "finished" and not has_more_to_do,
+    )
+
+
+def _fetch_if_further_on(folder: RunFolder, config: DictConfig, check: Callable[[RunFolder], object]) -> int:
+    """Download the run from the URLs in `resume=` and `mirror=`, if it is further on there than in `folder`.
+
+    Returns the newest step in the mirror, or 0. `check` is given each remote copy before it replaces anything.
+    """
+    mirror = None
+    if config.mirror:
+        mirror = mirror_of(config.mirror, folder.path)
+    if is_url(config.resume):
+        resumes_from_mirror = mirror is not None and mirror.url == config.resume.rstrip("/")
+        if not resumes_from_mirror:
+            fetch_run(Remote(config.resume), folder, check)
+    if mirror is None:
+        return 0
+    return fetch_run(mirror, folder, check)
+
+
+def _check_nothing_is_overwritten(folder: RunFolder, config: DictConfig) -> None:
+    """Raise a Mistake if a folder that holds no run has files with the names that a run writes."""
+    existing = [name for name in CONTENTS if (folder.path / name).exists()]
+    if existing == ["config.yaml"] and config.resume is not None:
+        return  # `resume=` on a folder with only a config starts the run of that config.
+    if existing:
+        raise Mistake(
+            f"{folder.path} is not a run folder, and a run would overwrite its {comma_list(existing)}. "
+            "Choose another folder."
         )
 
-    def applied_to(self, config: DictConfig) -> DictConfig:
-        """A copy of a config with the run's seed, and with the values that its first launch pinned."""
-        config = with_pins(config, self.status.pins)
-        config.seed = self.seed
-        return config
 
-    @contextmanager
-    def parent_copied_into(self, folder: RunFolder) -> Iterator[None]:
-        """A refusal promises an untouched folder, so a branch's copy goes again if the block finds a mistake."""
-        if self.parent is None:
-            yield
-            return
-        log.info("Branching from step %d of %s.", self.parent.step, self.parent.folder.address)
-        try:
-            try:
-                self.parent.copy_into(
-                    folder, self.status, with_best=not any(map(affects_metrics, self.history.changes))
-                )
-            except OSError as error:
-                raise Mistake(f"Could not copy {self.parent.folder.address} into {folder.path}: {error}") from error
-            yield
-        except Mistake:
-            self.parent.remove_from(folder)
-            raise
+def _config_of_last_launch(folder: RunFolder, status: Status) -> dict[str, Any]:
+    """Prefer the launch's own copy to the top-level `config.yaml`, so that an edit of that file counts as a change."""
+    last_launch = len(status.launches)
+    if folder.config(last_launch):
+        return folder.whole_config(last_launch)
+    return folder.whole_config()
 
 
-@dataclass(frozen=True)
-class Parent:
-    folder: RunFolder
-    step: int
-    best_step: int | None
-    status: Status  # what the branch's begins with
-
-    @classmethod
-    def find(cls, branch_from: Any, stack: ExitStack) -> Self:
-        """The checkpoint that `branch_from` names. A run folder stands for its latest."""
-        folder, which = RunFolder.with_checkpoint(stack.enter_context(open_run(typed_address(branch_from), "*")))
-        progress = read_progress(folder.checkpoint(which or "latest"))
-        step = progress["step"]
-        theirs = folder.status_or_recovered()
-        began_before = [number for number, launch in enumerate(theirs.launches, 1) if launch.step < step]
-        if not began_before:
-            raise Mistake(f"{folder.path / 'status.json'} has no launch that saved step {step}.")
-        saved_by = progress["launch"] or began_before[-1]
-        return cls(folder, step, progress["best"].get("step"), theirs.for_branch(folder.address, step, saved_by))
-
-    def config(self) -> dict[str, Any]:
-        return self.folder.whole_config(len(self.status.launches))
-
-    def copy_into(self, branch: RunFolder, status: Status, with_best: bool) -> None:
-        """Copy the checkpoint, the curves and the launches' records. The writers cut the curves back themselves."""
-        branch.write_status(status.replace(status="running", step=self.step, metrics={}, best={}))
-        self._clear(branch)
-        for name in [*self._shared_names(), *(f"launches/{number + 1}" for number in range(len(status.launches)))]:
-            # Not `copytree`, which would copy a read-only parent's permissions, and hide a full disk among its errors.
-            for source in (self.folder.path / name, *(self.folder.path / name).rglob("*")):
-                if source.is_file() and source.suffix != ".tmp":
-                    target = branch.path / source.relative_to(self.folder.path)
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(source, target)
-        shutil.copyfile(self.folder.path / "config.yaml", branch.path / PARENT_CONFIG)
-        self._copy_checkpoint(self.step, branch)
-        if with_best and self.best_step != self.step and self.best_step in self.folder.checkpoints.steps():
-            self._copy_checkpoint(self.best_step, branch)
-
-    def remove_from(self, branch: RunFolder) -> None:
-        self._clear(branch)
-        (branch.path / "status.json").unlink(missing_ok=True)
-
-    def _shared_names(self) -> list[str]:
-        writers = self.config()["writers"].values()
-        own_folders = [Path(str(writer.get("save_dir", "."))) for writer in writers]
-        inside = [str(path) for path in own_folders if path.parts and not path.anchor and ".." not in path.parts]
-        return [name for name in CONTENTS if name not in ("config.yaml", "status.json", "checkpoints")] + inside
-
-    def _clear(self, branch: RunFolder) -> None:
-        for name in (*self._shared_names(), "launches", "checkpoints"):
-            path = branch.path / name
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
-
-    def _copy_checkpoint(self, step: int, branch: RunFolder) -> None:
-        source = self.folder.checkpoints.path(step)
-        copy = branch.checkpoints.staging_path(step)
-        try:  # Hard links would let damage to one run's file reach the other's.
-            copy_checkpoint(source, copy, shutil.copyfile)
-        except (OSError, Damaged) as error:
-            if (source / MANIFEST).exists():
-                raise
-            raise Mistake(f"{source} was pruned by its run while it was being copied; name a newer one.") from error
-        if read_record(copy / NEXT_STEP).get("launch") != len(self.status.launches):
-            (copy / NEXT_STEP).unlink(missing_ok=True)  # It is from a launch that the branch has no record of.
-        for path in copy.rglob("*"):
-            sync(path)
-        branch.checkpoints.commit(step)
+def _with_pins_recorded(status: Status, config: DictConfig, stored: dict[str, Any]) -> Status:
+    """Add the value of each `${now:…}` and `${hydra:…}` to the status. A continued run keeps its earlier values."""
+    earlier_pins = {}
+    if stored:
+        earlier_pins = status.pins
+    written = as_written(config)
+    pins = find_pins({"now": written, "then": stored}, earlier_pins)
+    if not pins:
+        return status
+    timestamped = {*status.timestamped, *timestamped_keys(written)}
+    return status.replace(pins=pins, timestamped=sorted(timestamped))
 
 
-def _first_size(stored: dict[str, Any]) -> list[list[int]]:
-    """For a run of an earlier release, whose batch size never changed."""
-    size = OmegaConf.select(OmegaConf.create({"batch": {}} | stored), "batch.size", throw_on_resolution_failure=False)
-    return [[1, int(size)]] if size else []
+def _choose_seed(config: DictConfig, stored: dict[str, Any]) -> int:
+    """Return the run's seed. A null or negative seed asks for a random one, which later launches then reuse."""
+    if config.seed is not None and config.seed >= 0:
+        return config.seed
+    if stored:
+        return stored["seed"]
+    return draw_seed()
+
+
+def _first_step(status: Status) -> int:
+    """Return the step that the run began after: 0, or for a branch the step of its parent's checkpoint."""
+    if status.parent is None:
+        return 0
+    return status.parent.step
+
+
+def _died_before_first_save(folder: RunFolder, status: Status, stored: dict[str, Any], config: DictConfig) -> bool:
+    """Return whether the run failed or was killed before it saved a step, and `config` starts it at the same point."""
+    if status.status not in ("failed", "running"):
+        return False
+    newest_step = max([status.saved, *folder.checkpoints.steps()])
+    if newest_step > _first_step(status):
+        return False
+    return stored["branch_from"] == as_written(config)["branch_from"]
 
 
 def _allowed_changes(stored: dict[str, Any], config: DictConfig, starts_branch: bool) -> set[OnResume]:
-    if config.resume is None and not starts_branch:
-        return {FREE}
-    schedules = (stored.get("schedule", {}).get("_target_", ""), config.schedule._target_)
-    if starts_branch or not any(map(_names_scheduler, schedules)):
+    """Return the kinds of config key that this launch may change."""
+    if starts_branch:
         return {FREE, WITH_RESUME, UNLESS_SCHEDULER}
-    return {FREE, WITH_RESUME}
+    if config.resume is None:  # The command is only being repeated.
+        return {FREE}
+    stored_schedule = stored.get("schedule", {}).get("_target_", "")
+    if _is_torch_scheduler(stored_schedule) or _is_torch_scheduler(config.schedule._target_):
+        return {FREE, WITH_RESUME}
+    return {FREE, WITH_RESUME, UNLESS_SCHEDULER}
 
 
-def _names_scheduler(target: str) -> bool:
+def _is_torch_scheduler(target: str) -> bool:
     try:
         return is_scheduler(pkgutil.resolve_name(target))
     except (ImportError, AttributeError, ValueError):  # A stored schedule may have moved; then its new name decides.
         return False
 
 
-def _check_nothing_in_the_way(folder: RunFolder, config: DictConfig) -> None:
-    in_the_way = [name for name in CONTENTS if (folder.path / name).exists()]
-    is_config_to_run = in_the_way == ["config.yaml"] and config.resume is not None
-    if in_the_way and not is_config_to_run:
-        raise Mistake(f"{folder.path} is no run folder, and a run would overwrite its {comma_list(in_the_way)}.")
+def _first_size(stored: dict[str, Any]) -> list[list[int]]:
+    """Return the batch sizes of a run of an earlier release, whose batch size never changed."""
+    size = OmegaConf.select(OmegaConf.create({"batch": {}} | stored), "batch.size", throw_on_resolution_failure=False)
+    return [[1, int(size)]] if size else []

@@ -1,0 +1,184 @@
+"""Check every point of a sweep before its first job starts, so that a mistake does not show only hours later.
+
+A point is one combination of the swept values, given as the overrides of its job.
+"""
+
+import math
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
+from omegaconf import DictConfig, OmegaConf
+
+from scaffold.building.build import build
+from scaffold.building.data import build_source, check_batch_fits_processes
+from scaffold.building.device import choose_device
+from scaffold.building.origins import initial_weights
+from scaffold.building.stored import add_import_paths
+from scaffold.checks.trial_evaluation import check_before_training
+from scaffold.config.check import checked, for_one_process
+from scaffold.errors import Mistake
+from scaffold.folder.status import Status
+from scaffold.launch.compose import Composer, as_job
+from scaffold.launch.hydra_adapter import grid_points
+from scaffold.launch.job_launcher import JobLauncher
+from scaffold.launch.job_names import job_name
+from scaffold.launch.processes import prepare_to_fork, supervise
+from scaffold.runs.branch import Parent
+from scaffold.runs.job import EXIT_BAD_INPUT, Outcome
+
+MOST_POINTS = 100_000
+# Of the points that agree in these keys, only the first is built: building every point could take as long as training.
+BUILD_KEYS = (
+    "data",
+    "monitor",
+    "branch_from",
+    "init_from",
+    "init_skip",
+    "freeze",
+    "device",
+    "task._target_",
+    "model._target_",
+)
+
+
+def is_grid(sweep: DictConfig) -> bool:
+    """Return whether the sweep's points are known in advance, as opposed to picked by a search such as Optuna's."""
+    return "BasicSweeper" in sweep.hydra.sweeper._target_
+
+
+def swept_keys_of(composer: Composer, sweep: DictConfig, overrides: list[str]) -> list[str]:
+    """Return the keys that differ between the sweep's jobs, sorted."""
+    keys = set()
+    for override in _job_overrides(composer, sweep, overrides):
+        if override.is_sweep_override():
+            keys.add(override.key_or_group)
+    if "name" in keys:
+        raise Mistake("name= names the whole sweep, so it cannot be swept.")
+    return sorted(keys)
+
+
+def preflight(launcher: JobLauncher, composer: Composer, sweep: DictConfig, overrides: list[str]) -> None:
+    """Raise a Mistake if any point has one. For a search, only the values that all its points share are checked."""
+    parsed = _job_overrides(composer, sweep, overrides)
+    if not is_grid(sweep):
+        parsed = [override for override in parsed if not override.is_sweep_override()]
+    with composer.short_errors([]):
+        _check_grid(parsed)
+        points = grid_points(parsed)
+    # The points are checked in a child process, because that imports the user's code and may initialise CUDA.
+    prepare_to_fork()
+    check_points = partial(_check_points, launcher, composer, sweep, points)
+    outcome = supervise(check_points, [None], stop_signal=lambda: 0)
+    if outcome.code:
+        raise Mistake(outcome.message)
+
+
+def _job_overrides(composer: Composer, sweep: DictConfig, overrides: list[str]) -> list[Override]:
+    """Return the overrides that reach the jobs, from `hydra.sweeper.params` and from the command line."""
+    params = sweep.hydra.sweeper.get("params") or {}
+    from_files = [f"{key}={value}" for key, value in params.items()]
+    parsed = composer.parse(from_files + overrides)
+    return [override for override in parsed if not override.is_hydra_override()]
+
+
+def _check_grid(overrides: list[Override]) -> None:
+    """Raise a Mistake if the grid has too many points, or two points that would share a folder."""
+    swept = [override for override in overrides if override.is_discrete_sweep()]
+    count_by_key = {override.key_or_group: _count_values(override) for override in swept}
+    points = math.prod(count_by_key.values())
+    if points > MOST_POINTS:
+        raise Mistake(f"This sweep has {points:,} points, more than the limit of {MOST_POINTS:,}.")
+    for override in swept:
+        key = override.key_or_group
+        names = [job_name({key: value}) for value in override.sweep_iterator()]
+        if len(set(names)) < len(names):
+            message = f"{override.input_line} has a value twice, and those points would be one job."
+            if key == "seed":
+                message += " For several seeds, write seed=range(3)."
+            raise Mistake(message)
+
+
+def _count_values(override: Override) -> int:
+    if not override.is_range_sweep():
+        return len(list(override.sweep_iterator()))
+    # A range may be too long to iterate over.
+    values: Any = override.value()
+    if values.step == 0:
+        raise Mistake(f"{override.input_line} has a step of 0.")
+    count = math.ceil((values.stop - values.start) / values.step)
+    return max(count, 0)
+
+
+def _check_points(
+    launcher: JobLauncher, composer: Composer, sweep: DictConfig, points: list[list[str]], *_: object
+) -> Outcome:
+    """Check each point's config, and build those that differ in `BUILD_KEYS`. The outcome has the first mistake."""
+    add_import_paths(launcher.import_paths)
+    setup_globals()
+    can_build = _can_build_here(launcher, sweep)
+    already_built = set()
+    for number, point in enumerate(points):
+        try:
+            config = as_job(composer.compose_job(sweep, point), Path.cwd(), number)
+            processes = launcher.processes(config)
+            config = checked(config, launcher.own_keys, processes)
+            check_batch_fits_processes(config, processes)
+            _check_direction(sweep, config)
+            build_values = tuple(str(OmegaConf.select(config, key)) for key in BUILD_KEYS)
+            if can_build and build_values not in already_built:
+                already_built.add(build_values)
+                _check_parent(config, composer)
+                _try_building(config)
+        except Mistake as error:
+            description = " ".join(point) or "no overrides"
+            return Outcome(EXIT_BAD_INPUT, message=f"{error}\n(in the job with {description})")
+        except Exception:  # An error in the user's code fails only that job, which logs the traceback.
+            continue
+    return Outcome()
+
+
+def _can_build_here(launcher: JobLauncher, sweep: DictConfig) -> bool:
+    """Return whether a task that is built in this process would find what it finds in its job."""
+    if launcher.rank_info is not None or "submitit" in sweep.hydra.launcher._target_:
+        return False
+    return not sweep.hydra.job.chdir  # Relative paths would start at the job's folder, which does not exist yet.
+
+
+def _check_direction(sweep: DictConfig, config: DictConfig) -> None:
+    """Raise a Mistake if a search minimises what `monitor.mode` maximises, or the reverse."""
+    direction = str(sweep.hydra.sweeper.get("direction", ""))
+    direction = direction.rpartition(".")[2]  # Optuna's is an enum, such as `Direction.minimize`.
+    if direction.endswith("imize") and not direction.startswith(config.monitor.mode):
+        raise Mistake(
+            f"hydra.sweeper.direction={direction} contradicts monitor.mode={config.monitor.mode}, by which each job "
+            "picks the value that it returns. Set only monitor.mode and monitor.metric."
+        )
+
+
+def _check_parent(config: DictConfig, composer: Composer) -> None:
+    """Raise a Mistake if a branch that has yet to start cannot read the checkpoint in `branch_from`."""
+    parent = composer.parents.get(str(config.branch_from))
+    if parent is not None and not parent.is_recorded_parent:
+        with ExitStack() as stack:
+            Parent.find(config.branch_from, stack)
+
+
+def _try_building(config: DictConfig) -> None:
+    """Build a job's task and data in this one process, and check them as the job will before its first step."""
+    config = for_one_process(config)  # a copy
+    config.seed = max(config.seed or 0, 0)
+    config.compile = False
+    device = choose_device(config.device, local_rank=0, processes=1)
+    if config.distributed.nproc > 1:  # The model may be too large for one GPU.
+        device = torch.device("cpu")
+    with ExitStack() as stack:
+        weights = None
+        if config.branch_from is None:  # A branch takes its weights from its parent, whatever `init_from` says.
+            weights = stack.enter_context(initial_weights(config, Status()))
+        task, data = build(config, device, build_source(config), weights)
+    check_before_training(task, data, config.monitor.metric)

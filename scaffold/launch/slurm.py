@@ -1,0 +1,55 @@
+"""Work with Slurm: ask for the right number of GPUs, and find a requeued job's folder again."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from scaffold.files import write_text
+from scaffold.launch.job_names import short_hash
+
+
+def gpus_to_ask_for(device: str, partition: str | None, tasks: int, processes: int) -> int | None:
+    """Resolve `${gpus_to_ask_for:…}` to the GPUs for each node: one for each rank, or None for a job on the CPU.
+
+    With `device=auto`, a job asks for GPUs only if its partition has any.
+    """
+    if device == "auto":
+        wants_gpus = _partition_has_gpus(partition)
+    else:
+        wants_gpus = device.startswith("cuda")
+    if not wants_gpus:
+        return None
+    return max(tasks, processes)
+
+
+def _partition_has_gpus(partition: str | None) -> bool:
+    """Ask Slurm whether a partition has GPUs, because the login node seldom has one itself."""
+    try:
+        sinfo = subprocess.run(["sinfo", "--noheader", "--format=%P %G"], capture_output=True, text=True)
+    except OSError:  # Slurm is not installed here.
+        return False
+    for line in sinfo.stdout.splitlines():
+        name, resources = line.split(maxsplit=1)
+        if partition:
+            is_chosen = name.rstrip("*") in partition.split(",")
+        else:
+            is_chosen = name.endswith("*")  # A star marks the default partition.
+        if is_chosen and "gpu" in resources:
+            return True
+    return False
+
+
+def folder_before_requeue(new_folder: str) -> str:
+    """Return the folder that this Slurm job used before it was requeued. On its first start, return `new_folder`.
+
+    A requeued job shares only its id and the disk with its earlier start, so the folder is written to a file.
+    """
+    job_id = os.environ["SLURM_JOB_ID"]
+    record = Path("outputs", ".slurm", f"{job_id}-{short_hash(sys.argv)}")
+    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    if is_requeued and record.exists():
+        return record.read_text()
+    record.parent.mkdir(parents=True, exist_ok=True)
+    write_text(record, new_folder)
+    return new_folder
