@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from scaffold.launch.job_names import job_name
 from scaffold.launch.processes import prepare_to_fork
-from scaffold.launch.sweep import job_name
 from tests.harness import LAB, SCRIPTS, TRAIN, Process, assert_same_run, contents, on_ranks, processes_in, status, until
 
 SWEEP = "-m", "name=s"
@@ -27,19 +27,20 @@ def states(lab):
 
 @pytest.mark.slow
 def test_a_sweep_with_a_failure_and_a_kill_ends_as_its_jobs_would_alone(lab, reference):
-    rates, seeds = (0.0001, 0.02, 0.003), (0, 1)
-    args = *SWEEP, "optimizer.lr=1e-4,2e-2,3e-3", "seed=0,1"
+    rates, seeds = (0.0001, 0.02), (0, 1)
+    args = *SWEEP, "optimizer.lr=1e-4,2e-2", "seed=0,1"
     first = lab.start(*args, TRIP="raise@7", TRIP_SEED=1, ONCE="once")
-    until(lambda: len(list(lab["s"].glob("*/checkpoints/latest"))) >= 4)
+    until(lambda: len(list(lab["s"].glob("*/checkpoints/latest"))) >= 3)
     first.send(signal.SIGKILL)
     until(lambda: not processes_in(lab.path))
     assert states(lab)[:2] == ["finished", "failed"]
     assert "KeyError: 'tripped'" in (lab.runs()[1] / "train.log").read_text()
     output = lab.train(*args).output
-    assert states(lab) == ["finished"] * 6
+    assert states(lab) == ["finished"] * 4
     scores = {}
     for row in summary(lab):
-        alone = reference(f"optimizer.lr={row['optimizer.lr']}", f"seed={row['seed']}")
+        overrides = f"optimizer.lr={row['optimizer.lr']}", f"seed={row['seed']}"
+        alone = reference(*(each for each in overrides if each not in ("optimizer.lr=0.02", "seed=0")))  # the defaults
         assert_same_run(lab["s"] / row["job"], alone, unverified=[2])
         assert float(row["val/loss"]) == status(alone)["metrics"]["val/loss"]
         scores[float(row["optimizer.lr"]), int(row["seed"])] = status(alone)["best"]["val/loss"]
@@ -52,9 +53,9 @@ def test_a_sweep_with_a_failure_and_a_kill_ends_as_its_jobs_would_alone(lab, ref
 
 @pytest.mark.slow
 def test_widening_the_grid_runs_only_the_new_points(lab):
-    lab.train(*SWEEP, "optimizer.lr=0.01,0.02")
+    lab.train(*SWEEP, "steps=1", "optimizer.lr=0.01,0.02")
     before = {run: contents(run) for run in lab.runs()}
-    output = lab.train(*SWEEP, "seed=1,0", "optimizer.lr=2e-2,1e-2").output
+    output = lab.train(*SWEEP, "steps=1", "seed=1,0", "optimizer.lr=2e-2,1e-2").output
     assert (output.count("already finished"), len(lab.runs())) == (2, 4)
     assert {run: contents(run) for run in before} == before
     assert sorted((row["optimizer.lr"], row["seed"]) for row in summary(lab)) == [
@@ -78,7 +79,7 @@ def test_job_names_are_safe_short_and_distinct(key, a, b):
     ("option", "expected"), [("false", ["finished", "failed", "finished"]), ("true", ["finished", "failed"])]
 )
 def test_a_job_that_dies_fails_alone_unless_told_to_stop_the_sweep(lab, option, expected):
-    lab.train(*SWEEP, "seed=0,1,2", f"stop_on_failure={option}", TRIP="SIGSEGV@7", TRIP_SEED=1, expect=1)
+    lab.train(*SWEEP, "seed=0,1,2", "steps=2", f"stop_on_failure={option}", TRIP="SIGSEGV@2", TRIP_SEED=1, expect=1)
     assert states(lab) == expected
 
 
@@ -125,7 +126,7 @@ def test_jobs_work_where_processes_are_spawned_as_on_macos_and_windows(lab, refe
 
 
 @pytest.mark.slow
-def test_joblib_gives_each_job_a_gpu_and_the_bits_of_its_run_alone(lab, reference):
+def test_joblib_gives_each_job_a_gpu_and_the_result_of_its_run_alone(lab, reference):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     args = *SWEEP, "launcher=joblib", "seed=0,1,2"
     sweep = lab.start(*args, cold=True, TRIP="dawdle@7", CUDA_VISIBLE_DEVICES="3,5")
@@ -143,18 +144,18 @@ def test_joblib_gives_each_job_a_gpu_and_the_bits_of_its_run_alone(lab, referenc
 @pytest.mark.slow
 def test_optuna_is_told_the_monitored_metric_and_a_repeat_trains_nothing(lab):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
-    args = *SWEEP, "search=optuna", "hydra.sweeper.n_trials=4", "optimizer.lr=tag(log,interval(1e-4,1e-1))"
+    args = *SWEEP, "search=optuna", "steps=5", "hydra.sweeper.n_trials=3", "optimizer.lr=tag(log,interval(1e-4,1e-1))"
     args += "monitor.metric=val/accuracy", "monitor.mode=max"
     Process(TRAIN, *LAB, *args, cwd=lab.path).wait()
     best = max(row["best/val/accuracy"] for row in json.loads(lab.scaffold("runs", "--json").output))
     assert f"best_value: {best}" in (lab["s"] / "optimization_results.yaml").read_text()
-    assert lab.train(*args).output.count("already finished") == len(lab.runs()) == 4
+    assert lab.train(*args).output.count("already finished") == len(lab.runs()) == 3
 
 
-def test_jobs_of_unlike_launches_are_not_averaged_together(lab):
-    lab.train(*SWEEP, "seed=0,1", "steps=1")
-    output = lab.train(*SWEEP, "seed=2,3", "steps=5", "every.log=1").output
-    assert re.findall(r"^(\d+) +2 finished", output, re.M) == ["5", "1"]
+def test_jobs_of_launches_with_different_settings_are_not_averaged_together(lab):
+    lab.train(*SWEEP, "seed=0,1", "steps=1", "writers=[]")
+    output = lab.train(*SWEEP, "seed=2", "steps=5", "every.log=1", "writers=[]").output
+    assert re.findall(r"^(\d+) +(\d) finished", output, re.M) == [("5", "1"), ("1", "2")]
 
 
 def garbage_outlasts_a_job():

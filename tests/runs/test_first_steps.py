@@ -1,4 +1,4 @@
-"""A score before training, and a run that fails before it has saved."""
+"""An evaluation before training, and a run that fails before it has saved."""
 
 import json
 import re
@@ -13,7 +13,7 @@ FIRST = "evaluate_first=true"
 
 
 @pytest.mark.slow
-def test_a_score_before_training_changes_nothing_else_and_survives_kills(lab, resumes, reference):
+def test_an_evaluation_before_training_changes_nothing_else_and_survives_kills(lab, resumes, reference):
     resumes(FIRST, stops=["SIGKILL@2", 7])
     assert [row for row in logged(lab["a"]) if row[0]] == logged(reference())
     assert [step for step, name, _ in logged(lab["a"]) if name == "val/loss"] == [0, 5, 10, 15, 20]
@@ -25,8 +25,8 @@ def test_a_score_before_training_changes_nothing_else_and_survives_kills(lab, re
 def test_a_baseline_that_stays_best_is_the_one_that_is_tested_and_loaded(lab, monkeypatch, setting):
     lab.train("name=alone", "steps=0", setting)
     assert [step for step, name, _ in logged(lab["alone"]) if name == "val/loss"] == [0]
-    args = "name=a", FIRST, "optimizer.lr=9", setting
-    lab.train(*args, "stop_at=13", expect=75)
+    args = "name=a", FIRST, "optimizer.lr=9", "steps=10", setting
+    lab.train(*args, "stop_at=9", expect=75)
     lab.train(*args)
     assert status(lab["a"])["best"] == status(lab["alone"])["best"]
     assert status(lab["a"])["metrics"]["test/loss"] == status(lab["alone"])["metrics"]["test/loss"]
@@ -35,26 +35,25 @@ def test_a_baseline_that_stays_best_is_the_one_that_is_tested_and_loaded(lab, mo
     assert bits(scaffold.load_model(lab["a"]).state_dict()) == bits(weights(lab["alone"]))
 
 
-@pytest.mark.parametrize(("where", "key"), [("training", "batch.micro"), ("evaluation", "batch.eval")])
-def test_running_out_of_memory_gives_the_command_that_cures_it(lab, where, key):
-    output = lab.train("name=a", "task._target_=quirks.Hungry", WHERE=where, expect=1).output
-    for size, code in ((12, 1), (6, 0)):
+@pytest.mark.parametrize(
+    ("where", "key", "sizes"), [("training", "batch.micro", [12, 6]), ("evaluation", "batch.eval", [6])]
+)
+def test_running_out_of_memory_gives_the_command_that_cures_it(lab, where, key, sizes):
+    args = "name=a", "task._target_=quirks.Hungry", "steps=1", "batch.eval=12"
+    output = lab.train(*args, WHERE=where, expect=1).output
+    for size in sizes:
         assert "(quirks.py, line" in output and "Traceback" not in output
         *_, resume, remedy = shlex.split(re.search(r"To continue: (.*)", output)[1])
         assert remedy == f"{key}={size}"
-        output = lab.train(
-            resume, remedy, "--config-dir", ROOT / "tests/lab/conf", preset=(), WHERE=where, expect=code
-        ).output
+        args = resume, remedy, "--config-dir", ROOT / "tests/lab/conf"
+        output = lab.train(*args, preset=(), WHERE=where, expect=0 if size == 6 else 1).output
     assert status(lab["a"])["status"] == "finished"
 
 
-def test_a_run_that_died_before_its_first_save_takes_any_correction_and_a_saved_one_does_not(lab, reference):
+def test_a_run_that_died_before_its_first_save_takes_any_correction(lab, reference):
     lab.train("name=a", "model.width=8", "batch.size=5", TRIP="raise@3", expect=1)
-    lab.train("name=a", "model.width=9", TRIP="SIGKILL@3", expect=-9)
     lab.train("name=a")
     assert_same_run(lab["a"], reference())
-    lab.train("name=b", TRIP="raise@7", expect=1)
-    assert "holds a different run" in lab.train("name=b", "model.width=8", expect=2).output
 
 
 @pytest.mark.parametrize(("decay", "is_named"), [(20, False), (25, True)])

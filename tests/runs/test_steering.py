@@ -33,11 +33,11 @@ def test_a_sweep_of_branches_gives_the_runs_that_decayed_from_the_start(lab, ref
     assert bits(weights(lab["s"] / rows[1]["job"])) == bits(weights(reference(*WSD, "schedule.decay=8")))
 
 
-def test_a_branch_reads_other_data_from_its_start_and_refuses_another_model(lab):
-    lab.train("name=a", "stop_at=7", expect=75)
-    assert "model.width" in lab.train("branch_from=outputs/a", "model.width=8", preset=(), expect=2).output
-    assert lab.runs() == [lab["a"]]
-    lab.train("branch_from=outputs/a", "name=b", "data.train=48", "steps=9", preset=(), READS="reads")
+def test_a_branch_reads_other_data_from_its_start_but_cannot_change_the_model(lab, reference):
+    branch = f"branch_from={reference('checkpoint.keep_every=8')}/checkpoints/step_00000008"
+    assert "model.width" in lab.train(branch, "model.width=8", preset=(), expect=2).output
+    assert lab.runs() == []
+    lab.train(branch, "name=b", "data.train=48", "steps=10", preset=(), READS="reads")
     assert sorted(map(int, (lab.path / "reads").read_text().split())) == list(range(48))
 
 
@@ -62,8 +62,8 @@ def test_a_resume_moves_the_unfreezing_but_not_into_the_past(lab, reference):
 
 
 def test_frozen_weights_are_stored_once_and_still_load_resume_and_are_checked(lab, reference):
-    args = "freeze=[blocks]", "model.width=128", "ema=0.9"
-    lab.train("name=a", *args, "checkpoint.frozen=once", TRIP="SIGKILL@14", expect=-9)
+    args = "freeze=[blocks]", "model.width=128", "ema=0.9", "steps=10"
+    lab.train("name=a", *args, "checkpoint.frozen=once", TRIP="SIGKILL@7", expect=-9)
     lab.train("name=a", *args, "checkpoint.frozen=once")
     assert logged(lab["a"]) == logged(reference(*args))
     assert len({path.stat().st_ino for path in lab["a"].glob("checkpoints/step_*/frozen.pt")}) == 1
@@ -85,7 +85,7 @@ def test_max_minutes_stops_a_run_or_a_sweep_with_75(lab, reference):
     assert len(lab.runs()) == 2
 
 
-def test_each_groups_rate_and_the_tokens_are_logged(lab):
+def test_each_groups_learning_rate_and_the_tokens_are_logged(lab):
     (lab.path / "text.txt").write_text("abcdefgh" * 99)
     args = "experiment=char_lm", "data.path=text.txt", "data.context=8", "model.layers=1", "task.sample_length=1"
     lab.train(*args, "name=a", "steps=4", "schedule.warmup=0", "every.log=1", "+lr_factors={positions:2}", preset=())
