@@ -38,7 +38,7 @@ from scaffold.mirror.fetch import fetch_sweep
 from scaffold.mirror.mirror import mirror_of, send_sweep
 from scaffold.reports.summary import Summary
 from scaffold.runs.job import EXIT_FAILED, Job, Outcome
-from scaffold.runs.loop import EXIT_PAUSED
+from scaffold.runs.stopping import EXIT_PAUSED
 from scaffold.writers.console import say
 
 

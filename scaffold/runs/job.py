@@ -37,9 +37,10 @@ from scaffold.mirror.mirror import Mirror, mirror_of
 from scaffold.mirror.upload import Upload
 from scaffold.records.log import append_to_log, logging_to
 from scaffold.records.recorder import Recorder
-from scaffold.runs.loop import Interrupted, StopSignals, describe_early_end
+from scaffold.runs.loop import describe_early_end
 from scaffold.runs.plan import LaunchPlan, plan_from_records, plan_launch
 from scaffold.runs.run import Run
+from scaffold.runs.stopping import Interrupted, StopSignals
 
 log = logging.getLogger(__name__)
 EXIT_FAILED = 1  # exit statuses

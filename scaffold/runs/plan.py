@@ -39,7 +39,7 @@ class LaunchPlan:
     config: DictConfig  # with the run's seed, and the values that `${now:…}` and `${hydra:…}` had in its first launch
     status: Status  # before this launch
     history: History  # the earlier launches, and how `config` differs from the last one's
-    parent: Parent | None  # set only in the first launch of a branch
+    parent: Parent | None  # what a new branch must still copy; None once `plan_launch` has copied it
     is_finished: bool  # True if the run has finished, and `config` asks for nothing more
     start_step: int = 0  # the step of the checkpoint to restore, or 0 if there is nothing to restore
     mirrored_step: int = 0  # the newest step that was found in the mirror
@@ -58,15 +58,15 @@ def plan_launch(
     if is_main():
         plan_for = partial(plan_from_records, config=config, own_keys=own_keys, origin=origin, stack=stack)
         mirrored_step = _fetch_if_further_on(folder, config, check=plan_for)
-        plan = replace(plan_for(folder), mirrored_step=mirrored_step)
+        plan = plan_for(folder)
+        if plan.parent is not None:
+            metrics_are_comparable = not any(affects_metrics(key) for key in plan.history.changes)
+            stack.enter_context(plan.parent.copied_into(folder, plan.status, with_best=metrics_are_comparable))
+        plan = replace(plan, parent=None, mirrored_step=mirrored_step)
     plan = broadcast_object(plan)
     plan = replace(plan, folder=folder)  # Another node may have the folder at another path.
     if plan.is_finished:
         return plan
-
-    if plan.parent is not None and is_main():
-        metrics_are_comparable = not any(affects_metrics(key) for key in plan.history.changes)
-        stack.enter_context(plan.parent.copied_into(folder, plan.status, with_best=metrics_are_comparable))
 
     layout = layout_of(plan.config)
     check_disk_is_shared(folder.path, layout)
@@ -77,10 +77,10 @@ def plan_launch(
 def plan_from_records(
     folder: RunFolder, config: DictConfig, own_keys: OwnKeys, origin: Status, stack: ExitStack
 ) -> LaunchPlan:
-    """Make the part of the plan that follows from the stored status and config, which is all but the two steps.
+    """Make the part of the plan that follows from the stored status and config, without fetching or copying.
 
-    This writes nothing and needs no other rank, so it can also test whether a folder holds the run of a config. It
-    raises a Mistake if not. The arguments are those of `plan_launch`.
+    `start_step` and `mirrored_step` are left at 0. This writes nothing and needs no other rank, so it also serves to
+    test whether a config may continue a folder, and raises a Mistake if not. The arguments are those of `plan_launch`.
     """
     if folder.holds_sweep():
         raise Mistake(f"{folder.path} holds a sweep; add -m, or choose another name.")

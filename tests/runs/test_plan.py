@@ -50,7 +50,7 @@ def test_a_new_run_starts_at_step_0_with_a_seed_of_its_own(lab, run):
     config = config_of(run, "seed=null")
     first, second = (plan(lab[name], config) for name in "bc")
     assert config.seed is None  # The plan has a copy.
-    assert (first.start_step, first.is_finished, first.parent, first.history.number) == (0, False, None, 1)
+    assert (first.start_step, first.is_finished, first.status.parent, first.history.number) == (0, False, None, 1)
     assert first.config.seed != second.config.seed
 
 
@@ -71,13 +71,12 @@ def test_a_damaged_checkpoint_is_skipped(run):
 def test_a_branch_starts_from_its_parents_checkpoint_and_needs_the_parent_only_once(lab, run):
     config = config_of(run, f"branch_from={run}/checkpoints/step_00000008")
     first = plan(lab["b"], config)
-    assert (first.start_step, first.parent.folder.path) == (8, run)
+    assert (first.start_step, first.status.parent.folder) == (8, str(run))
     edit_status(lab["b"], launches=status(lab["b"])["launches"] * 2)  # as if the branch had recorded a launch
     shutil.copytree(lab["b"] / "launches/1", lab["b"] / "launches/2")
     OmegaConf.save(config, lab["b"] / "launches/2/config.yaml")
     shutil.rmtree(run)
-    second = plan(lab["b"], config)
-    assert (second.start_step, second.parent) == (8, None)
+    assert plan(lab["b"], config).start_step == 8
 
 
 @pytest.mark.parametrize(
