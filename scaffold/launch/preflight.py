@@ -180,5 +180,5 @@ def _try_building(config: DictConfig) -> None:
         weights = None
         if config.branch_from is None:  # A branch takes its weights from its parent, whatever `init_from` says.
             weights = stack.enter_context(initial_weights(config, Status()))
-        task, data = build(config, device, build_source(config), weights)
-    check_before_training(task, data, config.monitor.metric)
+        built = build(config, device, build_source(config), weights)
+    check_before_training(built.task, built.data, built.config.monitor.metric)

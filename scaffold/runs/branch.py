@@ -8,7 +8,7 @@ read, and only until the branch has started. From then on, the parent may train 
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -22,6 +22,7 @@ from scaffold.files import sync
 from scaffold.folder.checkpoints import MANIFEST, NEXT_STEP, Damaged, copy_checkpoint
 from scaffold.folder.folder import CONTENTS, PARENT_CONFIG, RunFolder, open_run
 from scaffold.folder.status import Status
+from scaffold.folder.upgrade import parent_config_of_old_branch
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def recorded_parent_config(folder: RunFolder, status: Status) -> dict[str, Any] 
         return None
     config = read_record(folder.path / PARENT_CONFIG)
     if not config:
-        config = _parent_of_older_branch(folder, status)
+        config = parent_config_of_old_branch(folder, status)
     return with_defaults(config)
 
 
@@ -166,16 +167,3 @@ def _copy_files(source: Path, target: Path) -> None:
             copy = target / file.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
-
-
-def _parent_of_older_branch(branch: RunFolder, status: Status) -> dict[str, Any]:
-    """Return the nearest to the parent's config for a branch of `3425254`, which did not store that config."""
-    assert status.parent is not None
-    config = branch.whole_config(status.parent.launches)
-    with suppress(Mistake), open_run(typed_address(branch.config()["branch_from"])) as path:
-        parent, _ = RunFolder.with_checkpoint(path)
-        parent_status = parent.status_or_recovered()
-        began_at = status.own_launches[0].time
-        if parent_status.id == status.parent.id and all(launch.time <= began_at for launch in parent_status.launches):
-            return parent.whole_config()  # The parent has not changed since.
-    return config

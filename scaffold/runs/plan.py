@@ -24,6 +24,7 @@ from scaffold.distributed.collectives import broadcast_object, is_main, world_si
 from scaffold.errors import Mistake, comma_list
 from scaffold.folder.folder import CONTENTS, RunFolder
 from scaffold.folder.status import History, Status
+from scaffold.folder.upgrade import first_batch_sizes
 from scaffold.mirror.fetch import fetch_run
 from scaffold.mirror.mirror import mirror_of
 from scaffold.runs.branch import Parent, has_started
@@ -118,7 +119,7 @@ def plan_from_records(
     # If the user's loop ended early with `break`, only `resume=` trains on. Repeating the command does not.
     continues_after_break = status.loop_left_at is not None and config.resume is not None
     has_more_to_do = asks_for_more(changes) or continues_after_break
-    batch_sizes = status.sizes or _first_size(stored)
+    batch_sizes = _batch_sizes_so_far(status, stored)
     return LaunchPlan(
         folder=folder,
         config=config,
@@ -224,7 +225,9 @@ def _is_torch_scheduler(target: str) -> bool:
         return False
 
 
-def _first_size(stored: dict[str, Any]) -> list[list[int]]:
-    """Return the batch sizes of a run of an earlier release, whose batch size never changed."""
-    size = OmegaConf.select(OmegaConf.create({"batch": {}} | stored), "batch.size", throw_on_resolution_failure=False)
-    return [[1, int(size)]] if size else []
+def _batch_sizes_so_far(status: Status, stored: dict[str, Any]) -> list[list[int]]:
+    """Return the batch sizes that the run has trained with, as in `Status.sizes`. The list is empty for a new run."""
+    if status.sizes or not stored:
+        return status.sizes
+    size = OmegaConf.select(OmegaConf.create(stored), "batch.size", throw_on_resolution_failure=False)
+    return first_batch_sizes({"batch": {"size": size}})
