@@ -1,1 +1,1 @@
-"""A run's folder on the disk. Nothing here imports torch, or runs anything that the folder holds."""
+"""Reads and writes a run's folder. No module here imports torch or runs code that the folder holds."""

@@ -1,38 +1,46 @@
-"""The files of a run folder. Reading them runs no code, resolves nothing and imports no torch."""
+"""Opens a run folder and reads its files. Reading runs no code, resolves no interpolation and imports no torch."""
 
 import json
-import math
 import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 from scaffold.base.formats import read_record
-from scaffold.base.remote import Remote, View, address_of, is_url, view_of
+from scaffold.base.remote import Download, Location, Remote, is_url
 from scaffold.config.schema import BUILT, WITH_TARGET, with_defaults
 from scaffold.errors import Mistake, comma_list
 from scaffold.files import is_locked, locked, strict_json, write_text
-from scaffold.folder.checkpoints import MANIFEST, CheckpointStore
+from scaffold.folder.checkpoints import CheckpointStore
+from scaffold.folder.download import OWNER, fetch_records
 from scaffold.folder.status import Status
 
-LAUNCH_RECORD = "launch.json"  # in each launch's folder
-# What a run writes at the top of its folder.
-CONTENTS = "config.yaml status.json env.txt code metrics.jsonl tensorboard images text checkpoints".split()  # noqa: SIM905
-PARENT_CONFIG = "launches/parent.yaml"  # in a branch: the config that its overrides were applied to
-OWNER = "mirror.json"  # in a mirror: which launch may write there
-FETCHING = ".fetching"  # what is being downloaded into a folder
+# A run writes these files and folders at the top of its folder.
+CONTENTS = [
+    "config.yaml",
+    "status.json",
+    "env.txt",
+    "code",
+    "metrics.jsonl",
+    "tensorboard",
+    "images",
+    "text",
+    "checkpoints",
+]
+LAUNCH_RECORD = "launch.json"  # Each launch's folder has one.
+PARENT_CONFIG = "launches/parent.yaml"  # In a branch, this is the config that its overrides were applied to.
+FETCHING = ".fetching"  # A mirror is downloaded into this subfolder before it replaces the run's files.
+LEFT_OUT = "left_out.json"  # In a `code/` folder, this lists the files that are not recorded, each with the reason.
 Code = dict[str, bytes]  # the files of a `code/` folder, by name
-LEFT_OUT = "left_out.json"  # in a `code/` folder: the files that are not recorded, each with the reason
 
 
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
-    """Keep other launches out of a folder. If nothing else is written there, the lock file is removed too."""
+    """Keep other launches out of a folder. If nothing else gets written there, remove the lock file at the end."""
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -44,213 +52,265 @@ def lock_folder(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if len(list(folder.iterdir())) == 1:
+            has_only_lock_file = len(list(folder.iterdir())) == 1
+            if has_only_lock_file:
                 stack.close()
                 (folder / ".lock").unlink(missing_ok=True)
 
 
 @contextmanager
-def open_run(address: str | Path, *parts: str) -> Iterator[Path]:
-    """A path as it is or, for a URL, a view with `fetch_records` done. Checkpoints come as they are read."""
-    if not is_url(address):
-        yield Path(address).expanduser()
-        return
-    root, within = re.findall(r"(.*?)((?:/checkpoints/[^/]+(?:/[^/]+)?)?)/*$", str(address))[0]
-    with tempfile.TemporaryDirectory(prefix="scaffold-") as scratch:
-        for url, rest in ((root, within), (root + within, "")):  # Other programs have folders of that name too.
-            view = View(Remote(url), Path(scratch, url.rpartition("/")[2] or "root"))
-            if not rest or "status.json" in view.sizes:
-                break
-        if not view.sizes:
-            raise Mistake(f"There is nothing at {address}")
-        with view:
-            fetch_records(view, *parts)
-            yield view.path / rest.lstrip("/")
+def open_run(address: str | Path, *needs: str) -> Iterator[Location]:
+    """Yield the local location of a path or URL, which may name a run, a checkpoint, a folder of runs or a file.
 
-
-def fetch_records(view: View, *parts: str) -> None:
-    """Fetch each run's status and config, and the files and folders of these names; "*" is all but the checkpoints.
-
-    Each checkpoint that counts gets an empty folder.
+    For a URL, each run's status and config, and the files and folders that `needs` names, are first downloaded into a
+    scratch folder that lasts until the block ends. Checkpoints are not: call `fetch_checkpoint` before reading one.
     """
+    if not is_url(address):
+        yield Location(Path(address).expanduser())
+        return
+    url = str(address).rstrip("/")
+    with tempfile.TemporaryDirectory(prefix="scaffold-") as scratch:
+        download = _start_download(url, Path(scratch))
+        if not download.sizes:
+            raise Mistake(f"There is nothing at {address}")
+        with download:
+            fetch_records(download, *needs)
+            relative_path = url.removeprefix(download.url).lstrip("/")
+            yield Location(download.path / relative_path, download)
 
-    def is_wanted(name: str) -> bool:
-        within = re.match(r"((?:.*/)?)checkpoints/(?:step_\d+/|frozen_)", name)
-        if name.endswith(".tmp") or (within and (not within[1] or f"{within[1]}status.json" in view.sizes)):
-            return False
-        *folders, file = name.split("/")
-        is_basic = file in ("status.json", "sweep.json", "config.yaml", OWNER) and not {"launches", "code"} & set(
-            folders
-        )
-        return is_basic or bool({"*", file, *folders} & set(parts))
 
-    view.fetch(filter(is_wanted, view.sizes))
-    saved: dict[str, Any] = {}
-    for name in view.sizes:
-        if match := re.fullmatch(rf"((?:.*/)?)checkpoints/step_(\d+)/{MANIFEST}", name):
-            if match[1] not in saved:
-                saved[match[1]] = read_record(view.path / match[1] / "status.json").get("saved", math.inf)
-            if int(match[2]) <= saved[match[1]]:
-                (view.path / name).parent.mkdir(parents=True, exist_ok=True)
+def _start_download(url: str, scratch: Path) -> Download:
+    """List the files at a URL. If it leads into a run's checkpoints, list the whole run, whose records are needed."""
+
+    def download_of(root: str) -> Download:
+        folder_name = root.rpartition("/")[2] or "root"
+        return Download(Remote(root), scratch / folder_name)
+
+    match = re.fullmatch(r"(?P<run>.*?)/checkpoints/[^/]+(/[^/]+)?", url)
+    if match:
+        download = download_of(match["run"])
+        if "status.json" in download.sizes:  # Other programs have folders named `checkpoints` too.
+            return download
+    return download_of(url)
 
 
 @dataclass(frozen=True)
-class RunFolder:
-    path: Path
+class RunFolder(Location):
+    """Reads the files of the run at `path`. `RunFolder(path)` checks nothing, so the folder may hold no run yet."""
 
     @classmethod
-    def existing(cls, path: str | Path) -> "RunFolder":
-        folder, checkpoint = cls.with_checkpoint(path)
+    def existing(cls, location: Location) -> "RunFolder":
+        """Return the run at a location from `open_run`. Raise a Mistake for anything else, even a checkpoint."""
+        run, checkpoint = cls.with_checkpoint(location)
         if checkpoint:
-            raise Mistake(f"{path} is a checkpoint. Name its run, {folder.path}, or go on from it with branch_from=.")
-        return folder
+            raise Mistake(
+                f"{location.path} is a checkpoint. Name its run, {run.path}, or go on from it with branch_from=."
+            )
+        return run
 
     @classmethod
-    def with_checkpoint(cls, path: str | Path) -> "tuple[RunFolder, str | None]":
-        """The run at a path. If the path leads on to one of its checkpoints, also the name of that."""
-        whole = Path(path).expanduser().absolute()
-        folder = cls.around(whole) or cls(whole)
-        if not folder.holds_run():
-            hint = "it is a sweep, so name one of its jobs" if folder.holds_sweep() else "it has no config.yaml"
-            hint = "to start from a file's weights, use init_from=" if whole.is_file() else hint
-            raise Mistake(f"{path} is not a run folder: {hint}.")
-        return folder, None if folder.path == whole else whole.name
+    def with_checkpoint(cls, location: Location) -> "tuple[RunFolder, str | None]":
+        """Return the run at a location from `open_run`, and the checkpoint's name if the location is a checkpoint."""
+        path = location.path.absolute()
+        enclosing = cls.around(path)
+        if enclosing:
+            return cls(enclosing.path, location.download), path.name
+        run = cls(path, location.download)
+        if run.holds_run():
+            return run, None
+
+        if path.is_file():
+            hint = "to start from a file's weights, use init_from="
+        elif run.holds_sweep():
+            hint = "it is a sweep, so name one of its jobs"
+        else:
+            hint = "it has no config.yaml"
+        raise Mistake(f"{location.path} is not a run folder: {hint}.")
 
     @classmethod
     def around(cls, checkpoint: Path) -> "RunFolder | None":
-        """The run, if the path names one of its checkpoints."""
+        """Return the run that a checkpoint belongs to, or None if the path is not a checkpoint of a run."""
         run = cls(checkpoint.parent.parent)
-        return run if checkpoint.parent.name == "checkpoints" and run.holds_run() else None
-
-    @property
-    def address(self) -> str:
-        """Its path or, in a view, its URL."""
-        return address_of(self.path)
+        if checkpoint.parent.name == "checkpoints" and run.holds_run():
+            return run
+        return None
 
     def size(self) -> int:
-        """Its bytes. Hard links count once."""
-        if view := view_of(self.path):
-            return view.size_of(self.path)
-        sizes = {}
+        """Return the folder's size in bytes. Hard links to one file count once."""
+        if self.download is not None:
+            return self.download.size_of(self.path)
+        size_by_inode = {}
         for parent, _, names in os.walk(self.path):
             for name in names:
-                with suppress(OSError):
-                    found = os.lstat(f"{parent}/{name}")
-                    sizes[found.st_ino] = found.st_size
-        return sum(sizes.values())
+                try:
+                    stat = os.lstat(f"{parent}/{name}")
+                except OSError:  # A live run may have deleted the file.
+                    continue
+                size_by_inode[stat.st_ino] = stat.st_size
+        return sum(size_by_inode.values())
 
     def holds_run(self) -> bool:
+        """Return whether the folder holds a single run."""
         return (self.path / "config.yaml").exists()
 
     def holds_sweep(self) -> bool:
+        """Return whether the folder holds a sweep."""
         return (self.path / "sweep.json").exists()
 
     def in_use(self) -> bool:
-        """A mirror has no lock to ask, so it may always be."""
+        """Return whether a launch may be writing here. A mirror has no lock, so for a mirror this is always true."""
         return is_locked(self.path / ".lock") or (self.path / OWNER).exists()
 
     def config(self, launch: int | None = None) -> dict[str, Any]:
-        """The current config, or that of a launch; {} if there is none. Keys newer than the run get their defaults."""
-        config = read_record((self.path if launch is None else self.launch(launch)) / "config.yaml")
-        return with_defaults(config) if config else {}
+        """Return the current config, or a launch's, or {} if there is none. Keys that it lacks get their defaults."""
+        config = read_record(self._config_path(launch))
+        if not config:
+            return {}
+        return with_defaults(config)
 
     def whole_config(self, launch: int | None = None) -> dict[str, Any]:
-        """As `config`, or a Mistake that names the file if nothing could be built from it."""
+        """Return `config(launch)`, but raise a Mistake that names the file if it is missing or lacks a section."""
         config = self.config(launch)
-        _check_stored_config(config, (self.path if launch is None else self.launch(launch)) / "config.yaml")
+        _check_stored_config(config, self._config_path(launch))
         return config
 
     def status(self) -> Status:
-        return Status.from_record(read_record(self.path / "status.json"), self.path / "status.json")
+        """Return the content of `status.json`, or an empty status if there is no such file."""
+        path = self.path / "status.json"
+        return Status.from_record(read_record(path), path)
 
     def status_or_recovered(self) -> Status:
-        """As `status`. If a run that has saved has lost that file, it is put together from the launches' records."""
+        """Return the status. If a run with checkpoints has lost `status.json`, rebuild it from `launches/`."""
         status = self.status()
         if status.is_written or not self.checkpoints.steps():
             return status
         status = Status()
-        for number in takewhile(lambda number: (self.launch(number) / "config.yaml").exists(), count(1)):
+        number = 1
+        while self._config_path(number).exists():
+            code = "code"
+            if (self.launch(number) / "code").exists():
+                code = f"launches/{number}/code"
             path = self.launch(number) / LAUNCH_RECORD
-            code = f"launches/{number}/code" if (self.launch(number) / "code").exists() else "code"
             status = Status.from_launch_record(read_record(path), path, status, code)
+            number += 1
         return status
 
     def write_status(self, status: Status) -> None:
+        """Replace `status.json` atomically."""
         write_text(self.path / "status.json", strict_json(status.record(), indent=1) + "\n")
 
     def launch(self, number: int) -> Path:
-        """Where the config and environment of a launch are kept, counted from 1."""
+        """Return the folder that keeps a launch's config and environment. Launches are counted from 1."""
         return self.path / "launches" / str(number)
 
     @property
     def checkpoints(self) -> CheckpointStore:
+        """Return the store of this run's checkpoints."""
         return CheckpointStore(self.path / "checkpoints")
 
     def checkpoint(self, which: str | int | None = None) -> Path:
-        """The checkpoint `best`, `latest` or a step. By default the best, or else the latest."""
+        """Return the path of the checkpoint "best", "latest" or a step. The default is the best, or else the latest."""
         return self.checkpoints.find(which, best=self.status().best.get("step"))
 
     def logged_rows(self) -> Iterator[tuple[int, dict[str, float | None]]]:
+        """Yield the step and the metrics of each line of `metrics.jsonl`. A non-finite value is None."""
         path = self.path / "metrics.jsonl"
         if not path.exists():
             return
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n"):  # It is still being written.
+                if not line.endswith(b"\n"):  # The line is still being written.
                     return
                 try:
                     row = json.loads(line)
                     step = int(row.pop("step"))
-                    yield step, {name: None if value is None else float(value) for name, value in row.items()}
+                    for name, value in row.items():
+                        if value is not None:
+                            row[name] = float(value)
                 except (ValueError, TypeError, KeyError, AttributeError):
                     raise Mistake(f"{path} is damaged in line {number}.") from None
+                yield step, row
 
     def curves(self) -> dict[str, dict[int, float | None]]:
+        """Return every logged value, by metric name and then by step."""
         curves: dict[str, dict[int, float | None]] = {}
         for step, values in self.logged_rows():
             for name, value in values.items():
                 curves.setdefault(name, {})[step] = value
         return dict(sorted(curves.items()))
 
-
-def load_code(folder: Path) -> Code:
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def package_changes(old: Code, new: Code) -> list[str]:
-    if ("packages.txt" in old) != ("packages.txt" in new):
-        return ["unknown, since packages.txt is missing"]
-    old_versions = _versions(old)
-    new_versions = _versions(new)
-    return [
-        f"{name} {old_versions.get(name, 'absent')} -> {new_versions.get(name, 'absent')}"
-        for name in sorted(old_versions | new_versions)
-        if old_versions.get(name) != new_versions.get(name)
-    ]
-
-
-def changed_files(old: Code, new: Code) -> list[str]:
-    names = (old | new).keys() - {"packages.txt", "source.json"}
-    return sorted(name for name in names if old.get(name) != new.get(name))
-
-
-def describe_drift(old: Code, new: Code) -> list[str]:
-    # These two folders hold only the modules that had been imported, which depends on what the launch did first.
-    unpaired = {name for name in old.keys() ^ new.keys() if name.startswith(("outside/", "ignored/"))}
-    files = [name for name in changed_files(old, new) if name not in unpaired]
-    found = {"code": files, "packages": package_changes(old, new)}
-    return [f"{kind}: {comma_list(changes)}" for kind, changes in found.items() if changes]
-
-
-def _versions(code: Code) -> dict[str, str]:
-    lines = code.get("packages.txt", b"").decode(errors="replace").splitlines()
-    return dict(line.split("==", 1) for line in lines if "==" in line)
+    def _config_path(self, launch: int | None) -> Path:
+        if launch is None:
+            return self.path / "config.yaml"
+        return self.launch(launch) / "config.yaml"
 
 
 def _check_stored_config(config: dict[str, Any], path: Path) -> None:
     if not config:
         raise Mistake(f"{path} is missing.")
-    wrong = [section for section in BUILT if not isinstance(config.get(section), dict)]
-    wrong += [section for section in WITH_TARGET if section not in wrong and "_target_" not in config[section]]
-    if wrong:
-        raise Mistake(f"{path} is damaged, in {comma_list(wrong)}. Each folder in launches/ has a copy of its config.")
+    invalid = [section for section in BUILT if not isinstance(config.get(section), dict)]
+    for section in WITH_TARGET:
+        if section not in invalid and "_target_" not in config[section]:
+            invalid.append(section)
+    if invalid:
+        raise Mistake(
+            f"{path} is damaged, in {comma_list(invalid)}. Each folder in launches/ has a copy of its config."
+        )
+
+
+def load_code(folder: Path) -> Code:
+    """Read every file of a `code/` folder."""
+    code = {}
+    for path in folder.rglob("*"):
+        if path.is_file():
+            code[path.relative_to(folder).as_posix()] = path.read_bytes()
+    return code
+
+
+def package_changes(old: Code, new: Code) -> list[str]:
+    """Return a line such as "torch 2.8.0 -> 2.9.0" for each package whose version differs."""
+    if ("packages.txt" in old) != ("packages.txt" in new):
+        return ["unknown, since packages.txt is missing"]
+    old_versions = _package_versions(old)
+    new_versions = _package_versions(new)
+    lines = []
+    for name in sorted(old_versions | new_versions):
+        before = old_versions.get(name, "absent")
+        after = new_versions.get(name, "absent")
+        if before != after:
+            lines.append(f"{name} {before} -> {after}")
+    return lines
+
+
+def changed_files(old: Code, new: Code) -> list[str]:
+    """Return the names of the recorded code files that differ."""
+    names = (old | new).keys() - {"packages.txt", "source.json"}
+    return sorted(name for name in names if old.get(name) != new.get(name))
+
+
+def describe_drift(old: Code, new: Code) -> list[str]:
+    """Return one line for the changed code files and one for the changed packages, each only if there are any."""
+    files = []
+    for name in changed_files(old, new):
+        # These two folders hold only the modules that a launch had imported, which depends on what it did first.
+        may_be_absent = name.startswith(("outside/", "ignored/"))
+        if not may_be_absent or (name in old and name in new):
+            files.append(name)
+    packages = package_changes(old, new)
+
+    lines = []
+    if files:
+        lines.append(f"code: {comma_list(files)}")
+    if packages:
+        lines.append(f"packages: {comma_list(packages)}")
+    return lines
+
+
+def _package_versions(code: Code) -> dict[str, str]:
+    text = code.get("packages.txt", b"").decode(errors="replace")
+    versions = {}
+    for line in text.splitlines():
+        name, separator, version = line.partition("==")
+        if separator:
+            versions[name] = version
+    return versions

@@ -1,11 +1,10 @@
-"""`status.json`, whose keys only this file knows, and what it tells of a run's history. docs/runs.md describes it."""
+"""Defines the keys of `status.json`, and answers questions about a run's history. docs/runs.md describes the file."""
 
 # ruff: noqa: RUF012  # The defaults are never changed in place.
 import math
 import secrets
 import typing
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from types import GenericAlias
 from typing import Any, Self
@@ -14,244 +13,330 @@ from scaffold.base.formats import FORMAT, ConfigChanges, check_format
 from scaffold.base.secrecy import MASK
 from scaffold.errors import Mistake, comma_list
 
-INHERITED = ("import_paths", "choices", "pins", "timestamped", "initial")  # by a branch
-MACHINE_FACTS = {"processes": "processes", "threads": "threads", "cpu_kernels": "the CPU's kernels", "gpu": "the GPU"}
+INHERITED_BY_BRANCH = ("import_paths", "choices", "pins", "timestamped", "initial")
+MACHINE_LABELS = {"processes": "processes", "threads": "threads", "cpu_kernels": "the CPU's kernels", "gpu": "the GPU"}
+_ABSENT = object()
 
 
 class _Fields:
-    """A JSON object whose keys are attributes, and which is never changed in place.
+    """Exposes the keys of a JSON object as attributes. An instance is never changed in place.
 
-    A key that is absent reads as its default, and stays absent. One that this release does not know is kept.
+    An absent key reads as its default, and is not written back. An unknown key is kept.
     """
 
     def __init__(self, /, **fields: Any) -> None:
         vars(self).update(fields)
 
     def replace(self, /, **fields: Any) -> Self:
-        return type(self)(**vars(self) | fields)
+        """Return a copy with these fields set."""
+        merged = vars(self) | fields
+        return type(self)(**merged)
 
     def __or__(self, other: Self) -> Self:
         return self.replace(**vars(other))
 
     @classmethod
-    def wrong_fields(cls, record: Any) -> list[str]:
-        """The keys whose values are not of their types, and those without a default that are absent."""
-        wrong = []
-        for name, kind in cls.__annotations__.items():
-            value = record.get(name, getattr(cls, name, ...)) if isinstance(record, dict) else ...
-            if not isinstance(value, typing.get_origin(kind) if isinstance(kind, GenericAlias) else kind):
-                wrong.append(name)
-        return wrong
+    def invalid_fields(cls, record: Any) -> list[str]:
+        """Return the keys of a record that have the wrong type, or that are absent and have no default."""
+        if not isinstance(record, dict):
+            return list(cls.__annotations__)
+        invalid = []
+        for name, expected_type in cls.__annotations__.items():
+            if isinstance(expected_type, GenericAlias):  # `isinstance` accepts `list`, but not `list[str]`.
+                expected_type = typing.get_origin(expected_type)
+            default = getattr(cls, name, _ABSENT)
+            if not isinstance(record.get(name, default), expected_type):
+                invalid.append(name)
+        return invalid
 
 
 class Launch(_Fields):
-    """One launch of a run. The fields with defaults are newer than the first release."""
+    """Describes one launch of a run. A stored launch may lack any field that has a default."""
 
-    step: int  # that it began after
+    step: int  # The launch began after this step.
     processes: int
     threads: int | None
-    changes: ConfigChanges  # since the launch before, with secrets masked
-    code: str  # its `code/` folder, within the run's
+    changes: ConfigChanges  # since the previous launch, with secrets masked
+    code: str  # the launch's `code/` folder, relative to the run's folder
     time: str = ""
     host: str = ""
     cpu_kernels: str = ""
     gpu: str | None = None
-    environment: dict[str, str] = {}  # digests of the variables that the config reads
-    drift: list[str] = []  # what it found changed in the code and on the machine
-    sizes: list[list[int]] = []  # of its batches from step 1 on, each after the step that it holds from
-    verified: bool | None = None
-    buffers_differ: bool = False  # from those that another number of processes gave, though the weights are the same
-    lost: list[str] = []  # what its checkpoint did not bring back
+    environment: dict[str, str] = {}  # hashes of the environment variables that the config reads
+    drift: list[str] = []  # what had changed in the code and on the machine since the previous launch
+    sizes: list[list[int]] = []  # a pair [first step, batch size] for each batch size, from step 1 on
+    verified: bool | None = None  # whether the redone step matched its fingerprint; None if none was compared
+    buffers_differ: bool = False  # The weights match, but another number of processes gave different buffers.
+    lost: list[str] = []  # the objects that the checkpoint could not restore
 
     def machine_drift(self, earlier: Self) -> list[str]:
+        """Return a line for each way in which the machine or the environment differs from an earlier launch's."""
         lines = []
-        for name, label in MACHINE_FACTS.items():
-            if name in vars(earlier) and getattr(earlier, name) != getattr(self, name):
-                lines.append(f"{label}: {getattr(earlier, name)} -> {getattr(self, name)}")
-        if variables := [
-            name for name, text in self.environment.items() if earlier.environment.get(name, text) != text
-        ]:
+        for name, label in MACHINE_LABELS.items():
+            if name not in vars(earlier):
+                continue
+            before = getattr(earlier, name)
+            now = getattr(self, name)
+            if before != now:
+                lines.append(f"{label}: {before} -> {now}")
+        variables = []
+        for name, value_hash in self.environment.items():
+            if name in earlier.environment and earlier.environment[name] != value_hash:
+                variables.append(name)
+        if variables:
             lines.append(f"the environment: {comma_list(variables)}")
         return lines
 
 
 class BranchPoint(_Fields):
-    folder: str
+    """Says where a branch left its parent."""
+
+    folder: str  # the parent's path or URL
     step: int
-    launches: int  # how many of the branch's launches are the parent's
+    launches: int  # how many of the branch's launches were copied from the parent
     id: str | None = None
 
 
 class Status(_Fields):
-    """A run's state. One with only some of the fields is a change, to be applied with `|`."""
+    """Holds the content of `status.json`. A status with only some fields is an update, which `|` applies."""
 
-    id: str = ""  # by which trackers know the run
-    salt: str = ""
-    place: dict[str, Any] = {}  # the folder's path and inode, by which a copy is told from a move
+    id: str = ""  # Trackers such as W&B know the run by this id.
+    salt: str = ""  # for the hashes of environment variables. A copy or branch keeps it, but gets a new id.
+    place: dict[str, Any] = {}  # the folder's path and inode, which tell a copied folder from a moved one
     status: str = ""  # running, interrupted, finished or failed
     error: str = ""
     step: int = 0
-    steps: int = 0
-    saved: int = 0
+    steps: int = 0  # the planned length of the run
+    saved: int = 0  # the step of the last checkpoint
     mirrored: int = 0  # the last step that is safe in the mirror
-    mirror_token: str = ""  # by which the last launch has claimed that
+    mirror_token: str = ""  # the token with which the last launch claimed the mirror
     samples_per_epoch: int | None = None
-    loop_left_at: int | None = None
-    metrics: dict[str, float] = {}  # the latest value of each
+    loop_left_at: int | None = None  # the step at which the user's loop ended early, as with `break`
+    metrics: dict[str, float] = {}  # the latest value of each metric
     best: dict[str, Any] = {}  # "step", and the metrics of that step's evaluation
     launches: list[Launch] = []
     parent: BranchPoint | None = None
-    updated: float = 0.0  # when a launch last wrote this, by `time.time`
-    stopped_by: str = ""  # a signal or a key
+    updated: float = 0.0  # the `time.time()` at which a launch last wrote the status
+    stopped_by: str = ""  # a signal's name or a config key
     initial: dict[str, str] = {}  # the address that `init_from` "named", the one that was "loaded", and its "digest"
-    data_digest: str = ""
-    numbers_digest: str = ""  # of those that the config takes from the environment
-    # What the config counts on:
+    data_digest: str = ""  # a hash of the training data
+    numbers_digest: str = ""  # a hash of the numeric config values that come from environment variables
+    # The config needs these fields to mean the same in a later launch.
     import_paths: list[str] = []
     cwd: str = "."
     chdir: bool = False
-    choices: dict[str, Any] = {}  # the option taken in each config group
+    choices: dict[str, Any] = {}  # the option chosen in each config group
     pins: dict[str, Any] = {}  # the values of `${now:…}` and `${hydra:…}`
-    timestamped: list[str] = []  # the keys whose values hold the time of the launch
+    timestamped: list[str] = []  # the keys whose values contain the time of the launch
 
     @classmethod
     def from_record(cls, record: dict[str, Any], path: Path | str) -> Self:
-        """The status that a file's JSON describes, or a Mistake that names the file and the damaged fields."""
+        """Build a status from a file's JSON. Raise a Mistake that names `path` and the fields if any are invalid."""
         check_format(record, path)
-        wrong = cls.wrong_fields(record | {"parent": None}) or _wrong_contents(record)
-        if wrong:
+        # The parent is still a dict here, so `_invalid_contents` checks it instead.
+        invalid = cls.invalid_fields(record | {"parent": None}) or _invalid_contents(record)
+        if invalid:
             raise Mistake(
-                f"{path} is damaged, in {comma_list(wrong)}. If you delete it, the next launch writes it anew."
+                f"{path} is damaged, in {comma_list(invalid)}. If you delete it, the next launch writes it again."
             )
-        status = cls(**record)
+        fields = dict(record)
         if "parent" in record:
-            status = status.replace(parent=BranchPoint(**record["parent"]))
-        return status.replace(launches=[Launch(**launch) for launch in record.get("launches", [])])
+            fields["parent"] = BranchPoint(**record["parent"])
+        fields["launches"] = [Launch(**launch) for launch in record.get("launches", [])]
+        return cls(**fields)
 
     @classmethod
     def from_launch_record(cls, record: dict[str, Any], path: Path, earlier: Self, code: str) -> Self:
-        """The status as a launch began, from its `launch_record`. The first release wrote none, so that may be {}."""
-        fields = {name: value for name, value in record.items() if name != "launch"}
-        launch = record.get("launch", {"step": 0, "processes": 1, "threads": None, "changes": {}, "code": code})
-        return cls.from_record(fields | {"launches": [*map(vars, earlier.launches), launch]}, path)
+        """Rebuild the status at the start of a launch, from its `launch_record` and the status before that launch.
+
+        If the record is missing, pass {}. The launch then counts as one process that began at step 0 with `code`.
+        """
+        fields = dict(record)
+        unknown_launch = {"step": 0, "processes": 1, "threads": None, "changes": {}, "code": code}
+        last_launch = fields.pop("launch", unknown_launch)
+        fields["launches"] = [*map(vars, earlier.launches), last_launch]
+        return cls.from_record(fields, path)
 
     def record(self) -> dict[str, Any]:
-        record = {"format": FORMAT, **vars(self), "launches": list(map(vars, self.launches))}
-        return record | ({"parent": vars(self.parent)} if self.parent else {})
+        """Return the JSON content of `status.json`."""
+        record = {"format": FORMAT, **vars(self)}
+        record["launches"] = [vars(launch) for launch in self.launches]
+        if self.parent:
+            record["parent"] = vars(self.parent)
+        return record
 
     def launch_record(self) -> dict[str, Any]:
-        """The same with only the last launch. Each launch keeps one, from which a lost `status.json` is rebuilt."""
+        """Return `record()` with only the last launch. Each launch stores one, to rebuild a lost `status.json` from."""
         record = self.record()
         record["launch"] = record.pop("launches")[-1]
         return record
 
     def check_complete(self) -> None:
-        if absent := [name for name in ("status", "step", "metrics", "best") if name not in vars(self)]:
-            raise Mistake(f"status.json is missing, or has no {absent[0]!r}.")
+        """Raise a Mistake if a field that every launch writes is absent."""
+        for name in ("status", "step", "metrics", "best"):
+            if name not in vars(self):
+                raise Mistake(f"status.json is missing, or has no {name!r}.")
 
     @property
     def is_written(self) -> bool:
+        """Return whether this status was read from a file."""
         return "format" in vars(self)
 
     @property
     def own_launches(self) -> list[Launch]:
-        """Those that are not a parent's. Without any, a branch holds nothing that copying again would not give."""
-        return self.launches[self.parent.launches if self.parent else 0 :]
+        """Return the launches that are not a parent's. A branch that has none is only a copy of its parent."""
+        if self.parent is None:
+            return list(self.launches)
+        return self.launches[self.parent.launches :]
 
     @property
     def sizes(self) -> list[list[int]]:
-        """Of the batches, as the last launch had them. Earlier releases did not record them."""
-        return self.launches[-1].sizes if self.launches else []
+        """Return the batch sizes that the last launch recorded, if any. See `Launch.sizes`."""
+        if not self.launches:
+            return []
+        return self.launches[-1].sizes
 
     @property
     def latest_code(self) -> str:
-        return self.launches[-1].code if self.launches else "code"
+        """Return the last launch's `code/` folder, relative to the run's folder."""
+        if not self.launches:
+            return "code"
+        return self.launches[-1].code
 
     @property
     def has_unfaithful_resume(self) -> bool:
-        """A launch does not count if a later one went back to its checkpoint, or further, and redid its steps."""
+        """Return whether the results include steps from a resume that failed its verification.
+
+        Such a resume is ignored if a later launch went back to its checkpoint, or further, and redid its steps.
+        """
         for number, launch in enumerate(self.launches, 1):
-            if launch.verified is False and all(later.step > launch.step for later in self.launches[number:]):
+            if launch.verified is not False:
+                continue
+            was_redone = any(later.step <= launch.step for later in self.launches[number:])
+            if not was_redone:
                 return True
         return False
 
     def drift_since(self, number: int) -> list[str]:
-        """What the launches after one, counted from 1, found changed in the code and on the machine."""
-        return list(dict.fromkeys(line for launch in self.launches[number:] for line in launch.drift))
+        """Return what has changed in the code and on the machine since launch `number`, counted from 1."""
+        lines = []
+        for launch in self.launches[number:]:
+            lines += launch.drift
+        return list(dict.fromkeys(lines))
 
     def continues(self, other: Self) -> bool:
-        """Whether each launch of the other is one of its own."""
-        return self._launches_shared_with(other) == len(other.launches)
+        """Return whether this copy of a run has every launch that the other copy has."""
+        return self._count_shared_launches(other) == len(other.launches)
 
     def is_behind(self, other: Self) -> bool:
-        return other.saved > self.saved or (other.saved == self.saved and not self.continues(other))
+        """Return whether the other copy has saved a later step, or the same step and a launch that this copy lacks."""
+        if other.saved == self.saved:
+            return not self.continues(other)
+        return other.saved > self.saved
 
     def last_step_shared_with(self, other: Self) -> float:
-        """Of two copies of a run that may each have gone on. Their checkpoints after it may be different ones."""
-        shared = self._launches_shared_with(other)
-        return min((launch.step for each in (self, other) for launch in each.launches[shared:]), default=math.inf)
+        """Return the step after which two copies of a run may have different checkpoints, or infinity."""
+        shared = self._count_shared_launches(other)
+        unshared_launches = self.launches[shared:] + other.launches[shared:]
+        return min((launch.step for launch in unshared_launches), default=math.inf)
 
-    def _launches_shared_with(self, other: Self) -> int:
-        pairs = zip(self.launches, other.launches, strict=False)
-        return sum(takewhile(bool, ((ours.time, ours.step) == (theirs.time, theirs.step) for ours, theirs in pairs)))
+    def _count_shared_launches(self, other: Self) -> int:
+        shared = 0
+        for ours, theirs in zip(self.launches, other.launches, strict=False):
+            if ours.time != theirs.time or ours.step != theirs.step:
+                break
+            shared += 1
+        return shared
 
     def running(self, launch: Launch) -> Self:
-        """As a further launch begins."""
-        fields = {name: value for name, value in vars(self).items() if name not in ("error", "stopped_by")}
-        return type(self)(**fields).replace(status="running", launches=[*self.launches, launch])
+        """Return the status at the start of a new launch, without the reason for which the previous one ended."""
+        fields = dict(vars(self))
+        fields.pop("error", None)
+        fields.pop("stopped_by", None)
+        fields["status"] = "running"
+        fields["launches"] = [*self.launches, launch]
+        return type(self)(**fields)
 
     def for_branch(self, address: str, step: int, launches: int) -> Self:
-        """What a branch begins with, that leaves this run at a step which that many launches led to."""
-        inherited = {name: value for name, value in vars(self).items() if name in INHERITED}
+        """Return the first status of a branch from this run's `step`, which the first `launches` launches led to."""
+        inherited = {name: value for name, value in vars(self).items() if name in INHERITED_BY_BRANCH}
         parent = BranchPoint(folder=address, id=self.id or None, step=step, launches=launches)
-        return type(self)(**inherited, salt=self.salt or self.id, launches=self.launches[:launches], parent=parent)
+        salt = self.salt or self.id
+        return type(self)(**inherited, salt=salt, launches=self.launches[:launches], parent=parent)
 
     def identified(self, folder: Path) -> Self:
-        """A new run gets an id. So does a copy: a folder with another path and another inode."""
+        """Return the status with an id for the run in `folder`.
+
+        A new run gets a new id. So does a copy of a run, which is a folder whose path and inode have both changed.
+        """
         placed = self.placed_in(folder)
-        is_copy = self.place and all(self.place.get(name) != value for name, value in placed.place.items())
-        new_id = self.id if self.id and not is_copy else secrets.token_hex(8)
-        return placed.replace(id=new_id, salt=self.salt or self.id or new_id)
+        has_new_path = self.place.get("path") != placed.place["path"]
+        has_new_inode = self.place.get("inode") != placed.place["inode"]
+        is_copy = bool(self.place) and has_new_path and has_new_inode
+        run_id = self.id
+        if is_copy or not run_id:
+            run_id = secrets.token_hex(8)
+        return placed.replace(id=run_id, salt=self.salt or self.id or run_id)
 
     def placed_in(self, folder: Path) -> Self:
-        return self.replace(place={"path": str(folder.resolve()), "inode": folder.stat().st_ino})
+        """Return the status with this folder's path and inode, so that the folder is not taken for a copy."""
+        place = {"path": str(folder.resolve()), "inode": folder.stat().st_ino}
+        return self.replace(place=place)
 
 
 @dataclass(frozen=True)
 class History:
-    """What has changed since each earlier launch, as this launch finds it. Launches are counted from 1."""
+    """Tells the current launch what has changed since each earlier one. Launches are counted from 1."""
 
     earlier: list[Launch]
-    changes: ConfigChanges  # since the last of those
-    processes: int
-    sizes: list[list[int]]  # of the last one's batches
+    changes: ConfigChanges  # since the last of the earlier launches
+    processes: int  # of the current launch
+    sizes: list[list[int]]  # the batch sizes of the last of the earlier launches
 
     @property
     def number(self) -> int:
+        """Return the number of the current launch."""
         return len(self.earlier) + 1
 
     def changed_keys_since(self, number: int) -> list[str]:
-        then: dict[str, Any] = {}
-        now: dict[str, Any] = {}
-        for changes in [*(launch.changes for launch in self.earlier[number:]), self.changes]:
+        """Return the config keys whose values may differ between launch `number` and the current launch."""
+        changes_by_launch = [launch.changes for launch in self.earlier[number:]]
+        changes_by_launch.append(self.changes)
+        first_values: dict[str, Any] = {}
+        last_values: dict[str, Any] = {}
+        for changes in changes_by_launch:
             for key, (old, new) in changes.items():
-                then.setdefault(key, old)
-                now[key] = new
-        # A key that changed through an interpolation, or within a secret, has the same text as before.
-        return [key for key in now if then[key] != now[key] or "${" in str(now[key]) or MASK in str(now[key])]
+                first_values.setdefault(key, old)
+                last_values[key] = new
+
+        keys = []
+        for key, value in last_values.items():
+            # A value that changed through an interpolation, or inside a masked secret, has the same text as before.
+            may_hide_change = "${" in str(value) or MASK in str(value)
+            if value != first_values[key] or may_hide_change:
+                keys.append(key)
+        return keys
 
     def processes_changed_since(self, number: int) -> bool:
-        return any(launch.processes != self.processes for launch in self.earlier[number - 1 :][:1])
+        """Return whether launch `number` had a different number of processes than the current launch."""
+        from_that_launch = self.earlier[number - 1 :]
+        if not from_that_launch:
+            return False
+        return from_that_launch[0].processes != self.processes
 
 
-def _wrong_contents(record: dict[str, Any]) -> list[str]:
-    scores = [*record.get("metrics", {}).values(), *record.get("best", {}).values()]
-    are_whole = {
-        "launches": not any(map(Launch.wrong_fields, record.get("launches", []))),
-        "parent": "parent" not in record or not BranchPoint.wrong_fields(record["parent"]),
-        "metrics or best": all(isinstance(score, int | float | None) for score in scores),
-        "import_paths": all(isinstance(folder, str) for folder in record.get("import_paths", [])),
-    }
+def _invalid_contents(record: dict[str, Any]) -> list[str]:
+    """Return the fields of a status that have the right type themselves, but hold something invalid."""
+    invalid = []
+    if any(Launch.invalid_fields(launch) for launch in record.get("launches", [])):
+        invalid.append("launches")
+    if "parent" in record and BranchPoint.invalid_fields(record["parent"]):
+        invalid.append("parent")
+    values = [*record.get("metrics", {}).values(), *record.get("best", {}).values()]
+    if not all(isinstance(value, int | float | None) for value in values):
+        invalid.append("metrics or best")
+    if not all(isinstance(path, str) for path in record.get("import_paths", [])):
+        invalid.append("import_paths")
     if record.get("status") == "finished":
-        are_whole |= {name: name in record for name in ("step", "best", "metrics")}
-    return [name for name, is_whole in are_whole.items() if not is_whole]
+        invalid += [name for name in ("step", "best", "metrics") if name not in record]
+    return invalid

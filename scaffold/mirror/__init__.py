@@ -1,1 +1,1 @@
-"""`mirror=URL`: uploading a run folder to an object store, and fetching it back."""
+"""Implements `mirror=URL`, which uploads a run folder to an object store and fetches it back."""

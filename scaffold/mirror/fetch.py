@@ -1,158 +1,223 @@
-"""Bringing a run back from its mirror.
+"""Brings a run back from its mirror.
 
-All is downloaded beside the run and checked first. A rename then marks it as FETCHED, and from there on any launch
-finishes moving it into place. So a kill leaves either the folder's own state or the mirror's, never a blend.
+Everything is first downloaded into a subfolder of the run and checked. That subfolder is then renamed to FETCHED, and
+from then on any launch finishes moving it into place. So a kill leaves either the folder's own state or the mirror's,
+and never a mix of the two.
 """
 
 import logging
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from scaffold.base.formats import read_record
-from scaffold.base.remote import Remote, View, fetched
+from scaffold.base.remote import Download, Remote
 from scaffold.checkpoint.format import read_progress
 from scaffold.errors import Mistake, comma_list
 from scaffold.folder.checkpoints import KEEP, Damaged, check_files, copy_checkpoint, link_or_copy
-from scaffold.folder.folder import CONTENTS, FETCHING, OWNER, RunFolder, fetch_records
+from scaffold.folder.download import OWNER, fetch_checkpoint, fetch_records
+from scaffold.folder.folder import CONTENTS, FETCHING, RunFolder
 
 log = logging.getLogger(__name__)
 FETCHED = ".fetched"
 ATTEMPTS = 3  # A launch that is still alive may prune a checkpoint while it is being fetched.
+NO_STEP = -1  # stands for the checkpoint of a run that has none
 Check = Callable[[RunFolder], object]  # raises a Mistake if the launch may not continue that run
 
 
 def fetch_run(remote: Remote, folder: RunFolder, check: Check) -> int:
-    """Bring the mirror's run into the folder, if it is further on. Returns the step that the mirror has."""
+    """Bring the mirror's run into the folder, if the mirror is ahead. Return the step that the mirror has saved."""
     _move_into_place(folder)
-    is_foreign = not folder.status_or_recovered().is_written and any((folder.path / name).exists() for name in CONTENTS)
-    if is_foreign or folder.holds_sweep():  # The launch is about to be refused.
+    has_status = folder.status_or_recovered().is_written
+    has_foreign_files = not has_status and any((folder.path / name).exists() for name in CONTENTS)
+    if has_foreign_files or folder.holds_sweep():  # The launch is about to stop with an error about this folder.
         return 0
     for _ in range(ATTEMPTS - 1):
-        with suppress(Damaged):
-            return _fetch_if_further_on(remote, folder, check)
-    return _fetch_if_further_on(remote, folder, check)
+        try:
+            return _fetch_if_ahead(remote, folder, check)
+        except Damaged:
+            continue
+    return _fetch_if_ahead(remote, folder, check)
 
 
 def fetch_sweep(remote: Remote, folder: Path) -> list[str]:
-    """Bring back the records of the jobs that the folder lacks; each job fetches the rest. Returns the swept keys."""
-    with _viewing(remote, folder, "launches", "code", "env.txt", "metrics.jsonl") as view:
-        if RunFolder(view.path).holds_run():
+    """Bring back the records of the jobs that a sweep's folder lacks, and return the keys of the mirror's sweep.
+
+    Each job fetches its own checkpoints when it is launched.
+    """
+    with _download_into(folder, remote, "launches", "code", "env.txt", "metrics.jsonl") as download:
+        if RunFolder(download.path).holds_run():
             raise Mistake(f"{remote.url} holds a single run; choose another name for the sweep.")
-        ours, theirs = _job_ids(folder), _job_ids(view.path)
-        if ours and theirs and {ours[name] == theirs[name] for name in ours.keys() & theirs.keys()} != {True}:
+        our_ids = _job_ids(folder)
+        their_ids = _job_ids(download.path)
+        if our_ids and their_ids and not _is_same_sweep(our_ids, their_ids):
             raise Mistake(f"{remote.url} holds another sweep than {folder} does. Move one of them away.")
-        for name in theirs:
-            if not (folder / name).exists():
-                shutil.rmtree(view.path / name / "checkpoints", ignore_errors=True)
-                (view.path / name / OWNER).unlink(missing_ok=True)
-                (view.path / name).rename(folder / name)
-        return read_record(view.path / "sweep.json").get("keys", [])
+        for name in their_ids:
+            if (folder / name).exists():
+                continue
+            job = download.path / name
+            shutil.rmtree(job / "checkpoints", ignore_errors=True)
+            (job / OWNER).unlink(missing_ok=True)
+            job.rename(folder / name)
+        return read_record(download.path / "sweep.json").get("keys", [])
 
 
 def _job_ids(sweep: Path) -> dict[str, str]:
-    records = {path.parent.name: read_record(path) for path in sweep.glob("*/status.json")}
-    return {name: record.get("id", "") for name, record in records.items() if record.get("launches")}
+    """Return the id of each job that has been launched, by the name of its folder."""
+    ids = {}
+    for path in sweep.glob("*/status.json"):
+        status = read_record(path)
+        if status.get("launches"):
+            ids[path.parent.name] = status.get("id", "")
+    return ids
 
 
-def _fetch_if_further_on(remote: Remote, folder: RunFolder, check: Check) -> int:
-    with _viewing(remote, folder.path, "launches") as view:
-        copy = RunFolder(view.path)
+def _is_same_sweep(our_ids: dict[str, str], their_ids: dict[str, str]) -> bool:
+    """Return whether two sweeps share at least one job's name, and have the same run under each shared name."""
+    shared_names = our_ids.keys() & their_ids.keys()
+    if not shared_names:
+        return False
+    return all(our_ids[name] == their_ids[name] for name in shared_names)
+
+
+def _fetch_if_ahead(remote: Remote, folder: RunFolder, check: Check) -> int:
+    with _download_into(folder.path, remote, "launches") as download:
+        copy = RunFolder(download.path, download)
         if copy.holds_sweep():
             raise Mistake(f"{remote.url} holds a sweep; add -m, or choose another name.")
-        if view.sizes and OWNER not in view.sizes and not copy.holds_run():
-            raise Mistake(f"{remote.url} is no run folder, and holds {comma_list(view.sizes)}. Choose another name.")
+        if download.sizes and OWNER not in download.sizes and not copy.holds_run():
+            files = comma_list(download.sizes)
+            raise Mistake(f"{remote.url} is not a run folder, and holds {files}. Choose another name.")
         ours = folder.status_or_recovered()
         theirs = copy.status()
         if not theirs.is_written:
             return 0
-        if theirs.status == "running":  # It may be alive, so it must not count as one that died before its first save.
+        if theirs.status == "running":
+            # That launch may still be alive, so `check` must not treat it as one that died before its first save.
             copy.write_status(theirs.replace(status="interrupted"))
-        if ours.own_launches and ours.id != theirs.id:
-            check(copy)
-            raise Mistake(f"{remote.url} holds another run than {folder.path} does. Move one of them away.")
-        our_step = -1
+
+        our_step = NO_STEP
+        is_up_to_date = False
         if ours.own_launches:
-            folder.write_status(ours.placed_in(folder.path))  # It is the same run, wherever it was copied from.
-            our_step = next((step for step in folder.checkpoints.steps()[::-1] if _is_sound(folder, step)), -1)
-        is_level = bool(ours.own_launches) and ours.continues(theirs)
-        steps = [step for step in copy.checkpoints.steps() or [-1] if step >= our_step + is_level]
-        if steps:
+            if ours.id != theirs.id:
+                check(copy)  # If the configs differ, this raises an error that names the keys.
+                raise Mistake(f"{remote.url} holds another run than {folder.path} does. Move one of them away.")
+            folder.write_status(ours.placed_in(folder.path))  # Keep the run's id, wherever the folder was copied from.
+            our_step = _newest_valid_step(folder, folder.checkpoints.steps())
+            is_up_to_date = ours.continues(theirs)
+
+        # A checkpoint of the same step as ours is worth fetching only if the mirror has launches that we lack.
+        first_useful_step = our_step + 1 if is_up_to_date else our_step
+        their_steps = copy.checkpoints.steps() or [NO_STEP]
+        useful_steps = [step for step in their_steps if step >= first_useful_step]
+        if useful_steps:
             check(copy)
-            _take_over(view, folder, steps, has_own=our_step >= 0)
+            _take_over(download, folder, useful_steps, has_own_checkpoint=our_step != NO_STEP)
         return theirs.saved
 
 
-def _take_over(view: View, folder: RunFolder, steps: list[int], has_own: bool) -> None:
-    """Fetch the records, the newest sound one of these checkpoints, and its best. A step of -1 stands for none."""
-    copy = RunFolder(view.path)
+def _take_over(download: Download, folder: RunFolder, steps: list[int], has_own_checkpoint: bool) -> None:
+    """Replace the folder's state with the mirror's records, its newest valid checkpoint in `steps`, and its best."""
+    copy = RunFolder(download.path, download)
     status = copy.status()
-    step = next((step for step in reversed(steps) if step >= 0 and _is_sound(copy, step, tell=True)), 0)
+    step = max(_newest_valid_step(copy, steps), 0)
     if step < status.saved:
-        if not step and has_own:
+        if step == 0 and has_own_checkpoint:
             return
-        if not step:
-            raise Damaged(f"No checkpoint of {view.remote.url} is sound. To start over, choose another name.")
+        if step == 0:
+            raise Damaged(f"No checkpoint of {download.url} is intact. To start over, choose another name.")
         status = status.replace(status="interrupted", saved=step, mirrored=step)
-    wanted = {step, status.best.get("step", step)}
-    if step:
-        wanted.add(read_progress(copy.checkpoints.path(step))["best"].get("step", step))
-    fetch_records(view, "*")
-    checked = view.path / ".checked"
-    for each in wanted.intersection(copy.checkpoints.steps()):
-        source = copy.checkpoints.path(each)
-        if each == step or (each < step and _is_sound(copy, each, tell=True)):
-            copy_checkpoint(source, checked / source.name, link_or_copy)
-            if fetched(source / KEEP).exists():
-                (checked / source.name / KEEP).touch()
-    shutil.rmtree(copy.checkpoints.folder, ignore_errors=True)
-    if checked.exists():
-        checked.rename(copy.checkpoints.folder)
-    (view.path / OWNER).unlink(missing_ok=True)
+
+    wanted_steps = {step, status.best.get("step", step)}
+    if step:  # If newer checkpoints were damaged, this one may name a different best step than the status does.
+        progress = read_progress(copy.checkpoints.path(step))
+        wanted_steps.add(progress["best"].get("step", step))
+    fetch_records(download, "*")
+    _keep_only_checkpoints(copy, wanted_steps, newest=step)
+    (copy.path / OWNER).unlink(missing_ok=True)
     copy.write_status(status.placed_in(folder.path))
-    shared_step = status.last_step_shared_with(folder.status_or_recovered())
+
+    last_shared_step = status.last_step_shared_with(folder.status_or_recovered())
     for own_step in folder.checkpoints.steps():
-        if own_step > shared_step:
+        if own_step > last_shared_step:
             folder.checkpoints.set_aside(own_step, "abandoned")
-    view.path.rename(folder.path / FETCHED)
+    copy.path.rename(folder.path / FETCHED)
     _move_into_place(folder)
-    log.info("Fetched step %d from %s", step, view.remote.url)
+    log.info("Fetched step %d from %s", step, download.url)
+
+
+def _keep_only_checkpoints(copy: RunFolder, steps: set[int], newest: int) -> None:
+    """Reduce a download's checkpoints to the valid ones of `steps` up to `newest`, laid out as in a local run.
+
+    The checkpoint of `newest` has already been fetched and checked.
+    """
+    store = copy.checkpoints
+    checked = copy.path / ".checked"
+    for step in steps.intersection(store.steps()):
+        if step > newest:
+            continue
+        if step < newest and not _fetch_and_check(copy, step):
+            continue
+        source = store.path(step)
+        target = checked / source.name
+        copy_checkpoint(source, target, link_or_copy)
+        if (source / KEEP).exists():
+            (target / KEEP).touch()
+    shutil.rmtree(store.folder, ignore_errors=True)
+    if checked.exists():
+        checked.rename(store.folder)
 
 
 def _move_into_place(folder: RunFolder) -> None:
-    source = folder.path / FETCHED
-    if not source.exists():
+    """Move the content of the FETCHED subfolder, if there is one, into the run. This is safe to repeat after a kill."""
+    fetched = RunFolder(folder.path / FETCHED)
+    if not fetched.path.exists():
         return
     store = folder.checkpoints
-    for step in RunFolder(source).checkpoints.steps():
-        store.adopt(RunFolder(source).checkpoints.path(step), step)
-    for path in [path for path in source.rglob("*") if path.is_file()]:
-        target = folder.path / path.relative_to(source)
+    for step in fetched.checkpoints.steps():
+        store.adopt(fetched.checkpoints.path(step), step)
+    records = [path for path in fetched.path.rglob("*") if path.is_file()]
+    for path in records:
+        target = folder.path / path.relative_to(fetched.path)
         target.parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)
     if store.steps():
-        store.update_links(folder.status().saved, folder.status().best.get("step"))
-    shutil.rmtree(source)
+        status = folder.status()
+        store.update_links(status.saved, status.best.get("step"))
+    shutil.rmtree(fetched.path)
 
 
-def _is_sound(run: RunFolder, step: int, tell: bool = False) -> bool:
+def _newest_valid_step(run: RunFolder, steps: list[int]) -> int:
+    """Return the last of `steps` whose checkpoint matches its checksums, or NO_STEP."""
+    for step in reversed(steps):
+        if step != NO_STEP and _fetch_and_check(run, step):
+            return step
+    return NO_STEP
+
+
+def _fetch_and_check(run: RunFolder, step: int) -> bool:
+    """Return whether a checkpoint matches its checksums. Download a mirror's first, and warn if that is damaged."""
+    checkpoint = run.checkpoints.path(step)
     try:
-        check_files(run.checkpoints.path(step))
+        fetch_checkpoint(run, checkpoint)
+        check_files(checkpoint)
     except Damaged as error:
-        if tell:
-            log.warning("The mirror's step %d is left out: %s", step, str(error).partition("damaged: ")[2])
+        if run.download is not None:
+            cause = str(error).partition("damaged: ")[2]
+            log.warning("The mirror's step %d is left out: %s", step, cause)
         return False
     return True
 
 
 @contextmanager
-def _viewing(remote: Remote, folder: Path, *parts: str) -> Iterator[View]:
+def _download_into(folder: Path, remote: Remote, *needs: str) -> Iterator[Download]:
+    """Download the mirror's records into a subfolder of `folder`, which is deleted when the block ends."""
     scratch = folder / FETCHING
     shutil.rmtree(scratch, ignore_errors=True)
     try:
-        with View(remote, scratch) as view:
-            fetch_records(view, *parts)
-            yield view
+        with Download(remote, scratch) as download:
+            fetch_records(download, *needs)
+            yield download
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

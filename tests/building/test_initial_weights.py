@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from scaffold.building.pretrained import load_initial_weights, weight_file_in
+from scaffold.building.pretrained import found_weights, load_initial_weights
 from scaffold.errors import Mistake
 from tests.harness import bits
 from tests.lab.parts import Net
@@ -16,6 +16,11 @@ from tests.lab.parts import Net
 
 def net():
     return Net(8, 3, 0, batchnorm=True, spare=False)
+
+
+def load(model, address):
+    with found_weights(str(address)) as source:
+        load_initial_weights(model, source, skip=[])
 
 
 def as_safetensors(model, folder):
@@ -29,7 +34,7 @@ def as_split_folder(model, folder):
         part = {key: value.clone() for key, value in model.state_dict().items() if names[key] == name}
         safetensors.torch.save_file(part, folder / name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
-    return weight_file_in(folder)
+    return folder
 
 
 def wrapped(key, prefix):
@@ -43,15 +48,16 @@ def wrapped(key, prefix):
 @pytest.mark.parametrize(
     "save", [as_safetensors, as_split_folder, wrapped("state_dict", "net."), wrapped("model", "module._orig_mod.")]
 )
-def test_each_form_gives_the_very_weights(tmp_path, save):
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_each_form_gives_identical_weights(tmp_path, save, scheme):
     source, model = net(), net()
-    load_initial_weights(model, save(source, tmp_path), skip=[])
+    load(model, f"{scheme}{save(source, tmp_path)}")
     assert bits(model.state_dict()) == bits(source.state_dict())
 
 
 def test_a_lazy_module_takes_its_shapes_from_the_file(tmp_path):
     source, model = nn.Linear(4, 2), nn.LazyLinear(2)
-    load_initial_weights(model, wrapped("model", "")(source, tmp_path), skip=[])
+    load(model, wrapped("model", "")(source, tmp_path))
     assert bits(model(torch.ones(4))) == bits(source(torch.ones(4)))
 
 
@@ -59,4 +65,12 @@ def test_a_lazy_module_takes_its_shapes_from_the_file(tmp_path):
 def test_a_damaged_file_is_named(tmp_path, name):
     (tmp_path / name).write_bytes(b"no weights")
     with pytest.raises(Mistake, match=name):
-        load_initial_weights(net(), tmp_path / name, skip=[])
+        load(net(), tmp_path / name)
+
+
+def test_keys_and_shapes_that_do_not_fit_are_named(tmp_path):
+    torch.save(net().state_dict(), tmp_path / "w.pt")
+    with pytest.raises(Mistake) as error:
+        load(Net(8, 4, 0, batchnorm=True, spare=True), tmp_path / "w.pt")
+    assert "missing: spare.weight" in str(error.value)
+    assert "mismatched: head.weight (3, 8) for (4, 8)" in str(error.value)
