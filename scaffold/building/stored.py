@@ -1,33 +1,31 @@
-"""Using a stored run without continuing it. This runs the code that its config names."""
+"""Loads or evaluates a stored run without continuing it. This runs the code that the run's config names."""
 
-import re
-import runpy
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager, nullcontext, suppress
-from functools import partial
-from importlib import import_module
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
-from scaffold.base.formats import read_record
-from scaffold.base.imports import patched
 from scaffold.building.build import build, build_model, build_task
 from scaffold.building.data import build_source, build_split
 from scaffold.building.device import set_up_torch
+from scaffold.building.resolvers import import_resolvers, require_resolvers
 from scaffold.checkpoint.format import read_state, read_weights
 from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys, checked, for_one_process
 from scaffold.config.resolve import RUN_FOLDER, WORKING_FOLDER, as_written, resolve_lengths, with_pins
+from scaffold.config.schema import BUILT, DEFAULTS
 from scaffold.errors import Mistake, comma_list
 from scaffold.folder.checkpoints import Damaged, check_files
+from scaffold.folder.download import fetch_checkpoint, fetch_weights
 from scaffold.folder.folder import RunFolder, open_run
 from scaffold.folder.status import Status
+from scaffold.folder.upgrade import first_batch_sizes, total_steps
 from scaffold.loading.plan import BatchPlan
 from scaffold.seeding import generators_kept
 from scaffold.state.encoding import decode
@@ -35,164 +33,211 @@ from scaffold.training.evaluation import Evaluation, evaluate_set, sets_of
 from scaffold.training.task_state import TaskState, load_parts
 
 T = TypeVar("T")
+READ_ATTEMPTS = 5
+# These keys say where a run begins and where its output goes, so they do not matter once it is trained.
+UNUSED_AFTER_TRAINING = {"name", "mirror", "writers", "every", "checkpoint", "average_over", "init_from", "branch_from"}
+NEEDED_BY_TASK = {*BUILT, *DEFAULTS} - UNUSED_AFTER_TRAINING
+
+
+class CheckpointResults(NamedTuple):
+    """Holds the results of evaluating one checkpoint."""
+
+    step: int
+    evaluations: dict[str, Evaluation]  # by the prefix of their metrics, such as `val/`
 
 
 def load_model(
     folder: str | Path, checkpoint: str | int | None = None, ema: bool = True, part: str | None = None
 ) -> nn.Module:
-    """A run's model on the CPU, in eval mode, with the weights of `best`, `latest` or a step.
+    """Return a run's model on the CPU, in eval mode, with the weights of the checkpoint `best`, `latest` or a step.
 
-    If the run keeps an EMA, these are the averaged weights, which are the ones it scored, unless `ema=False`.
-    `part` names another module of the task instead, such as `"teacher"`, or one within it, such as `"model.encoder"`.
-    There, `"model"` has the trained weights, and `"ema"` is the model with the averaged ones.
+    If the run keeps an EMA, the model gets the averaged weights, which the run evaluated, unless `ema=False`.
+    `part` names another module of the task instead, such as `"teacher"`, or a submodule, such as `"model.encoder"`.
+    In `part`, `"model"` has the trained weights, and `"ema"` is the model with the averaged ones.
     """
-    with open_run(folder, "code", "launches") as path:
-        run, named = RunFolder.with_checkpoint(path)
-        return load_part(run, named if checkpoint is None else checkpoint, ema, part)
+    with open_run(folder, "code", "launches") as location:
+        run, checkpoint_in_path = RunFolder.with_checkpoint(location)
+        if checkpoint is None:
+            checkpoint = checkpoint_in_path
+        return load_part(run, checkpoint, ema, part)
 
 
 def load_part(run: RunFolder, checkpoint: str | int | None, ema: bool, part: str | None) -> nn.Module:
-    config = OmegaConf.create(run.whole_config())
-    first = (part or "model").partition(".")[0]
-    is_model = first == "model" or (first == "ema" and config.ema is not None)
-    read = partial(read_weights, ema=first == "ema" or (ema and part is None)) if is_model else read_checked
-    state = read_checkpoint(run, checkpoint, read)
-    with surroundings_of(run, config) as config, generators_kept():
-        _resolve_lengths_as_recorded(config, run.status())  # The arguments may count steps.
-        if is_model:
-            model = offline_if_possible(lambda: build_model(config, _source_if_needed(config, "model")))
-            load_parts({"the model": model}, {"the model": decode(state)})
-            modules = dict(model.named_modules(prefix=first, remove_duplicate=False))
+    """Do what `load_model` does, for a run that is already open. The global RNGs are left unchanged."""
+    name = part or "model"
+    top_name = name.partition(".")[0]
+    stored_config = OmegaConf.create(run.whole_config())
+    with generators_kept(), _surroundings_of(run, stored_config) as config:
+        if top_name == "model":
+            model = _restore_model(run, config, checkpoint, ema=ema and part is None)
+            top_modules = {"model": model}
+        elif top_name == "ema" and config.ema is not None:
+            top_modules = {"ema": _restore_model(run, config, checkpoint, ema=True)}
         else:
-            config = for_one_process(config)
-            config.compile = False
-            cpu = torch.device("cpu")
-            task = offline_if_possible(lambda: build_task(config, cpu, _source_if_needed(config, "model", "task")))
-            TaskState(task).load_state_dict(state | {"ranks": [[]]})
-            parts = task.parts(nn.Module).items()
-            modules = {name: each for top, module in parts for name, each in module.named_modules(None, top, False)}
-    if (part or "model") not in modules:
-        raise Mistake(
-            f"The task has no module {part}. It has {comma_list(sorted(modules, key=lambda n: n.count('.')))}."
-        )
-    return modules[part or "model"].eval()
+            top_modules = _restore_task_modules(run, config, checkpoint)
+
+    modules: dict[str, nn.Module] = {}
+    for prefix, module in top_modules.items():
+        modules.update(module.named_modules(prefix=prefix, remove_duplicate=False))
+    if name not in modules:
+        outermost_first = sorted(modules, key=lambda path: path.count("."))
+        raise Mistake(f"The task has no module {part}. It has {comma_list(outermost_first)}.")
+    return modules[name].eval()
 
 
-def _source_if_needed(config: DictConfig, *sections: str) -> Any:
-    needs_data = any(OmegaConf.is_missing(config[section], name) for section in sections for name in config[section])
-    return build_source(config) if needs_data else None
+def _restore_model(run: RunFolder, config: DictConfig, checkpoint: str | int | None, ema: bool) -> nn.Module:
+    """Build the model alone, without the task, and load its weights or the EMA's."""
+
+    def read(path: Path) -> dict[str, Any]:
+        fetch_weights(run, path, ema)
+        return read_weights(path, ema=ema)
+
+    weights = read_checkpoint(run, checkpoint, read)
+    status = run.status()
+    needs_data = _takes_arguments_from_data(config, "model")
+    needed = ["model", "seed"]
+    if needs_data:
+        needed.append("data")
+    if not status.sizes:  # Lengths such as `3ep` must then be worked out from the config.
+        needed += ["steps", "epochs", "batch.size"]
+    require_resolvers(config, needed)
+
+    config = _with_recorded_lengths(config, status)
+    source = build_source(config) if needs_data else None
+    model = build_model(config, source)
+    load_parts({"the model": model}, {"the model": decode(weights)})
+    return model
 
 
-def _resolve_lengths_as_recorded(config: DictConfig, status: Status) -> None:
-    plan = BatchPlan(status.sizes or [(1, config.batch.size)])
-    config.steps = status.steps or config.steps
-    if epoch_length := status.samples_per_epoch:
-        resolve_lengths(config, lambda epochs, *_: plan.steps_to(epochs * epoch_length))
+def _restore_task_modules(run: RunFolder, config: DictConfig, checkpoint: str | int | None) -> dict[str, nn.Module]:
+    """Build the whole task on the CPU, load its state, and return its outermost modules by name."""
+    state = read_whole_checkpoint(run, checkpoint)
+    needs_data = _takes_arguments_from_data(config, "model") or _takes_arguments_from_data(config, "task")
+    needed = set(NEEDED_BY_TASK)
+    if not needs_data:
+        needed.remove("data")
+    require_resolvers(config, needed)
+
+    config = for_one_process(config)
+    config.compile = False
+    config = _with_recorded_lengths(config, run.status())
+    source = build_source(config) if needs_data else None
+    task = build_task(config, torch.device("cpu"), source)
+    state["ranks"] = [[]]  # Use rank 0's state.
+    TaskState(task).load_state_dict(state)
+    return task.parts(nn.Module)
 
 
-def score(
+def _takes_arguments_from_data(config: DictConfig, section: str) -> bool:
+    """Return whether a section leaves an argument as ???, for the data object to fill in."""
+    return any(OmegaConf.is_missing(config[section], name) for name in config[section])
+
+
+def _with_recorded_lengths(config: DictConfig, status: Status) -> DictConfig:
+    """Turn lengths such as `3ep` and `10%` into steps, from the status and without loading the data.
+
+    The arguments of the model or the task may be such lengths.
+    """
+    plan = BatchPlan(status.sizes or first_batch_sizes(config))
+    config.steps = total_steps(status, config)
+    epoch_length = status.samples_per_epoch
+    if not epoch_length:
+        return config
+
+    def epochs_to_steps(epochs: Any, *_: Any) -> Any:
+        return plan.steps_to(epochs * epoch_length)
+
+    resolve_lengths(config, epochs_to_steps)
+    return config
+
+
+def evaluate_checkpoint(
     run: RunFolder, config: DictConfig, own_keys: OwnKeys, checkpoint: str | None, splits: list[str]
-) -> tuple[int, dict[str, Evaluation]]:
-    """The step of a checkpoint, and its evaluation on each set of these splits, by a prefix such as `val/`."""
-    state = read_checkpoint(run, checkpoint, read_checked)
-    sizes = run.status().sizes
-    follow_config = config.init_from is None and as_stored(config) != run.config()
-    with surroundings_of(run, config) as config:
+) -> CheckpointResults:
+    """Evaluate a checkpoint on every dataset of these splits, in one process. `config` may override the run's."""
+    state = read_whole_checkpoint(run, checkpoint)
+    recorded_sizes = run.status().sizes
+    # After an override, tensors that no step has changed keep the values that the new config gives them. With
+    # `init_from` they are loaded instead, because the constructor may have copied them from those weights.
+    follow_config = as_written(config)["init_from"] is None and as_stored(config) != run.config()
+    with _surroundings_of(run, config) as config:
+        require_resolvers(config, NEEDED_BY_TASK)
         config = checked(for_one_process(config), own_keys, processes=1)
         device = set_up_torch(config, torch.get_num_threads())
-        source = offline_if_possible(lambda: build_source(config))
-        task, data = offline_if_possible(lambda: build(config, device, source, None, lambda asked: sizes or asked))
-        state["ranks"] = [[]]  # Rank 0's state is scored.
-        if config.ema is None:  # `ema=null` asks for the raw weights.
+        source = build_source(config)
+        task, data = build(config, device, source, None, lambda asked: recorded_sizes or asked)
+        state["ranks"] = [[]]  # Use rank 0's state.
+        if config.ema is None:  # The override `ema=null` asks for the raw weights.
             state["task"].pop("ema", None)
         TaskState(task).load_state_dict(state, follow_config)
+
         evaluations = {}
         for name in splits:
-            split = build_split(source.train, name, source, config, device) if name == "train" else getattr(data, name)
-            for prefix, batches in sets_of(split).items():
+            if name == "train":
+                # `data.train` yields training batches, so the dataset is batched again for evaluation.
+                split = build_split(source.train, name, source, config, device)
+                datasets = sets_of(split)
+            else:
+                datasets = sets_of(getattr(data, name))
+            for prefix, batches in datasets.items():
                 evaluations[f"{name}/{prefix}"] = evaluate_set(task, batches) or Evaluation({}, None)
                 batches.close()
-    return state["progress"]["step"], evaluations
+    return CheckpointResults(state["progress"]["step"], evaluations)
+
+
+def read_whole_checkpoint(run: RunFolder, which: str | int | None) -> dict[str, Any]:
+    """Return a checkpoint's whole state, still encoded. For a run at a URL, download that checkpoint first."""
+
+    def read(path: Path) -> dict[str, Any]:
+        fetch_checkpoint(run, path)
+        return read_checked(path)
+
+    return read_checkpoint(run, which, read)
 
 
 def read_checkpoint(run: RunFolder, which: str | int | None, read: Callable[[Path], T]) -> T:
-    """What `read` makes of a checkpoint. If a live run prunes it meanwhile, `best` or `latest` is looked up again."""
-    for _ in range(5):
+    """Call `read` on a checkpoint's path. If a live run prunes it meanwhile, look `best` or `latest` up again."""
+    for _ in range(READ_ATTEMPTS):
         path = run.checkpoint(which)
         try:
             content = read(path)
         except (Damaged, OSError, RuntimeError):
             if path.exists():
                 raise
-        else:
-            if path.exists():  # If not, a file that was gone may have been taken for one that never was.
-                return content
+            continue
+        if path.exists():  # Otherwise `read` may have mistaken a pruned file for one that the checkpoint never had.
+            return content
     raise Mistake(f"{run.path} prunes its checkpoints faster than they can be read; raise checkpoint.keep, or wait.")
 
 
 def read_checked(checkpoint: Path) -> dict[str, Any]:
+    """Verify the checksums of a local checkpoint, and return its state."""
     check_files(checkpoint)
     return read_state(checkpoint)
 
 
-class _ReachedLaunch(BaseException):
-    """The user's script has done all that it does before `launch`."""
-
-
 @contextmanager
-def surroundings_of(run: RunFolder, config: DictConfig) -> Iterator[DictConfig]:
+def _surroundings_of(run: RunFolder, config: DictConfig) -> Iterator[DictConfig]:
+    """Restore a run's import paths, resolvers and `hydra.job.chdir`. Yield the config with its folders filled in."""
     status = run.status()
     add_import_paths([str(Path.cwd()), *status.import_paths])
-    setup_globals()
-    if not all(map(OmegaConf.has_resolver, re.findall(r"\$\{\s*([\w.-]+)\s*:", str(as_written(config))))):
-        _run_script_up_to_launch(run)
+    setup_globals()  # This registers Hydra's own resolvers.
+    import_resolvers(config)
     folders = {WORKING_FOLDER: str(recorded_working_folder(status)), RUN_FOLDER: str(run.path)}
-    with chdir(run.path) if status.chdir else nullcontext():
+    with ExitStack() as stack:
+        if status.chdir:
+            stack.enter_context(chdir(run.path))
         yield with_pins(config, folders)
 
 
 def recorded_working_folder(status: Status) -> Path:
+    """Return the folder from which a run was launched or, if that is gone, the current one."""
     recorded = Path(status.cwd).absolute()
-    return recorded if recorded.is_dir() else Path.cwd()
+    if recorded.is_dir():
+        return recorded
+    return Path.cwd()
 
 
 def add_import_paths(paths: list[str]) -> None:
-    """Let `_target_`s name modules in these folders. They come last, so they shadow nothing."""
+    """Let `_target_`s name modules in these folders. The folders go last in `sys.path`, so they shadow nothing."""
     sys.path += [path for path in paths if path not in sys.path]
-
-
-class _Offline(int):
-    """A true value that can be told from any other."""
-
-
-def offline_if_possible(build: Callable[[], T]) -> T:
-    """Call `build` with the Hugging Face cache alone, and again with the network only if that lacks a file."""
-    with suppress(ImportError, OSError):
-        constants = import_module("huggingface_hub.constants")
-        imported = set(sys.modules)
-        try:
-            with patched(constants, "HF_HUB_OFFLINE", _Offline(True)):
-                return build()
-        finally:  # Libraries copy the flag as they are imported.
-            for name in sys.modules.keys() - imported:
-                names = getattr(sys.modules[name], "__dict__", {})
-                for key in [key for key, value in names.items() if type(value) is _Offline]:
-                    names[key] = constants.HF_HUB_OFFLINE
-    return build()
-
-
-def _run_script_up_to_launch(run: RunFolder) -> None:
-    """The script that the run was launched with registers its own resolvers."""
-
-    def stop(*_arguments: Any) -> NoReturn:
-        raise _ReachedLaunch
-
-    script = Path(read_record(run.path / run.status().latest_code / "source.json").get("script") or "")
-    if script.is_file():
-        add_import_paths([str(script.parent)])
-        with (
-            suppress(_ReachedLaunch),
-            patched(import_module("scaffold.launch"), "launch", stop),
-            patched(sys, "argv", [str(script)]),
-        ):
-            runpy.run_path(str(script), run_name="__main__")
