@@ -1,60 +1,80 @@
-"""`scaffold diff`: how two runs differ."""
+"""Implements `scaffold diff`, which shows how two runs differ."""
 
 import argparse
 import difflib
-from typing import Any
+from typing import Any, NamedTuple
 
 from scaffold.base.formats import cell, to_table
 from scaffold.base.secrecy import masked_value
 from scaffold.errors import Mistake
 from scaffold.folder.folder import Code, changed_files, load_code, package_changes
+from scaffold.reports.opening import open_one_run
 from scaffold.reports.records import Record
-from scaffold.reports.summary import opened_run
+
+
+class _ComparedRun(NamedTuple):
+    """Holds everything that is compared of one run."""
+
+    address: str
+    config: dict[str, Any]  # by dotted key
+    code: Code
+    results: dict[str, Any]
 
 
 def main(arguments: list[str]) -> int:
-    """Print how two runs differ in config, code, packages and results. The code is that of each one's last launch."""
+    """Print how two runs differ in config, code, packages and results. The code is that of each run's last launch."""
     parser = argparse.ArgumentParser("scaffold diff", description=main.__doc__)
     parser.add_argument("folders", nargs=2, metavar="FOLDER")
-    (a, a_address, a_code), (b, b_address, b_code) = map(_read, parser.parse_args(arguments).folders)
+    args = parser.parse_args(arguments)
 
+    a = _read(args.folders[0])
+    b = _read(args.folders[1])
     sections = {
-        "Config": _differing_values(a.config, b.config),
-        "Code": _code_diff(a_code, b_code),
-        "Packages": "\n".join(map(cell, package_changes(a_code, b_code))),
-        "Results": _differing_values(_results(a), _results(b)),
+        "Config": _table_of_differences(a.config, b.config),
+        "Code": _code_diff(a.code, b.code),
+        "Packages": _printable(package_changes(a.code, b.code)),
+        "Results": _table_of_differences(a.results, b.results),
     }
-    print(f"A: {a_address}\nB: {b_address}")
+    print(f"A: {a.address}\nB: {b.address}")
     for title, text in sections.items():
         print(f"\n{title}\n{text or 'the same'}")
     return 0
 
 
-def _read(address: str) -> tuple[Record, str, Code]:
-    with opened_run(address) as (run, _):
+def _read(address: str) -> _ComparedRun:
+    with open_one_run(address) as (run, _):
         record = Record.read(run)
         if record.status == "damaged":
             raise Mistake(f"{run.path} is damaged: {record.error}")
-        return record, run.address, load_code(run.path / record.stored.latest_code)
-
-
-def _results(record: Record) -> dict[str, Any]:
-    return {"status": record.status, "step": record.step, **record.results()}
+        code = load_code(run.path / record.stored.latest_code)
+    results = {"status": record.status, "step": record.step, **record.results()}
+    return _ComparedRun(run.address, record.config, code, results)
 
 
 def _code_diff(a: Code, b: Code) -> str:
-    def lines(code: Code, name: str) -> list[str]:
-        return code.get(name, b"").decode(errors="replace").expandtabs().splitlines()
-
     diff: list[str] = []
     for name in changed_files(a, b):
-        diff += difflib.unified_diff(lines(a, name), lines(b, name), f"A/{name}", f"B/{name}", lineterm="")
-    return "\n".join(map(cell, diff))
+        diff += difflib.unified_diff(_lines(a, name), _lines(b, name), f"A/{name}", f"B/{name}", lineterm="")
+    return _printable(diff)
 
 
-def _differing_values(a: dict[str, Any], b: dict[str, Any]) -> str:
-    keys = [key for key in a | b if a.get(key) != b.get(key)]
-    rows = [
-        {"key": key, "A": repr(masked_value(key, a.get(key))), "B": repr(masked_value(key, b.get(key)))} for key in keys
-    ]
-    return to_table(rows) if rows else ""
+def _lines(code: Code, name: str) -> list[str]:
+    text = code.get(name, b"").decode(errors="replace")
+    return text.expandtabs().splitlines()
+
+
+def _printable(lines: list[str]) -> str:
+    """Join lines, escaping any control characters that a terminal would act on."""
+    return "\n".join(map(cell, lines))
+
+
+def _table_of_differences(a: dict[str, Any], b: dict[str, Any]) -> str:
+    rows = []
+    for key in a | b:
+        if a.get(key) != b.get(key):
+            in_a = masked_value(key, a.get(key))
+            in_b = masked_value(key, b.get(key))
+            rows.append({"key": key, "A": repr(in_a), "B": repr(in_b)})
+    if not rows:
+        return ""
+    return to_table(rows)

@@ -1,4 +1,4 @@
-"""`scaffold eval`: score a checkpoint."""
+"""Implements `scaffold eval`, which evaluates a checkpoint."""
 
 import argparse
 from pathlib import Path
@@ -9,17 +9,17 @@ import torch
 
 from scaffold.base.formats import to_table
 from scaffold.base.remote import local_path
-from scaffold.building.stored import score
+from scaffold.building.stored import evaluate_checkpoint
 from scaffold.errors import Mistake
 from scaffold.files import replacing, strict_json
 from scaffold.launch.compose import Composer, as_job, path_override
 from scaffold.nested import map_leaves, to_device, to_tensor
-from scaffold.reports.summary import opened_run
+from scaffold.reports.opening import open_one_run
 from scaffold.training.evaluation import Evaluation, numbers_in
 
 
 def main(arguments: list[str]) -> int:
-    """Score a checkpoint on the validation and test splits, with its run's own config and any overrides."""
+    """Evaluate a checkpoint on the validation and test splits, with its run's own config and any overrides."""
     parser = argparse.ArgumentParser("scaffold eval", description=main.__doc__)
     parser.add_argument("folder")
     parser.add_argument("overrides", nargs="*")
@@ -29,36 +29,49 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args(arguments)
 
-    outputs = args.outputs and local_path(args.outputs, "--outputs")
-    splits = [args.split] if args.split else ["val", "test"]
-    with opened_run(args.folder) as (run, checkpoint):
+    outputs_path = None
+    if args.outputs:
+        outputs_path = local_path(args.outputs, "--outputs")
+    splits = ["val", "test"]
+    if args.split:
+        splits = [args.split]
+
+    with open_one_run(args.folder) as (run, checkpoint_in_path):
+        # Compose the config as a resume would, but from this copy of the run even if its mirror is ahead.
         composer = Composer()
         composer.asks_mirrors = False
-        config = as_job(composer.compose([*args.overrides, path_override("resume", run.path)]), run.path)
-        step, evaluations = score(run, config, composer.own_keys, args.checkpoint or checkpoint, splits)
+        composed = composer.compose([*args.overrides, path_override("resume", run.path)])
+        config = as_job(composed, run.path)
+        checkpoint = args.checkpoint or checkpoint_in_path
+        step, evaluations = evaluate_checkpoint(run, config, composer.own_keys, checkpoint, splits)
     if not evaluations:
-        raise Mistake(f"The data has no {' or '.join(splits)} split to score.")
-    scores: dict[str, float] = {"step": step}
+        raise Mistake(f"The data has no {' or '.join(splits)} split to evaluate.")
+
+    metrics: dict[str, float] = {"step": step}
     for prefix, evaluation in evaluations.items():
-        scores |= numbers_in(evaluation.results, prefix)
-    if outputs:
-        _save_outputs(evaluations, outputs)
-    rows = [{"result": name, "value": value} for name, value in scores.items()]
-    print(strict_json(scores) if args.json else to_table(rows))
+        metrics |= numbers_in(evaluation.results, prefix)
+    if outputs_path:
+        _save_outputs(evaluations, outputs_path)
+    if args.json:
+        print(strict_json(metrics))
+    else:
+        print(to_table([{"result": name, "value": value} for name, value in metrics.items()]))
     return 0
 
 
 def _save_outputs(evaluations: dict[str, Evaluation], path: Path) -> None:
-    """Save what `summarize` was given for the first split. For a dict of sets, that is a dict by name."""
-    split = next(iter(evaluations)).partition("/")[0]
-    by_set = {
-        prefix.removeprefix(split).strip("/"): evaluation.outputs
-        for prefix, evaluation in evaluations.items()
-        if prefix.startswith(f"{split}/")
-    }
-    if all(outputs is None for outputs in by_set.values()):
+    """Save the outputs that `summarize` got for the first split. A split of several datasets gives a dict by name."""
+    first_split = next(iter(evaluations)).partition("/")[0]
+    outputs_by_dataset = {}
+    for prefix, evaluation in evaluations.items():
+        split, _, dataset = prefix.partition("/")
+        if split == first_split:
+            outputs_by_dataset[dataset.strip("/")] = evaluation.outputs
+    if all(outputs is None for outputs in outputs_by_dataset.values()):
         raise Mistake('There is nothing to save: the task\'s `forward` returns no "outputs".')
-    content = map_leaves(_loadable, by_set.get("", by_set))
+
+    content = outputs_by_dataset.get("", outputs_by_dataset)  # A split's only dataset has the empty name.
+    content = map_leaves(_to_loadable, content)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary, temporary.open("wb") as file:
@@ -67,6 +80,8 @@ def _save_outputs(evaluations: dict[str, Evaluation], path: Path) -> None:
         raise Mistake(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _loadable(leaf: Any) -> Any:
-    """`torch.load` refuses NumPy's types, and would need the GPU for a tensor that was saved on one."""
-    return to_tensor(leaf) if isinstance(leaf, np.ndarray | np.generic) else to_device(leaf, "cpu")
+def _to_loadable(leaf: Any) -> Any:
+    """Convert a value so that `torch.load` can read it anywhere: it rejects NumPy's types, and there may be no GPU."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return to_tensor(leaf)
+    return to_device(leaf, "cpu")

@@ -1,4 +1,4 @@
-"""`scaffold export`: a run's weights in a form that needs nothing of this project."""
+"""Implements `scaffold export`, which writes a run's weights in a form that can be loaded without this project."""
 
 import argparse
 from pathlib import Path
@@ -11,11 +11,11 @@ from scaffold.base.remote import local_path
 from scaffold.building.stored import load_part
 from scaffold.errors import Mistake, comma_list
 from scaffold.files import replacing
-from scaffold.reports.summary import opened_run
+from scaffold.reports.opening import open_one_run
 
 
 def main(arguments: list[str]) -> int:
-    """Write the weights that a run scored: as OUT.safetensors, as OUT.pt, or into a folder by `save_pretrained`."""
+    """Write the weights that a run evaluated: as OUT.safetensors, as OUT.pt, or into a folder by `save_pretrained`."""
     parser = argparse.ArgumentParser("scaffold export", description=main.__doc__)
     parser.add_argument("folder")
     parser.add_argument("out")
@@ -24,37 +24,51 @@ def main(arguments: list[str]) -> int:
     args = parser.parse_args(arguments)
 
     out = local_path(args.out, "OUT")
-    with opened_run(args.folder) as (run, checkpoint):
+    with open_one_run(args.folder) as (run, checkpoint_in_path):
         if out.resolve().is_relative_to(run.checkpoints.folder.resolve()):
             raise Mistake(f"{out} is among the run's checkpoints; write it elsewhere.")
-        module = load_part(run, args.checkpoint or checkpoint, ema=True, part=args.part)
-        name = args.part or ("model" if run.config()["ema"] is None else "ema")
-    if out.suffix.lower() in (".safetensors", ".pt", ".pth"):
-        _write_file(module, out)
+        module = load_part(run, args.checkpoint or checkpoint_in_path, ema=True, part=args.part)
+        default_part = "model" if run.config()["ema"] is None else "ema"
+
+    suffix = out.suffix.lower()
+    if suffix == ".safetensors":
+        _write_safetensors(module, out)
+    elif suffix in (".pt", ".pth"):
+        _write_torch_file(module, out)
     else:
-        _write_folder(module, out, name)
+        _write_folder(module, out, args.part or default_part)
     print(out)
     return 0
 
 
-def _write_file(module: nn.Module, out: Path) -> None:
+def _write_safetensors(module: nn.Module, out: Path) -> None:
     weights = module.state_dict()
+    non_tensors = [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]
+    if non_tensors:
+        raise Mistake(f"safetensors holds only tensors, which {comma_list(non_tensors)} is not; write a .pt file.")
+    # safetensors rejects tied and channels-last weights, so each key gets its own contiguous copy.
+    copies = {key: value.clone(memory_format=torch.contiguous_format) for key, value in weights.items()}
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as temporary:
-        if out.suffix.lower() != ".safetensors":
-            with temporary.open("wb") as file:
-                torch.save(weights, file)
-        elif others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
-            raise Mistake(f"safetensors holds only tensors, which {comma_list(others)} is not; write a .pt file.")
-        else:  # It refuses tied and channels-last weights, so each key gets a plain copy.
-            plain = {key: value.clone(memory_format=torch.contiguous_format) for key, value in weights.items()}
-            safetensors.torch.save_file(plain, temporary, metadata={"format": "pt"})
+        safetensors.torch.save_file(copies, temporary, metadata={"format": "pt"})
 
 
-def _write_folder(module: nn.Module, out: Path, name: str) -> None:
-    able = {inner: each for inner, each in module.named_modules(prefix=name) if hasattr(each, "save_pretrained")}
-    if name not in able:
-        advice = f"use --part {next(iter(able))}" if able else "name a .safetensors or .pt file"
+def _write_torch_file(module: nn.Module, out: Path) -> None:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as temporary, temporary.open("wb") as file:
+        torch.save(module.state_dict(), file)
+
+
+def _write_folder(module: nn.Module, out: Path, part: str) -> None:
+    """Call the module's `save_pretrained`. `part` is the module's name, which an error uses to suggest a submodule."""
+    if not hasattr(module, "save_pretrained"):
+        advice = "name a .safetensors or .pt file"
+        for name, submodule in module.named_modules(prefix=part):
+            if hasattr(submodule, "save_pretrained"):
+                advice = f"use --part {name}"
+                break
         raise Mistake(f"A {type(module).__name__} has no `save_pretrained` to write a folder with; {advice}.")
-    out.mkdir(parents=True, exist_ok=True)  # Given a file's path, transformers would only log an error.
+    out.mkdir(
+        parents=True, exist_ok=True
+    )  # This raises if `out` is a file, where transformers would only log an error.
     module.save_pretrained(str(out))  # type: ignore[operator]

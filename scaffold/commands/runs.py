@@ -1,32 +1,35 @@
-"""`scaffold runs`: what is running, how far it is, and why a run has ended."""
+"""Implements `scaffold runs`, which lists what is running, how far it is, and why each run has ended."""
 
 import argparse
 import shutil
 import sys
 import textwrap
 import time
-from contextlib import ExitStack
 from datetime import datetime
-from itertools import takewhile
 from typing import Any
 
 from scaffold.base.formats import cell, columns, to_csv, to_table
 from scaffold.base.secrecy import masked_value
 from scaffold.errors import Mistake, comma_list, did_you_mean
 from scaffold.files import strict_json
-from scaffold.folder.folder import open_run
-from scaffold.reports.records import STATES, Record, differing_keys, find_runs
+from scaffold.reports.opening import open_all_runs
+from scaffold.reports.records import STATES, Record, differing_keys
 
-Row = dict[str, Any]
-WIDEST_CELL = 24  # letters, but for a run's name
-NARROWEST_NAME = 20
+Row = dict[str, Any]  # one run's values, by column
+Cells = dict[str, str]  # one run's text for the terminal, by column
+# These widths are in characters.
+MAX_CELL_WIDTH = 24  # A run's name may be wider.
+MAX_HOST_WIDTH = 14
+MIN_NAME_WIDTH = 20  # A name is never shortened to less.
+SECONDS_BY_UNIT = {"d": 86400, "h": 3600, "min": 60}
+SIZE_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
 def main(arguments: list[str]) -> int:
     """Print a row for each run, within the terminal's width. --csv and --json have every column."""
     parser = argparse.ArgumentParser("scaffold runs", description=main.__doc__)
     parser.add_argument("folders", nargs="*", default=["outputs"], metavar="FOLDER")
-    parser.add_argument("--status", action="append", choices=STATES, help="only such runs; it may be given again")
+    parser.add_argument("--status", action="append", choices=STATES, help="list only these runs; may be repeated")
     parser.add_argument("--sort", metavar="COLUMN")
     parser.add_argument("--descending", action="store_true")
     formats = parser.add_mutually_exclusive_group()
@@ -34,97 +37,173 @@ def main(arguments: list[str]) -> int:
     formats.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args(arguments)
 
-    with ExitStack() as stack:
-        records = find_runs([stack.enter_context(open_run(folder)) for folder in args.folders])
-        records = [record for record in records if not args.status or {record.status, record.state} & {*args.status}]
-        keys = differing_keys(records)
-        rows = [_row(record, keys) for record in records]
+    with open_all_runs(args.folders) as records:
+        if args.status:
+            records = [record for record in records if record.status in args.status or record.state in args.status]
+        config_keys = differing_keys(records)
+        rows = [_row(record, config_keys) for record in records]
     if args.sort is not None and rows:
-        rows = _sorted(rows, args.sort, args.descending)
+        rows = _sort_rows(rows, args.sort, args.descending)
+
     if args.csv:
         sys.stdout.buffer.write(to_csv(rows).encode())
     elif args.json:
         print(strict_json(rows, indent=1))
     elif rows:
-        scores = [f"best/{record.config.get('monitor.metric')}" for record in records]
-        print(_view(rows, args.sort, [*scores, *keys], shutil.get_terminal_size((120, 24)).columns))
+        best_metrics = [f"best/{record.config.get('monitor.metric')}" for record in records]
+        width = shutil.get_terminal_size((120, 24)).columns
+        print(_format_for_terminal(rows, args.sort, best_metrics + config_keys, width))
     else:
         print("No runs.")
     return 0
 
 
-def _row(record: Record, keys: list[str]) -> Row:
+def _row(record: Record, config_keys: list[str]) -> Row:
+    stored = record.stored
     row: Row = {"run": record.folder.address, "status": record.status, "step": record.step}
-    if record.stored.has_unfaithful_resume:
+    if stored.has_unfaithful_resume:
         row["verified"] = False
-    row |= {key: masked_value(key, record.config.get(key)) for key in keys}
+    for key in config_keys:
+        row[key] = masked_value(key, record.config.get(key))
     row |= record.results()
-    seen = record.last_sign_of_life()
     row |= {
         "run/state": record.state,
-        "run/steps": record.stored.steps or None,
+        "run/steps": stored.steps or None,
         "run/seconds_left": record.seconds_left(),
-        "run/last_seen": seen and datetime.fromtimestamp(seen).astimezone().isoformat(timespec="seconds"),
-        "run/host": record.stored.launches[-1].host if record.stored.launches else "",
+        "run/last_seen": _iso_time(record.last_sign_of_life()),
+        "run/host": stored.launches[-1].host if stored.launches else "",
         "run/bytes": record.folder.size(),
-        "run/stopped_by": record.stored.stopped_by,
+        "run/stopped_by": stored.stopped_by,
     }
-    return row | ({"error": record.error} if record.error else {})
+    if record.error:
+        row["error"] = record.error
+    return row
 
 
-def _sorted(rows: list[Row], column: str, descending: bool) -> list[Row]:
-    if column not in columns(rows):
-        advice = did_you_mean(column, columns(rows)) or f" There are {comma_list(columns(rows), 30)}."
+def _iso_time(timestamp: float | None) -> str | None:
+    if not timestamp:
+        return None
+    local_time = datetime.fromtimestamp(timestamp).astimezone()
+    return local_time.isoformat(timespec="seconds")
+
+
+def _sort_rows(rows: list[Row], column: str, descending: bool) -> list[Row]:
+    """Sort by a column: as numbers if it holds only numbers, and otherwise as text. Rows without a value go last."""
+    known = columns(rows)
+    if column not in known:
+        advice = did_you_mean(column, known) or f" There are {comma_list(known, 30)}."
         raise Mistake(f"There is no column {column}.{advice}")
     with_value = [row for row in rows if row.get(column) is not None]
-    is_numeric = all(isinstance(row[column], int | float) for row in with_value)
-    with_value.sort(key=lambda row: row[column] if is_numeric else str(row[column]), reverse=descending)
-    return with_value + [row for row in rows if row.get(column) is None]
+    without_value = [row for row in rows if row.get(column) is None]
+    if all(isinstance(row[column], int | float) for row in with_value):
+        with_value.sort(key=lambda row: row[column], reverse=descending)
+    else:
+        with_value.sort(key=lambda row: str(row[column]), reverse=descending)
+    return with_value + without_value
 
 
-def _view(rows: list[Row], sort: str | None, further: list[str], width: int) -> str:
-    """The columns that fit, of which the `further` ones are the first to go. Below them is why runs have ended."""
+def _format_for_terminal(rows: list[Row], sort_column: str | None, optional_columns: list[str], width: int) -> str:
+    """Return a table of the columns that fit in `width`, followed by the reasons for which runs have ended."""
+    important_columns = ["verified"]
+    if sort_column and sort_column not in ("run", "status", "step"):
+        important_columns.append(sort_column)
+    cells_by_run = []
+    for row in rows:
+        cells = _basic_cells(row)
+        for column in important_columns + optional_columns:
+            cells[column] = _shorten(cell(row.get(column)), MAX_CELL_WIDTH)
+        cells_by_run.append(cells)
+
+    names = _short_names(rows)
+    longest_name = max(len("run") + 2, *map(len, names))
+    name_width = min(longest_name, max(MIN_NAME_WIDTH, width // 3))
+    column_widths = _fitting_columns(cells_by_run, ["status", "step", *important_columns], width - name_width)
+    name_width = width - sum(column_widths.values())  # The names get whatever room is left.
+
+    table = []
+    endings = []
+    for name, row, cells in zip(names, rows, cells_by_run, strict=True):
+        shown_name = _shorten(name, name_width)
+        shown_cells = {column: text for column, text in cells.items() if column in column_widths}
+        table.append({"run": shown_name} | shown_cells)
+        ending = _why_ended(row)
+        if ending:
+            endings.append(textwrap.fill(f"{shown_name}: {cell(ending)}", width, subsequent_indent="  ", max_lines=3))
+    return "\n".join([to_table(table), "", *endings]).rstrip()
+
+
+def _short_names(rows: list[Row]) -> list[str]:
+    """Return each run's address without the leading folders that all the runs share."""
     paths = [row["run"].split("/") for row in rows]
-    shared = sum(takewhile(bool, (len(set(parts)) == 1 for parts in zip(*(path[:-1] for path in paths), strict=False))))
-    names = [cell("/".join(path[shared:])) for path in paths]
-    needed = [name for name in ("verified", sort) if name and name not in ("run", "status", "step")]
-    cells = [_cells(row) | {name: _cut(cell(row.get(name)), WIDEST_CELL) for name in needed + further} for row in rows]
-    table = {name: [row[name] for row in cells] for name in cells[0] if any(row[name] for row in cells)}
-    name_width = min(max(5, *map(len, names)), max(NARROWEST_NAME, width // 3))
-    room = width - name_width
-    for name in sorted(table, key=lambda name: name not in ("status", "step", *needed)):
-        used = 2 + max(len(cell(name)) + 2, *map(len, table[name]))  # as tabulate lays it out
-        if used <= room:
-            room -= used
-        else:
-            del table[name]
-    table = {"run": [_cut(name, name_width + room) for name in names], **table}
-    lines = [to_table([dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)]), ""]
-    for name, row in zip(table["run"], rows, strict=True):
-        if cause := row.get("error") or (row["run/stopped_by"] and f"saved and stopped by {row['run/stopped_by']}"):
-            lines.append(textwrap.fill(f"{name}: {cell(cause)}", width, subsequent_indent="  ", max_lines=3))
-    return "\n".join(lines).rstrip()
+    parent_paths = [path[:-1] for path in paths]
+    shared = 0
+    for folders in zip(*parent_paths, strict=False):
+        if len(set(folders)) > 1:
+            break
+        shared += 1
+    return [cell("/".join(path[shared:])) for path in paths]
 
 
-def _cells(row: Row) -> dict[str, str]:
-    steps, seen, size = row["run/steps"], row["run/last_seen"], row["run/bytes"]
-    unit = min(len(str(size)) - 1, 14) // 3
+def _fitting_columns(cells_by_run: list[Cells], first: list[str], room: int) -> dict[str, int]:
+    """Choose the non-empty columns that fit in `room`, and return their widths. Those in `first` get room first."""
+    widths = {}
+    for column in sorted(cells_by_run[0], key=lambda column: column not in first):
+        longest_cell = max(len(cells[column]) for cells in cells_by_run)
+        # tabulate pads a header by two characters, and puts two more between columns.
+        column_width = max(len(cell(column)) + 2, longest_cell) + 2
+        if longest_cell > 0 and column_width <= room:
+            widths[column] = column_width
+            room -= column_width
+    return widths
+
+
+def _why_ended(row: Row) -> str:
+    if row.get("error"):
+        return row["error"]
+    if row["run/stopped_by"]:
+        return f"saved and stopped by {row['run/stopped_by']}"
+    return ""
+
+
+def _basic_cells(row: Row) -> Cells:
+    step = cell(row["step"])
+    if row["run/steps"]:
+        step = f"{row['step']}/{row['run/steps']}"
+    seen = ""
+    if row["run/last_seen"]:
+        seen_at = datetime.fromisoformat(row["run/last_seen"]).timestamp()
+        seen = f"{_format_duration(time.time() - seen_at)} ago"
+    host = row["run/host"].partition(".")[0]
     return {
         "status": row["run/state"],
-        "step": f"{row['step']}/{steps}" if steps else cell(row["step"]),
-        "left": _duration(row["run/seconds_left"]),
-        "seen": f"{_duration(time.time() - datetime.fromisoformat(seen).timestamp())} ago" if seen else "",
-        "host": _cut(cell(row["run/host"].partition(".")[0]), 14),
-        "size": f"{size / 1000**unit:.0f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}",
+        "step": step,
+        "left": _format_duration(row["run/seconds_left"]),
+        "seen": seen,
+        "host": _shorten(cell(host), MAX_HOST_WIDTH),
+        "size": _format_size(row["run/bytes"]),
     }
 
 
-def _duration(seconds: float | None) -> str:
+def _format_duration(seconds: float | None) -> str:
+    """Return a duration in the largest unit of which it has at least two."""
     if seconds is None:
         return ""
-    unit, length = next((each for each in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= 2 * each[1]), ("s", 1))
-    return f"{max(seconds, 0) / length:.0f} {unit}"
+    for unit, length in SECONDS_BY_UNIT.items():
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
 
 
-def _cut(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width // 2]}…{text[len(text) - (width - 1) // 2 :]}"
+def _format_size(size: int) -> str:
+    digits = len(str(size))
+    power = min((digits - 1) // 3, len(SIZE_UNITS) - 1)
+    return f"{size / 1000**power:.0f} {SIZE_UNITS[power]}"
+
+
+def _shorten(text: str, width: int) -> str:
+    """Replace the middle of a text with an ellipsis, if the text is longer than `width`."""
+    if len(text) <= width:
+        return text
+    head_length = width // 2
+    tail_length = (width - 1) // 2
+    return f"{text[:head_length]}…{text[len(text) - tail_length :]}"

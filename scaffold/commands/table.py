@@ -1,25 +1,37 @@
-"""`scaffold table`: a row for each config, with the mean and the spread of any metrics over its seeds."""
+"""Implements `scaffold table`, which prints each config's mean and standard deviation over its seeds."""
 
 import argparse
 import math
 import re
 import sys
-from contextlib import ExitStack
 from typing import Any
 
 from tabulate import tabulate
 
 from scaffold.base.formats import cell, columns, to_csv
 from scaffold.errors import Mistake, comma_list, did_you_mean
-from scaffold.folder.folder import open_run
+from scaffold.reports.opening import open_all_runs
 from scaffold.reports.points import Point, Ranking
-from scaffold.reports.records import Record, find_runs
+from scaffold.reports.records import Record
 
+MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$]|\b_|_\b")  # An underscore inside a word needs no escape.
 LATEX_ESCAPES = {
-    **{letter: f"\\{letter}" for letter in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}"},
-    **{"[": "{[}", "*": "{*}"},  # At the start of a row, they would be arguments of the line break before it.
+    "&": r"\&",
+    "%": r"\%",
+    "$": r"\$",
+    "#": r"\#",
+    "_": r"\_",
+    "{": r"\{",
+    "}": r"\}",
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "|": r"\textbar{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    # At the start of a row, LaTeX would read these two as arguments of the preceding line break.
+    "[": "{[}",
+    "*": "{*}",
 }
 
 
@@ -27,95 +39,164 @@ def main(arguments: list[str]) -> int:
     """Print the mean and the sample standard deviation over each config's finished runs, best config first."""
     parser = argparse.ArgumentParser("scaffold table", description=main.__doc__)
     parser.add_argument("folders", nargs="+", metavar="FOLDER")
-    parser.add_argument("--metric", action="append", metavar="NAME", help="default: the best score, and all test/")
+    parser.add_argument("--metric", action="append", metavar="NAME", help="default: the monitored one, and all test/")
     parser.add_argument("--format", choices=("markdown", "csv", "latex"), default="markdown")
     args = parser.parse_intermixed_args(arguments)
 
-    with ExitStack() as stack:
-        records = find_runs([stack.enter_context(open_run(folder, "code")) for folder in args.folders])
+    with open_all_runs(args.folders, "code") as records:
         ranking = Ranking.of(records)
         points = [point for point in ranking.points if point.counted]
         if not points:
             raise Mistake(f"There is no finished run in {comma_list(args.folders)}.")
-        metrics = _metrics(args.metric, ranking)
-        for line in filter(None, [*_omissions(records, points, metrics), ranking.code.warning()]):
-            print(cell(line), file=sys.stderr)
+        metrics = _choose_metrics(args.metric, ranking)
+        notes = _describe_omissions(records, points, metrics)
+        code_warning = ranking.code.warning()
+        if code_warning:
+            notes.append(code_warning)
+    for note in notes:
+        print(cell(note), file=sys.stderr)
+
     if args.format == "csv":
-        sys.stdout.buffer.write(to_csv([_exact_row(point, metrics) for point in points]).encode())
+        rows = [_unrounded_row(point, metrics) for point in points]
+        sys.stdout.buffer.write(to_csv(rows).encode())
+    elif args.format == "latex":
+        print(_latex_table(points, metrics))
     else:
-        print((_latex if args.format == "latex" else _markdown)(points, metrics))
+        print(_markdown_table(points, metrics))
     return 0
 
 
-def _metrics(asked: list[str] | None, ranking: Ranking) -> list[str]:
-    known = columns([run.results() for point in ranking.points for run in point.counted])
-    for name in asked or ():
-        if name not in known:
-            raise Mistake(
-                f"No finished run has {name}.{did_you_mean(name, known) or f' There are {comma_list(known, 30)}.'}"
-            )
-    default = [name for name in (ranking.metric, *known) if name == ranking.metric or name.startswith("test/")]
-    return list(dict.fromkeys(asked or [name for name in default if name in known] or known))
+def _counted_runs(points: list[Point]) -> list[Record]:
+    """Return the runs that the means are taken over."""
+    runs = []
+    for point in points:
+        runs += point.counted
+    return runs
 
 
-def _omissions(records: list[Record], points: list[Point], metrics: list[str]) -> list[str]:
-    counted = {run.folder: run for point in points for run in point.counted}
+def _choose_metrics(asked: list[str] | None, ranking: Ranking) -> list[str]:
+    """Return the metrics that were asked for. By default, return the monitored and the test metrics, or else all."""
+    known = columns([run.results() for run in _counted_runs(ranking.points)])
+    if asked:
+        for name in asked:
+            if name not in known:
+                advice = did_you_mean(name, known) or f" There are {comma_list(known, 30)}."
+                raise Mistake(f"No finished run has {name}.{advice}")
+        return list(dict.fromkeys(asked))
+    default = [name for name in known if name.startswith("test/")]
+    if ranking.metric in known:
+        default.insert(0, ranking.metric)
+    return default or known
+
+
+def _describe_omissions(records: list[Record], points: list[Point], metrics: list[str]) -> list[str]:
+    """Return a line for each run that the table leaves out, or that lacks one of the metrics."""
+    counted_folders = {run.folder for run in _counted_runs(points)}
     lines = []
     for record in records:
-        if record.folder not in counted:
-            reason = "repeats another run's config and seed" if record.status == "finished" else f"is {record.state}"
-            lines.append(f"{record.folder.address} {reason}, so it is left out.")
-        elif lacking := [name for name in metrics if record.results().get(name) is None]:
-            lines.append(
-                f"{record.folder.address} has no finite {comma_list(lacking)}, so its row has no mean of that."
-            )
+        address = record.folder.address
+        if record.folder in counted_folders:
+            results = record.results()
+            lacking = [name for name in metrics if results.get(name) is None]
+            if lacking:
+                lines.append(f"{address} has no finite {comma_list(lacking)}, so its row has no mean of that.")
+        elif record.status == "finished":
+            lines.append(f"{address} repeats another run's config and seed, so it is left out.")
+        else:
+            lines.append(f"{address} is {record.state}, so it is left out.")
     return lines
 
 
-def _exact_row(point: Point, metrics: list[str]) -> dict[str, Any]:
+def _unrounded_row(point: Point, metrics: list[str]) -> dict[str, Any]:
     row = dict(point.values)
     for name in metrics:
-        for word, number in zip(("mean", "std"), point.spread(name), strict=True):
-            row[f"{name} {word}"] = None if math.isnan(number) else number
-    return row | {"runs": len(point.counted)}
+        mean, std = point.spread(name)
+        row[f"{name} mean"] = _none_if_nan(mean)
+        row[f"{name} std"] = _none_if_nan(std)
+    row["runs"] = len(point.counted)
+    return row
+
+
+def _none_if_nan(number: float) -> float | None:
+    return None if math.isnan(number) else number
 
 
 def _rounded(mean: float, std: float) -> list[str]:
-    """The spread to two significant digits, and the mean to the same place. With no spread, that has four."""
+    """Round the standard deviation to two significant digits, and the mean to the same decimal place.
+
+    If the standard deviation is zero or NaN, the mean gets four significant digits. A NaN is left out of the result.
+    """
     if math.isnan(mean):
         return []
-    scale, digits = (std, 2) if std > 0 else (mean, 4)
-    places = digits - 1 - int(f"{scale:.{digits - 1}e}".partition("e")[2])
-    return [f"{round(number, places):.{max(places, 0)}f}" for number in (mean, std) if not math.isnan(number)]
+    places = _decimal_places(mean, significant_digits=4)
+    if std > 0:
+        places = _decimal_places(std, significant_digits=2)
+    texts = []
+    for number in (mean, std):
+        if not math.isnan(number):
+            texts.append(f"{round(number, places):.{max(places, 0)}f}")
+    return texts
 
 
-def _markdown(points: list[Point], metrics: list[str]) -> str:
-    def text(value: Any) -> str:
-        return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", _shown(value))
+def _decimal_places(number: float, significant_digits: int) -> int:
+    """Return the `ndigits` for `round` that leaves a number with that many significant digits."""
+    # The exponent is read after rounding, because 0.0996 becomes 0.10 and so needs one place fewer.
+    scientific = f"{number:.{significant_digits - 1}e}"
+    exponent = int(scientific.partition("e")[2])
+    return significant_digits - 1 - exponent
 
+
+def _markdown_table(points: list[Point], metrics: list[str]) -> str:
+    header = [_markdown_text(name) for name in [*points[0].values, *metrics, "runs"]]
     rows = []
     for point in points:
-        figures = [" ± ".join(_rounded(*point.spread(name))) for name in metrics]
-        rows.append([*map(text, point.values.values()), *figures, len(point.counted)])
-    return tabulate(rows, [*map(text, [*points[0].values, *metrics]), "runs"], "github", disable_numparse=True)
+        row = [_markdown_text(value) for value in point.values.values()]
+        for name in metrics:
+            mean, std = point.spread(name)
+            row.append(" ± ".join(_rounded(mean, std)))
+        row.append(str(len(point.counted)))
+        rows.append(row)
+    return tabulate(rows, header, "github", disable_numparse=True)
 
 
-def _latex(points: list[Point], metrics: list[str]) -> str:
-    def text(value: Any) -> str:
-        return "".join(LATEX_ESCAPES.get(letter, letter) for letter in _shown(value)).replace("--", "-{}-")
+def _markdown_text(value: Any) -> str:
+    return MARKDOWN_SPECIAL.sub(r"\\\g<0>", _config_text(value))
 
-    def number(parts: list[str]) -> str:
-        return "$" + r" \pm ".join(parts) + "$" if parts else ""
 
-    rows = [[*map(text, [*points[0].values, *metrics]), "runs"]]
+def _latex_table(points: list[Point], metrics: list[str]) -> str:
+    config_columns = list(points[0].values)
+    alignment = "l" * len(config_columns) + "r" * (len(metrics) + 1)
+    header = [_latex_text(name) for name in [*config_columns, *metrics, "runs"]]
+    lines = [r"\begin{tabular}{" + alignment + "}", r"\toprule", _latex_row(header), r"\midrule"]
     for point in points:
-        figures = [number(_rounded(*point.spread(name))) for name in metrics]
-        rows.append([*map(text, point.values.values()), *figures, str(len(point.counted))])
-    head, *body = (" & ".join(row) + r" \\" for row in rows)
-    begin = rf"\begin{{tabular}}{{{'l' * len(points[0].values)}{'r' * (len(metrics) + 1)}}}"
-    return "\n".join([begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"])
+        row = [_latex_text(value) for value in point.values.values()]
+        for name in metrics:
+            mean, std = point.spread(name)
+            row.append(_latex_number(mean, std))
+        row.append(str(len(point.counted)))
+        lines.append(_latex_row(row))
+    lines += [r"\bottomrule", r"\end{tabular}"]
+    return "\n".join(lines)
 
 
-def _shown(value: Any) -> str:
-    """A config's value. It is not rounded, since two rows could then read the same."""
-    return "null" if value is None else cell(str(value))
+def _latex_row(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _latex_number(mean: float, std: float) -> str:
+    texts = _rounded(mean, std)
+    if not texts:
+        return ""
+    return "$" + r" \pm ".join(texts) + "$"
+
+
+def _latex_text(value: Any) -> str:
+    text = _config_text(value).translate(str.maketrans(LATEX_ESCAPES))
+    return text.replace("--", "-{}-")  # LaTeX would join two hyphens into a dash.
+
+
+def _config_text(value: Any) -> str:
+    """Return a config value as text. It is not rounded, because two different rows could then look the same."""
+    if value is None:
+        return "null"
+    return cell(str(value))
