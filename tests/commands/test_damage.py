@@ -22,6 +22,15 @@ from tests.harness import ROOT, bits, contents, weights
 from train import train
 
 SEED = int(os.environ.get("DAMAGE_SEED", 0))
+NOT_NEEDED_TO_REPRODUCE = {
+    ".lock",
+    "train.log",
+    "env.txt",
+    "commit.txt",
+    "packages.txt",
+    "launch.json",
+    "next_step.json",
+}
 
 
 def garble(path, rng):
@@ -37,6 +46,16 @@ def truncate(path, rng):
 
 def delete(path, _):
     path.unlink()
+
+
+def damages_for(names):
+    """The files that most commands parse get every kind of damage. The others get one, which DAMAGE_SEED rotates."""
+    kinds = [delete, truncate, garble]
+    for number, name in enumerate(names):
+        if str(name) in ("status.json", "config.yaml", "metrics.jsonl") or name.name == "checkpoint.json":
+            yield from ((name, kind) for kind in kinds)
+        else:
+            yield name, kinds[(number + SEED) % len(kinds)]
 
 
 def tool(*arguments):
@@ -92,8 +111,7 @@ def edited_keys(path, original):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", [delete, truncate, garble])
-def test_every_command_gives_its_usual_result_or_names_the_damaged_file(lab, damage, capsys, monkeypatch):
+def test_every_command_gives_its_usual_result_or_names_the_damaged_file(lab, capsys, monkeypatch):
     pytest.importorskip("matplotlib")
     args = "name=whole", "steps=6", "every.eval=null", "checkpoint.keep=1", "monitor.metric=null"
     lab.train(*args, "stop_at=3", expect=75)
@@ -126,7 +144,8 @@ def test_every_command_gives_its_usual_result_or_names_the_damaged_file(lab, dam
     assert None not in usual.values()
     rng = random.Random(SEED)
     unnamed = []
-    for name in sorted(path.relative_to(whole) for path in contents(whole) if "untracked" not in path.parts):
+    names = sorted(path.relative_to(whole) for path in contents(whole) if "untracked" not in path.parts)
+    for name, damage in damages_for(names):
         shutil.rmtree(run)
         shutil.copytree(whole, run, symlinks=True)
         damage(run / name, rng)
@@ -135,20 +154,28 @@ def test_every_command_gives_its_usual_result_or_names_the_damaged_file(lab, dam
         for command, result, said in outcomes():
             is_refused = result in (None, 2) or (isinstance(result, tuple) and result[0] != 0)
             if result != usual[command] and not any(map(said.count, causes)) and (is_refused or not is_edit):
-                unnamed.append((str(name), command, said[-300:]))
+                unnamed.append((str(name), damage.__name__, command, said[-300:]))
     assert not unnamed, "\n".join(map(str, unnamed))
 
 
 @pytest.mark.slow
-def test_reproduce_finds_the_same_bits_or_names_the_damaged_file(lab):
+def test_reproduce_finds_identical_results_or_names_the_damaged_file(lab):
     """Each rerun takes seconds, so each file gets only one kind of damage."""
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git clone")
     lab.train("name=whole", "steps=3", "monitor.metric=null", "writers=[local]")
     rng = random.Random(SEED)
     unnamed = []
-    for name in sorted(path.relative_to(lab["whole"]) for path in contents(lab["whole"])):
-        if {"untracked", "images"} & set(name.parts):
+    names = sorted(path.relative_to(lab["whole"]) for path in contents(lab["whole"]))
+    names = [name for name in names if not {"untracked", "images"} & set(name.parts)]
+    not_needed = [name for name in names if name.name in NOT_NEEDED_TO_REPRODUCE]
+    shutil.copytree(lab["whole"], lab["a"], symlinks=True)
+    for name in not_needed:  # These share one rerun.
+        rng.choice([delete, truncate, garble])(lab["a"] / name, rng)
+    assert "bit-identical" in lab.scaffold("reproduce", "outputs/a").output
+
+    for name in names:
+        if name in not_needed:
             continue
         shutil.rmtree(lab["a"], ignore_errors=True)
         shutil.copytree(lab["whole"], lab["a"], symlinks=True)

@@ -38,6 +38,12 @@ def python(clone, *args, expect=0, **env):
     return Process(*args, cwd=clone, env={"PYTHONPATH": "", **env}, cold=True).wait(expect).output
 
 
+def reproduce(clone, run, expect=0, **env):
+    """The command starts warm, with this repository's library. Its reruns use the code that the run recorded."""
+    process = Process("-m", "scaffold", "reproduce", run, cwd=clone, env={"PYTHONPATH": "", **env})
+    return process.wait(expect).output
+
+
 def edit(path, old, new):
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
@@ -73,7 +79,7 @@ def test_a_run_from_a_dirty_tree_reproduces_after_the_tree_has_changed(clone):
 def test_a_difference_is_reported_with_its_step_and_the_drift(clone):
     python(clone, "train.py", *OWN, "name=a", TRIP="")
     edit(clone / "outputs/a/code/packages.txt", "numpy==", "numpy==0.")
-    output = python(clone, "-m", "scaffold", "reproduce", "outputs/a", expect=1, SHORTER=1)
+    output = reproduce(clone, "outputs/a", expect=1, SHORTER=1)
     assert "Differs first at step 3: train/" in output
     assert "numpy 0." in output
 
@@ -83,7 +89,7 @@ def test_outside_git_it_says_so_and_examples_can_be_deleted(clone):
         shutil.rmtree(clone / name)
     python(clone, "train.py", *OWN, "name=a")
     assert "not in a git commit" in (clone / "outputs/a/code/commit.txt").read_text()
-    assert "not made in a git repository" in python(clone, "-m", "scaffold", "reproduce", "outputs/a", expect=2)
+    assert "not made in a git repository" in reproduce(clone, "outputs/a", expect=2)
     assert json.loads(python(clone, "-m", "scaffold", "eval", "outputs/a", "--json"))["val/counted"] == 101
 
 
@@ -93,7 +99,7 @@ def test_an_edit_is_noticed_in_a_module_that_git_ignores_and_in_a_script_of_ones
     (clone / "mine.py").write_text("import private\n" + (clone / "train.py").read_text())
     edit(clone / "mine.py", "        run.track(", "        task.model.blocks[0][2].p = 0.5\n        run.track(")
     python(clone, "mine.py", *OWN, "name=a", "stop_at=7", expect=75)
-    assert "bit-identical" in python(clone, "-m", "scaffold", "reproduce", "outputs/a")
+    assert "bit-identical" in reproduce(clone, "outputs/a")
     edit(clone / "private.py", "2", "23")
     assert "code: ignored/private.py.sha256" in python(clone, "mine.py", "resume=outputs/a", "stop_at=9", expect=75)
     assert not any(b"hunter2" in data for data in contents(clone / "outputs").values())
@@ -104,7 +110,7 @@ def test_an_edit_is_noticed_in_a_module_that_git_ignores_and_in_a_script_of_ones
     assert "Changed since then: code: outside/mine.py." in python(clone, "mine.py", "resume=outputs/b")
 
 
-def test_secret_and_large_files_are_left_out_and_named_and_the_run_still_reproduces(clone):
+def test_secret_and_large_files_are_left_out_and_a_branch_still_reproduces_without_its_parent(clone):
     for name in (".env", "table.csv"):
         (clone / name).write_text("old\n")
     commit(clone)
@@ -114,19 +120,15 @@ def test_secret_and_large_files_are_left_out_and_named_and_the_run_still_reprodu
     (clone / "lab/secrets.py").write_text("CODE = 'hunter2'\n")  # It must not hide Python's module of that name.
     (clone / "lab/squash.py").write_text("from torch.nn import GELU as Squash\npassword = 'hunter2!'\n")
     edit(clone / "lab/parts.py", "nn.Tanh()", "__import__('squash').Squash()")
-    said = python(clone, "train.py", *OWN, "name=a", "steps=4")
+    said = python(clone, "train.py", *OWN, "name=a", "stop_at=8", expect=75)
     files = contents(clone / "outputs/a")
     left_out = json.loads(files[clone / "outputs/a/code/left_out.json"])
     assert sorted(left_out) == [".env", "env.sh", "lab/secrets.py", "lab/squash.py", "table.csv"]
     assert "table.csv is too large" in said and ".env seems to hold a secret" in said
     assert not any(b"hunter2" in data for data in files.values())
     assert sum(map(len, files.values())) < 1_000_000
-    said = python(clone, "-m", "scaffold", "reproduce", "outputs/a")
-    assert "lab/squash.py was not recorded" in said and "bit-identical" in said
 
-
-def test_a_branch_reproduces_without_its_parent(clone):
-    python(clone, "train.py", *OWN, "name=a", "stop_at=8", expect=75)
     python(clone, "train.py", "branch_from=outputs/a", "name=b", "optimizer.lr=0.001", "monitor.metric=val/accuracy")
     shutil.rmtree(clone / "outputs/a")
-    assert "bit-identical" in python(clone, "-m", "scaffold", "reproduce", "outputs/b")
+    said = reproduce(clone, "outputs/b")
+    assert "lab/squash.py was not recorded" in said and "bit-identical" in said

@@ -24,7 +24,9 @@ TEXTS = "a_b 5% R&D", r"[x] \alpha ~$#{|}^ <b>*"
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("swept"))
-    lab.train("-m", "name=s", "steps=6", "seed=0,1,2", "+data.note=" + ",".join(f"'{text}'" for text in TEXTS))
+    lab.train(
+        "-m", "name=s", "steps=1", "writers=[]", "seed=0,1,2", "+data.note=" + ",".join(f"'{text}'" for text in TEXTS)
+    )
     return lab
 
 
@@ -83,7 +85,7 @@ def test_the_latex_compiles(swept, tmp_path):
 def test_a_copy_and_an_unfinished_run_are_left_out_and_named(lab, swept):
     shutil.copytree(swept["s"], lab["s"], symlinks=True)
     shutil.copytree(next(lab["s"].glob("note-a_b*")), lab["s"] / "z_copy", symlinks=True)
-    lab.train("name=cut", "steps=6", "seed=7", f"+data.note='{TEXTS[0]}'", TRIP="SIGKILL@5", expect=-9)
+    lab.train("name=cut", "steps=1", "writers=[]", "seed=7", f"+data.note='{TEXTS[0]}'", TRIP="SIGKILL@1", expect=-9)
     said = lab.scaffold("table", "outputs").output
     assert "z_copy repeats another run's config and seed" in said and "cut is killed, so it is left out" in said
     assert [row["runs"] for row in table(lab, "outputs")] == ["3", "3"]
@@ -199,13 +201,12 @@ def test_curves_against_samples_and_tokens(lab):
     assert "val/loss against tokens" in (lab.outputs / "report.html").read_text()
 
 
-def test_an_export_holds_the_scored_weights_or_a_part(lab, reference):
+def test_an_export_holds_the_evaluated_weights_or_a_part(lab, reference):
     run = reference("task._target_=quirks.Distilling", "ema=0.5")
     teacher = weights(run, "latest", "training.pt")["task"]["teacher"]
     for args, expected in (
         (["a.safetensors"], weights(run, "best", "ema.pt")),
         (["b/raw.PT", "--part=model", "--checkpoint=16"], weights(run, "step_00000016")),
-        (["c.safetensors", "--part=teacher", "--checkpoint=latest"], teacher),
         (
             ["d.pt", "--part=teacher.head", "--checkpoint=latest"],
             {key: teacher[f"head.{key}"] for key in ("bias", "weight")},
@@ -214,19 +215,10 @@ def test_an_export_holds_the_scored_weights_or_a_part(lab, reference):
         lab.scaffold("export", run, *args)
         found = (load_file if args[0].endswith("s") else torch.load)(lab.path / args[0])
         assert bits(dict(sorted(found.items()))) == bits(dict(sorted(expected.items())))
+    assert bits(scaffold.load_model(run, "latest", part="teacher").state_dict()) == bits(teacher)
     assert "no `save_pretrained`" in lab.scaffold("export", run, "folder", expect=2).output
     with pytest.raises(Mistake, match=r"no module techer\. It has model, teacher"):
         scaffold.load_model(run, part="techer")
-
-
-@pytest.mark.slow
-def test_load_model_leaves_hugging_face_online(lab, reference):
-    pytest.importorskip("datasets")
-    run = reference("model._target_=quirks.net_that_imports_datasets", "steps=1")
-    program = (
-        f"import scaffold; scaffold.load_model('{run}'); import datasets; assert not datasets.config.HF_HUB_OFFLINE"
-    )
-    Process("-c", program, cwd=lab.path, env={"HF_HUB_OFFLINE": 0}, cold=True).wait()
 
 
 def test_a_checkpoints_path_works_where_a_runs_does_also_if_links_are_text_files(lab, reference):

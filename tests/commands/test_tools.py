@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import scaffold
+from scaffold.errors import Mistake
 from tests.conftest import Lab
-from tests.harness import bits, contents, status, weights
+from tests.harness import bits, contents, logged, status, weights
 
 HOSTILE = "=cmd|<script>document.title='ran'</script>$x^$"
 
@@ -19,8 +20,8 @@ HOSTILE = "=cmd|<script>document.title='ran'</script>$x^$"
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("swept"))
-    lab.train("-m", "name=s", "optimizer.lr=0.002,0.02", "seed=0,1", f'+data.note="{HOSTILE}"')
-    lab.train("name=plain", "ema=0.5")
+    lab.train("-m", "name=s", "steps=5", "optimizer.lr=0.002,0.02", "seed=0,1", f'+data.note="{HOSTILE}"')
+    lab.train("name=plain", "ema=0.5", "monitor.mode=max")  # So its best checkpoint is its first, not its last.
     return lab
 
 
@@ -62,30 +63,33 @@ def test_looking_at_runs_imports_no_torch(swept):
     assert not re.search(r"\| +(torch|hydra)", done.stderr)
 
 
-def test_diff_shows_config_code_packages_and_results(lab, reference):
-    shutil.copytree(reference("seed=1"), lab["b"])
+def test_diff_shows_config_code_packages_and_results(lab, swept):
+    first, second = sorted(swept["s"].glob("lr-0.02_*"), key=lambda job: "seed-1" in job.name)
+    shutil.copytree(second, lab["b"])
     (lab["b"] / "code/packages.txt").write_text("torch==1.0\n")
     (lab["b"] / "code/untracked").mkdir(exist_ok=True)
     (lab["b"] / "code/untracked/new.py").write_text("added = 1\n")
-    output = lab.scaffold("diff", reference(), lab["b"]).output
+    output = lab.scaffold("diff", first, lab["b"]).output
     for pattern in (r"seed +0 +1\n", r"\+added = 1", r"torch \S+ -> 1\.0", r"val/loss +0\.\d+ +0\.\d+"):
         assert re.search(pattern, output)
     assert "optimizer.lr" not in output
 
 
-def test_eval_gives_the_logged_scores_and_changes_nothing(swept):
+def test_the_test_split_is_evaluated_once_with_the_best_weights_and_eval_repeats_that(swept):
     run, before = swept["plain"], contents(swept["plain"])
     best = json.loads(swept.scaffold("eval", run, "--json").output)
     assert best == status(run)["best"] | {k: v for k, v in status(run)["metrics"].items() if k.startswith("test/")}
+    assert best["step"] == 5 and [name for _, name, _ in logged(run)].count("test/loss") == 1
     other = json.loads(swept.scaffold("eval", run, "--checkpoint=16", "data.val=7", "--json").output)
     assert (other["step"], other["val/counted"]) == (16, 7)
     assert "does not fit" in swept.scaffold("eval", run, "model.width=8", expect=2).output
-    assert "has no checkpoint 3" in swept.scaffold("eval", run, "--checkpoint=3", expect=2).output
+    with pytest.raises(Mistake, match="has no checkpoint 3"):
+        scaffold.load_model(run, 3)
     assert "best job is outputs/s/lr-0.02_" in swept.scaffold("eval", "outputs/s").output
     assert contents(run) == before
 
 
-def test_load_model_gives_the_scored_weights_and_leaves_the_generator_alone(swept):
+def test_load_model_gives_the_evaluated_weights_and_leaves_the_rng_alone(swept):
     run, state = swept["plain"], torch.get_rng_state()
     model = scaffold.load_model(run)
     assert torch.equal(torch.get_rng_state(), state)

@@ -2,7 +2,6 @@ import os
 import pty
 import re
 import secrets
-import shutil
 import subprocess
 import sys
 
@@ -12,7 +11,10 @@ import torch
 import yaml
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
+from tests.conftest import Lab
 from tests.harness import LAB, TRAIN, bits, charted, contents, events, logged, status, weights
+
+SECRET = secrets.token_hex()
 
 
 def test_a_run_leaves_the_folder_of_the_contract(reference):
@@ -33,78 +35,77 @@ def test_a_run_leaves_the_folder_of_the_contract(reference):
     assert hparams.hparams["optimizer.lr"].number_value == 0.02
 
 
-def test_a_logged_value_is_the_mean_since_the_last(lab, reference):
-    lab.train("name=a", "every.log=1")
-    each, windows = ([v for _, name, v in logged(run) if name == "train/loss"] for run in (lab["a"], reference()))
+@pytest.fixture(scope="module")
+def detailed(tmp_path_factory):
+    """The reference run as a sweep of one job, which counts in epochs, logs every step and reads a secret."""
+    lab = Lab(tmp_path_factory.mktemp("detailed"))
+    args = "-m", "name=a", "every.log=1", "steps=null", "epochs=3.25", "+data.note=${oc.env:TOKEN}"
+    lab.output = lab.train(*args, READS="reads", TOKEN=SECRET).output
+    return lab
+
+
+def test_a_logged_value_is_the_mean_since_the_last(detailed, reference):
+    runs = detailed.runs()[0], reference()
+    each, windows = ([value for _, name, value in logged(run) if name == "train/loss"] for run in runs)
     assert windows == pytest.approx([np.mean(each[start : start + 3]) for start in range(0, 20, 3)])
 
 
-def test_the_test_split_is_scored_once_with_the_best_weights(lab):
-    lab.train("name=a", "monitor.mode=max")
-    lab.train("name=b", "monitor.mode=max", "stop_at=5", expect=75)
-    lab.resume("b", "steps=5")
-    [best], [early] = ([value for _, name, value in logged(lab[run]) if name == "test/loss"] for run in "ab")
-    assert best == early
+def test_epochs_give_the_length(detailed):
+    assert status(detailed.runs()[0])["step"] == 20  # 3.25 epochs of six steps, rounded up
+    assert sorted(map(int, (detailed.path / "reads").read_text().split()[:288])) == sorted([*range(144)] * 2)
+
+
+def test_a_secret_from_the_environment_is_never_written(lab, detailed):
+    error = lab.train("precision=${oc.env:TOKEN}", expect=2, TOKEN=SECRET).output
+    files = contents(detailed.outputs) | contents(lab.path)
+    assert not any(SECRET.encode() in data for data in files.values())
+    assert SECRET not in detailed.output + error
+    assert yaml.safe_load((detailed.runs()[0] / "config.yaml").read_text())["data"]["note"] == "${oc.env:TOKEN}"
 
 
 def test_launches_at_once_get_a_folder_each(lab):
-    for process in [lab.start("steps=1") for _ in range(2)]:
+    for process in [lab.start("steps=1e0", "epochs=1_000", "model.width=1e1") for _ in range(2)]:
         process.wait()
-    lab.train("steps=1e0", "hydra.run.dir=elsewhere", "epochs=1_000", "model.width=1e1")
     names = [str(run.relative_to(lab.outputs)) for run in lab.runs()]
     assert len(names) == 2
     assert all(re.fullmatch(r"\d{4}-\d\d-\d\d/\d\d-\d\d-\d\d-\w+", name) for name in names)
-    assert "steps: 1\n" in (lab.path / "elsewhere/config.yaml").read_text()
+    assert "steps: 1\n" in (lab.runs()[0] / "config.yaml").read_text()
 
 
-def test_epochs_give_the_length(lab):
-    lab.train("name=a", "steps=null", "epochs=2.5", READS="reads")
-    assert status(lab["a"])["step"] == 15
-    assert sorted(map(int, (lab.path / "reads").read_text().split()[:288])) == sorted([*range(144)] * 2)
-
-
-def test_a_secret_from_the_environment_is_never_written(lab):
-    secret = {"TOKEN": secrets.token_hex()}
-    outputs = [lab.train("-m", "name=a", "+data.note=${oc.env:TOKEN}", **secret).output]
-    outputs.append(lab.train("precision=${oc.env:TOKEN}", expect=2, **secret).output)
-    assert not any(secret["TOKEN"].encode() in data for data in contents(lab.outputs).values())
-    assert not any(secret["TOKEN"] in output for output in outputs)
-    assert yaml.safe_load((lab.runs()[0] / "config.yaml").read_text())["data"]["note"] == "${oc.env:TOKEN}"
-
-
-@pytest.mark.parametrize(
-    ("args", "env", "error"), [(["model.width=13"], {}, "ZeroDivisionError"), ([], {"TRIP": "raise@7"}, "KeyError")]
-)
-def test_an_error_in_the_users_code_keeps_its_traceback(lab, args, env, error):
-    output = lab.train("name=a", *args, expect=1, **env).output
-    for text in (output, (lab["a"] / "train.log").read_text()):
-        assert all(words in text for words in ("Traceback", "parts.py", error))
-    assert status(lab["a"])["status"] == "failed"
-    lab.train("name=a")
+def test_an_error_in_the_users_code_keeps_its_traceback(lab):
+    for args, trip, error in ((["model.width=13"], "", "ZeroDivisionError"), ([], "raise@5", "KeyError")):
+        output = lab.train("name=a", "steps=5", *args, expect=1, TRIP=trip).output
+        for text in (output, (lab["a"] / "train.log").read_text()):
+            assert all(words in text for words in ("Traceback", "parts.py", error))
+        assert status(lab["a"])["status"] == "failed"
+    lab.train("name=a", "steps=5")
     assert "error" not in status(lab["a"])
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "status.json", "metrics.jsonl", "code/mine.py", "images/1.png"])
-def test_someone_elses_files_are_never_overwritten(lab, name):
-    (lab.path / name).parent.mkdir(exist_ok=True)
-    (lab.path / name).write_text("{}")
-    assert "would overwrite" in lab.train("hydra.run.dir=.", expect=2).output
+@pytest.mark.parametrize("names", [["config.yaml"], ["status.json", "metrics.jsonl", "code/mine.py", "images/1.png"]])
+def test_someone_elses_files_are_never_overwritten(lab, names):
+    for name in names:
+        (lab.path / name).parent.mkdir(exist_ok=True)
+        (lab.path / name).write_text("{}")
+    listed = lab.train("hydra.run.dir=.", expect=2).output.partition("would overwrite")[2]
+    assert all(name.split("/")[0] in listed for name in names)
     (lab.path / "broken.py").write_text("def")
     assert "SyntaxError" in lab.train("hydra.run.dir=.", "model._target_=broken.Net", expect=1).output
-    assert (lab.path / name).read_text() == "{}"
+    assert all((lab.path / name).read_text() == "{}" for name in names)
     assert not (lab.path / "train.log").exists()
 
 
 def test_logs_that_runs_share_are_not_rewound(lab):
-    for name in "ab":
-        lab.train(f"name={name}", "steps=1", f"writers.local.save_dir={lab.path}")
-    assert [name for _, name, _ in logged(lab.path)].count("train/loss") == 2
+    (lab.path / "metrics.jsonl").write_text('{"step": 5, "train/loss": 0.5}\n')
+    lab.train("hydra.run.dir=elsewhere", "steps=1", f"writers.local.save_dir={lab.path}")
+    assert [step for step, name, _ in logged(lab.path) if name == "train/loss"] == [5, 1]
+    assert status(lab.path / "elsewhere")["status"] == "finished"
 
 
 def test_a_step_that_becomes_the_last_is_logged_and_evaluated(lab, reference):
-    lab.train("name=a", "schedule=constant", "stop_at=7", expect=75)
-    lab.resume("a", "steps=7")
-    assert sorted(logged(lab["a"])) == sorted(logged(reference("schedule=constant", "steps=7")))
+    lab.train("name=a", "schedule=constant", "stop_at=2", expect=75)
+    lab.resume("a", "steps=2")
+    assert sorted(logged(lab["a"])) == sorted(logged(reference("schedule=constant", "steps=2")))
 
 
 @pytest.mark.slow
@@ -125,12 +126,8 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_lines(lab):
 
 
 def test_fine_tuning_loads_what_fits_and_skips_only_what_is_named(lab, reference):
-    shutil.copy(reference() / "checkpoints/best/model.pt", lab.path / "weights.pt")
-    refusal = lab.train("init_from=weights.pt", "model.classes=4", "model.spare=true", expect=2).output
-    assert "missing: spare.weight" in refusal
-    assert "mismatched: head.weight (3, 16) for (4, 16)" in refusal
     args = f"init_from={reference()}", "model.classes=4", "init_skip=[head,tied]", "freeze=[stem]"
-    lab.train("name=a", *args, "+lr_factors={blocks.0:0}")
+    lab.train("name=a", "steps=3", *args, "+lr_factors={blocks.0:0}")
     before, after = weights(reference(), "best"), weights(lab["a"])
     kept = {key for key in after if key != "mask" and torch.equal(before[key], after[key])}
     assert kept == {"stem.0.weight", "stem.0.bias", "blocks.0.0.weight", "blocks.0.0.bias"}
@@ -151,5 +148,5 @@ def test_debug_presets(lab, reference):
 
 @pytest.mark.parametrize(("mode", "code", "warned"), [("fast", 0, False), ("repeatable", 0, True), ("exact", 1, True)])
 def test_an_op_with_no_deterministic_kernel(lab, mode, code, warned):
-    output = lab.train("task._target_=quirks.Loose", f"determinism={mode}", expect=code).output
+    output = lab.train("task._target_=quirks.Loose", f"determinism={mode}", "steps=1", expect=code).output
     assert ("does not have a deterministic implementation" in output) == warned

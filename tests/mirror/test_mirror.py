@@ -10,6 +10,9 @@ import pytest
 
 import scaffold
 from scaffold.errors import Mistake
+from scaffold.folder.folder import RunFolder
+from scaffold.mirror.fetch import fetch_run
+from scaffold.mirror.mirror import mirror_of
 from tests.conftest import Lab
 from tests.harness import LAB, SCRIPTS, Process, assert_same_run, bits, contents, status, until, weights
 
@@ -21,10 +24,10 @@ class Machine:
         self.path, self.bucket = lab.path / name, lab.path / "bucket"
         self.run = self.path / "outputs/a"
         self.path.mkdir()
+        self.script = SCRIPTS / "with_lab_store.py"
 
     def start(self, *args, **env):
-        script = SCRIPTS / "with_lab_store.py"
-        return Process(script, *LAB, "name=a", f"mirror=lab://{self.bucket}", *args, cwd=self.path, env=env)
+        return Process(self.script, *LAB, "name=a", f"mirror=lab://{self.bucket}", *args, cwd=self.path, env=env)
 
     def train(self, *args, expect=0, **env):
         return self.start(*args, **env).wait(expect).output
@@ -57,26 +60,30 @@ def test_the_same_command_goes_on_from_an_empty_disk_with_only_what_it_needs(lab
     order = first.arrived()
     assert order.index("checkpoints/step_00000013/checkpoint.json") > order.index("checkpoints/step_00000013/model.pt")
 
-    second.train(*args, "stop_at=13", expect=75)
+    process = second.start(*args, WAIT="14")
+    until(lambda: (second.run / "launches/2").exists(), explain=lambda: process.output)
     assert steps_in(second.run) == sorted({13, best})
-    assert "Warning" not in second.train(*args)
-    assert_same_run(second.run, reference(*args), unverified=[2])
+    (second.path / "go14").touch()
+    assert "Warning" not in process.wait().output
+    assert_same_run(second.run, reference(*args))
     assert status(second.run)["id"] == status(first.run)["id"]
     assert not [name for name in second.arrived() if name.startswith(("code/", "checkpoints/step_00000013"))]
     assert steps_in(first.bucket / "a") == steps_in(reference(*args))
 
     assert "already finished" in first.train(*args)  # The mirror is further on than this disk.
-    assert_same_run(first.run, reference(*args), unverified=[2])
+    assert_same_run(first.run, reference(*args))
 
 
-def test_another_run_is_refused_by_name_and_nothing_changes(lab, machines):
+def test_a_secret_is_warned_of_before_its_upload_and_another_run_cannot_replace_the_mirror(lab, machines):
     first, second, third = machines
-    first.train("stop_at=6", expect=75)
-    third.train("mirror=null", "stop_at=9", expect=75)
+    secret = "+data.note=hf_" + "A1" * 15
+    said = first.train(secret, "stop_at=1", expect=75)
+    assert said.index("uploaded to the mirror") < said.index("Starting in")
+    third.train(secret, "mirror=null", "stop_at=2", expect=75)
     before = contents(first.bucket)
-    assert f"{first.bucket}/a holds a different run: model.width" in second.train("model.width=8", expect=2)
+    assert f"{first.bucket}/a holds a different run: model.width" in second.train(secret, "model.width=8", expect=2)
     assert list(second.path.iterdir()) == []
-    assert "holds another run than" in third.train(expect=2)
+    assert "holds another run than" in third.train(secret, expect=2)
     assert "holds a single run" in second.train("-m", "seed=0,1", expect=2)
     assert contents(first.bucket) == before
 
@@ -86,19 +93,30 @@ def test_another_run_is_refused_by_name_and_nothing_changes(lab, machines):
     [
         ("hydra.run.dir=memory://bucket/a", "hydra.run.dir must be a local path, not a URL. To keep"),
         ("writers.tensorboard.save_dir=gs://bucket/a", "use mirror=URL"),
-        ("mirror=nosuch://bucket", "Protocol not known: nosuch"),
         ("mirror=sftp://me:hunter2hunter2@127.0.0.1/runs", "me:***@127.0.0.1/runs/a holds a credential"),
-        ("mirror=s3:/bucket", "s3:/bucket/a needs two slashes"),
-        ("mirror=outputs", "leads to the run's own folder"),
         ("mirror=/dev/null", "/dev/null/a"),
-        ("mirror=.", "is no run folder, and holds notes.txt"),
     ],
 )
 def test_a_wrong_place_is_named_before_the_first_step(lab, override, message):
-    (lab.path / "a").mkdir()
-    (lab.path / "a/notes.txt").touch()
     said = lab.train("name=a", override, expect=2).output
     assert message in said and "hunter2" not in said
+    assert list(lab.path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("mirror", "message"),
+    [
+        ("nosuch://bucket", "Protocol not known: nosuch"),
+        ("s3:/bucket", "s3:/bucket/a needs two slashes"),
+        ("{}/outputs", "leads to the run's own folder"),
+        ("{}", "is not a run folder, and holds notes.txt"),
+    ],
+)
+def test_a_wrong_mirror_is_named_when_it_is_opened(lab, mirror, message):
+    (lab.path / "a").mkdir()
+    (lab.path / "a/notes.txt").touch()
+    with pytest.raises(Mistake, match=message):
+        fetch_run(mirror_of(mirror.format(lab.path), lab["a"]), RunFolder(lab["a"]), check=print)
     assert [path.name for path in lab.path.rglob("*")] == ["a", "notes.txt"]
 
 
@@ -170,8 +188,15 @@ def test_a_store_that_falls_behind_gets_the_newest_the_best_and_the_milestones(m
 
 @pytest.mark.slow
 @pytest.mark.parametrize("end", [["stop_at=13"], []])
-def test_a_last_upload_that_fails_is_told_of_and_made_up_for(machines, end):
+def test_a_last_upload_that_fails_is_reported_and_the_next_launch_repeats_it(machines, end):
     first = machines[0]
+    impatient = first.path / "impatient.py"
+    impatient.write_text(
+        "import runpy, scaffold.mirror.mirror\n"
+        "scaffold.mirror.mirror.PATIENCE_SECONDS = 0.5\n"
+        f"runpy.run_path({str(first.script)!r})\n"
+    )
+    first.script = impatient
     process = first.start(*end, WAIT="10")
     until(lambda: safe_step(first.bucket / "a") == 8 == status(first.run).get("mirrored"))
     (first.path / "outage").touch()
@@ -208,19 +233,19 @@ def test_a_disk_that_is_behind_takes_the_mirrors_config_and_leaves_its_milestone
     milestone = contents(bucket / "checkpoints/step_00000008")
     first.train(*resume, preset=())
     second.resume("a", "mirror=null")
-    assert_same_run(first["a"], second["a"], unverified=[2])  # That launch changed the rate.
+    assert_same_run(first["a"], second["a"], unverified=[2])  # That launch changed the learning rate.
     assert contents(bucket / "checkpoints/step_00000008") == milestone
     assert list(first["a"].glob("checkpoints/abandoned_00000008_*"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("grid", ["seed=0,1", "model.width=4,8"])
-def test_another_sweep_is_refused_and_nothing_changes(machines, grid):
-    first, second, _ = machines
+def test_another_sweep_cannot_replace_the_mirror(machines):
+    first, second, third = machines
     first.train("-m", "steps=1", "seed=0,1")
-    second.train("-m", "steps=2", grid, "mirror=null")
     before = contents(first.bucket)
-    assert "holds another sweep than" in second.train("-m", "steps=2", grid, expect=2)
+    for machine, grid in ((second, "seed=0,1"), (third, "model.width=4,8")):  # with jobs of the same names, or none
+        machine.train("-m", "steps=2", grid, "mirror=null")
+        assert "holds another sweep than" in machine.train("-m", "steps=2", grid, expect=2)
     assert contents(first.bucket) == before
 
 
@@ -273,11 +298,6 @@ def test_the_trackers_go_on_with_the_same_run(lab, machines):
     assert {path.name.split("-")[-1] for path in second.run.glob("wandb/offline-run-*")} == {status(first.run)["id"]}
 
 
-def test_a_secret_is_warned_of_before_it_is_uploaded(machines):
-    said = machines[0].train("+data.note=hf_" + "A1" * 15, "steps=1")
-    assert said.index("uploaded to the mirror") < said.index("Starting in")
-
-
 @pytest.mark.parametrize("fate", ["deleted", pytest.param("trained on", marks=pytest.mark.slow)])
 def test_a_branch_outlives_its_parent(lab, reference, fate):
     lab.train("name=a", "stop_at=6", expect=75)
@@ -301,9 +321,9 @@ def test_a_sweep_of_branches_outlives_its_parent_and_its_disk(lab):
 
 def test_a_full_disk_and_a_folder_that_cannot_be_written_get_a_message(lab, reference):
     script = lab.path / "small_disk.py"
-    limit = f"resource.setrlimit({resource.RLIMIT_FSIZE}, (40_000, 40_000))"
+    limit = f"resource.setrlimit({resource.RLIMIT_FSIZE}, (4_000, 4_000))"
     script.write_text(f"import resource, runpy\n{limit}\nrunpy.run_module('train', run_name='__main__')")
-    said = Process(script, f"branch_from={reference('model.width=128')}", "name=b", cwd=lab.path).wait(2).output
+    said = Process(script, f"branch_from={reference()}", "name=b", cwd=lab.path).wait(2).output
     assert "Could not copy" in said and "File too large" in said and "Traceback" not in said
     assert not lab.outputs.exists()
     said = lab.train("hydra.run.dir=/sys/kernel", expect=2).output  # Not even root may write there.
