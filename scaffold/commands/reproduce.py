@@ -93,7 +93,7 @@ class RebuiltCode(NamedTuple):
         # As in the run, installed packages take precedence over `import_paths`.
         folders: list[Path | str] = []
         folders += map(self.locate, first)
-        folders += filter(is_installed, sys.path)
+        folders += [folder for folder in sys.path if is_installed(folder)]
         folders += map(self.locate, import_paths)
         # Modules that git ignores exist only in the original folders, so those come last.
         folders += first + import_paths

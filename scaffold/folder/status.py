@@ -152,7 +152,7 @@ class Status(_Fields):
         If the record is missing, pass {}. The launch then counts as one process that began at step 0 with `code`.
         """
         fields = dict(record)
-        unknown_launch = {"step": 0, "processes": 1, "threads": None, "changes": {}, "code": code}
+        unknown_launch: dict[str, Any] = {"step": 0, "processes": 1, "threads": None, "changes": {}, "code": code}
         last_launch = fields.pop("launch", unknown_launch)
         fields["launches"] = [*map(vars, earlier.launches), last_launch]
         return cls.from_record(fields, path)
