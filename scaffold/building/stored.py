@@ -30,6 +30,7 @@ from scaffold.loading.plan import BatchPlan
 from scaffold.seeding import generators_kept
 from scaffold.state.encoding import decode
 from scaffold.training.evaluation import Evaluation, evaluate_set, sets_of
+from scaffold.training.parts import Parts
 from scaffold.training.task_state import TaskState, load_parts
 
 T = TypeVar("T")
@@ -125,7 +126,7 @@ def _restore_task_modules(run: RunFolder, config: DictConfig, checkpoint: str | 
     task = build_task(config, torch.device("cpu"), source)
     state["ranks"] = [[]]  # Use rank 0's state.
     TaskState(task).load_state_dict(state)
-    return task.parts(nn.Module)
+    return Parts.of(task).modules
 
 
 def _takes_arguments_from_data(config: DictConfig, section: str) -> bool:
@@ -147,8 +148,7 @@ def _with_recorded_lengths(config: DictConfig, status: Status) -> DictConfig:
     def epochs_to_steps(epochs: Any, *_: Any) -> Any:
         return plan.steps_to(epochs * epoch_length)
 
-    resolve_lengths(config, epochs_to_steps)
-    return config
+    return resolve_lengths(config, epochs_to_steps)
 
 
 def evaluate_checkpoint(
@@ -165,7 +165,7 @@ def evaluate_checkpoint(
         config = checked(for_one_process(config), own_keys, processes=1)
         device = set_up_torch(config, torch.get_num_threads())
         source = build_source(config)
-        task, data = build(config, device, source, None, lambda asked: recorded_sizes or asked)
+        config, task, data = build(config, device, source, None, lambda asked: recorded_sizes or asked)
         state["ranks"] = [[]]  # Use rank 0's state.
         if config.ema is None:  # The override `ema=null` asks for the raw weights.
             state["task"].pop("ema", None)

@@ -15,7 +15,8 @@ from scaffold.files import replacing, strict_json
 from scaffold.launch.compose import Composer, as_job, path_override
 from scaffold.nested import map_leaves, to_device, to_tensor
 from scaffold.reports.opening import open_one_run
-from scaffold.training.evaluation import Evaluation, numbers_in
+from scaffold.training.evaluation import Evaluation
+from scaffold.training.results import numbers_in
 
 
 def main(arguments: list[str]) -> int:

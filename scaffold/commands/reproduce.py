@@ -24,10 +24,10 @@ from scaffold.folder.status import Launch
 from scaffold.folder.upgrade import has_unrecorded_initial_weights
 from scaffold.launch.compose import path_override
 from scaffold.nested.tree import format_path, leaves
+from scaffold.records.code import repository_root
 from scaffold.records.library import requirement, version_in
-from scaffold.records.recorder import repository_root
 from scaffold.reports.opening import open_one_run
-from scaffold.runs.loop import EXIT_PAUSED
+from scaffold.runs.stopping import EXIT_PAUSED
 
 MACHINE_ROWS = (
     "Platform",
