@@ -48,7 +48,7 @@ class _OpenCollection(NamedTuple):
     values_before: int
 
 
-def check_yaml_expansion(text: str | bytes, path: Path, loader: Any = yaml.CSafeLoader) -> None:
+def check_yaml_expansion(text: str | bytes, path: Path) -> None:
     """Raise a Mistake if YAML text nests too deeply, or if its aliases expand to too many values.
 
     Loading such a file could exhaust the memory or the stack, so this only counts the parser's events.
@@ -56,7 +56,7 @@ def check_yaml_expansion(text: str | bytes, path: Path, loader: Any = yaml.CSafe
     values = 0
     unclosed: list[_OpenCollection] = []
     sizes: dict[str | None, float] = {}  # the number of values under each anchor
-    for event in yaml.parse(text, loader):
+    for event in yaml.parse(text, yaml.CSafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             unclosed.append(_OpenCollection(event.anchor, values))
             sizes[event.anchor] = math.inf  # An alias inside the collection that it names would expand forever.

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from scaffold.base.patterns import matches, matches_any
+from scaffold.base.remote import Location
 from scaffold.building.data import Data, SizesFor, build_batches
 from scaffold.building.device import layout_of
 from scaffold.building.pretrained import load_initial_weights
@@ -38,7 +38,7 @@ class Built(NamedTuple):
 
 
 def build(
-    config: DictConfig, device: torch.device, source: Any, weights: Path | None = None, sizes_for: SizesFor = list
+    config: DictConfig, device: torch.device, source: Any, weights: Location | None = None, sizes_for: SizesFor = list
 ) -> Built:
     """Build the task and its batches from a checked config, which is not changed.
 
@@ -56,7 +56,7 @@ def build(
     return Built(config, task, data)
 
 
-def build_task(config: DictConfig, device: torch.device, source: Any, weights: Path | None = None) -> Task:
+def build_task(config: DictConfig, device: torch.device, source: Any, weights: Location | None = None) -> Task:
     """Build the model and then the task around it, from a resolved config."""
     recipe = _recipe(config, device)
     model = recipe.parallel.build(lambda: build_model(config, source), device, PRECISIONS[recipe.precision])

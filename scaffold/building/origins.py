@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import IterableDataset
 
 from scaffold.base.formats import flatten
-from scaffold.base.remote import address_of
+from scaffold.base.remote import Location
 from scaffold.base.secrecy import environment_variables
 from scaffold.building.pretrained import found_weights, hash_of_weights
 from scaffold.config.resolve import as_written, typed_address, with_stand_in_lengths
@@ -41,7 +41,7 @@ LIST_INDEX = re.compile(r"\.\d+\b")  # in a name that `walk` gives, such as `.fi
 
 
 @contextmanager
-def initial_weights(config: DictConfig, status: Status) -> Iterator[Path | None]:
+def initial_weights(config: DictConfig, status: Status) -> Iterator[Location | None]:
     """Yield a local path to the weights that `init_from` names, or None if it is not set.
 
     A run that was killed before its first save gets the weights that it loaded before, even if `init_from` names a
@@ -63,12 +63,12 @@ def initial_weights(config: DictConfig, status: Status) -> Iterator[Path | None]
         yield weights
 
 
-def record_of_weights(config: DictConfig, weights: Path | None) -> dict[str, str]:
+def record_of_weights(config: DictConfig, weights: Location | None) -> dict[str, str]:
     """Return what `status.json` records about the initial weights: where they came from, and their hash."""
     if weights is None:
         return {}
     named = typed_address(config.init_from)
-    return {"named": named, "loaded": address_of(weights), "digest": hash_of_weights(weights)}
+    return {"named": named, "loaded": weights.address, "digest": hash_of_weights(weights)}
 
 
 def hash_of_data(config: DictConfig, source: Any) -> str:

@@ -317,6 +317,14 @@ class History:
                 keys.append(key)
         return keys
 
+    def processes_of(self, number: int) -> int:
+        """Return the number of processes of an earlier launch. For the unknown launch 0, return the fewest of any."""
+        if number:
+            launches = self.earlier[number - 1 : number]
+        else:
+            launches = self.earlier
+        return min((launch.processes for launch in launches), default=1)
+
     def processes_changed_since(self, number: int) -> bool:
         """Return whether launch `number` had a different number of processes than the current launch."""
         from_that_launch = self.earlier[number - 1 :]

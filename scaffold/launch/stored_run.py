@@ -96,15 +96,15 @@ def _read_folder_or_mirror(folder: Path, mirror_override: dict[str, Any]) -> Sto
 
 
 def _read_run(address: str) -> StoredRun:
-    with open_run(address) as path:
-        folder = RunFolder.existing(path)
+    with open_run(address) as location:
+        folder = RunFolder.existing(location)
         return StoredRun(folder.whole_config(), folder.status_or_recovered())
 
 
 def read_parent(branch_from: Any) -> StoredRun:
     """Read the run that `branch_from=` names, by its folder or by one of its checkpoints."""
-    with open_run(typed_address(branch_from)) as path:
-        folder, _ = RunFolder.with_checkpoint(path)
+    with open_run(typed_address(branch_from)) as location:
+        folder, _ = RunFolder.with_checkpoint(location)
         return StoredRun(folder.whole_config(), folder.status_or_recovered())
 
 
@@ -119,7 +119,7 @@ def read_recorded_parents(folder: Path, mirror: str | None) -> dict[str, StoredR
         if mirror:
             with suppress(Mistake):  # The mirror may hold nothing yet. If it is broken, the job reports that.
                 mirrored = stack.enter_context(open_run(mirror_url(mirror, folder), "launches"))
-                roots.append(mirrored)
+                roots.append(mirrored.path)
         for root in roots:
             for path in (root, *root.glob("*/")):
                 _add_recorded_parent(parents, RunFolder(path))

@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 FETCHED = ".fetched"
 ATTEMPTS = 3  # A launch that is still alive may prune a checkpoint while it is being fetched.
 NO_STEP = -1  # stands for the checkpoint of a run that has none
-Check = Callable[[RunFolder], object]  # raises a Mistake if the launch may not continue that run
+ContinuationCheck = Callable[[RunFolder], object]  # raises a Mistake if the launch may not continue that run
 
 
-def fetch_run(remote: Remote, folder: RunFolder, check: Check) -> int:
+def fetch_run(remote: Remote, folder: RunFolder, check: ContinuationCheck) -> int:
     """Bring the mirror's run into the folder, if the mirror is ahead. Return the step that the mirror has saved."""
     _move_into_place(folder)
     has_status = folder.status_or_recovered().is_written
@@ -81,7 +81,7 @@ def _is_same_sweep(our_ids: dict[str, str], their_ids: dict[str, str]) -> bool:
     return all(our_ids[name] == their_ids[name] for name in shared_names)
 
 
-def _fetch_if_ahead(remote: Remote, folder: RunFolder, check: Check) -> int:
+def _fetch_if_ahead(remote: Remote, folder: RunFolder, check: ContinuationCheck) -> int:
     with _download_into(folder.path, remote, "launches") as download:
         copy = RunFolder(download.path, download)
         if copy.holds_sweep():
@@ -98,19 +98,15 @@ def _fetch_if_ahead(remote: Remote, folder: RunFolder, check: Check) -> int:
             copy.write_status(theirs.replace(status="interrupted"))
 
         our_step = NO_STEP
-        is_up_to_date = False
+        useful_steps = copy.checkpoints.steps() or [NO_STEP]
         if ours.own_launches:
             if ours.id != theirs.id:
                 check(copy)  # If the configs differ, this raises an error that names the keys.
                 raise Mistake(f"{remote.url} holds another run than {folder.path} does. Move one of them away.")
             folder.write_status(ours.placed_in(folder.path))  # Keep the run's id, wherever the folder was copied from.
             our_step = _newest_valid_step(folder, folder.checkpoints.steps())
-            is_up_to_date = ours.continues(theirs)
-
-        # A checkpoint of the same step as ours is worth fetching only if the mirror has launches that we lack.
-        first_useful_step = our_step + 1 if is_up_to_date else our_step
-        their_steps = copy.checkpoints.steps() or [NO_STEP]
-        useful_steps = [step for step in their_steps if step >= first_useful_step]
+            intact = ours.replace(saved=our_step)  # The checkpoints that exist decide, not what each status claims.
+            useful_steps = [step for step in useful_steps if intact.is_behind(theirs.replace(saved=step))]
         if useful_steps:
             check(copy)
             _take_over(download, folder, useful_steps, has_own_checkpoint=our_step != NO_STEP)

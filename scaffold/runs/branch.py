@@ -20,6 +20,7 @@ from scaffold.config.schema import with_defaults
 from scaffold.errors import Mistake
 from scaffold.files import sync
 from scaffold.folder.checkpoints import MANIFEST, NEXT_STEP, Damaged, copy_checkpoint
+from scaffold.folder.download import fetch_checkpoint
 from scaffold.folder.folder import CONTENTS, PARENT_CONFIG, RunFolder, open_run
 from scaffold.folder.status import Status
 from scaffold.folder.upgrade import parent_config_of_old_branch
@@ -61,9 +62,11 @@ class Parent:
 
         A parent at a URL stays readable until `stack` is closed.
         """
-        path = stack.enter_context(open_run(typed_address(branch_from), "*"))
-        folder, checkpoint_name = RunFolder.with_checkpoint(path)
-        progress = read_progress(folder.checkpoint(checkpoint_name or "latest"))
+        location = stack.enter_context(open_run(typed_address(branch_from), "*"))
+        folder, checkpoint_name = RunFolder.with_checkpoint(location)
+        checkpoint = folder.checkpoint(checkpoint_name or "latest")
+        fetch_checkpoint(folder, checkpoint, ["training.pt"])
+        progress = read_progress(checkpoint)
         step = progress["step"]
         status = folder.status_or_recovered()
 
@@ -125,6 +128,7 @@ class Parent:
         source = self.folder.checkpoints.path(step)
         target = branch.checkpoints.staging_path(step)
         try:
+            fetch_checkpoint(self.folder, source)
             # With hard links, damage to a file of one run would reach the other run.
             copy_checkpoint(source, target, shutil.copyfile)
         except (OSError, Damaged) as error:

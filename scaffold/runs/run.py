@@ -52,8 +52,8 @@ class Run(Handle):
         signals: StopSignals,
         recorder: Recorder,
         open_log_file: Callable[[], None],
-        mirror: Mirror | None = None,
-        start_step: int | None = None,
+        mirror: Mirror | None,
+        start_step: int,
     ) -> None:
         OmegaConf.set_readonly(config, True)
         self.config = config
@@ -70,12 +70,6 @@ class Run(Handle):
         self._recorder = recorder
         self._open_log_file = open_log_file
         self._mirror = mirror
-        self._is_planned = start_step is not None  # SHIM
-        if start_step is None:  # SHIM
-            from scaffold.building.device import layout_of
-            from scaffold.checkpoint.checkpointer import newest_valid_step
-
-            start_step = newest_valid_step(recorder.folder.checkpoints, layout_of(config), recorder.status.saved)
         self._start_step = start_step  # of the checkpoint to restore, or 0
         self._cleanup = ExitStack()
         self._started: tuple[RunState, Loop] | None = None
@@ -167,7 +161,7 @@ class Run(Handle):
         self._loop.end()
         return self._state.load_best(self.step)
 
-    def finish(self) -> Any:
+    def finish(self) -> Status:
         """Save, and mark the run as finished. The launcher calls this when `train` returns."""
         self._loop.end()
         progress = self._state.metrics.progress
@@ -177,7 +171,7 @@ class Run(Handle):
         summary = progress.summary(self.step)
         self._close(summary.replace(status="finished"))
         barrier()
-        return summary if self._is_planned else vars(summary)  # SHIM
+        return summary
 
     def __enter__(self) -> Self:
         return self

@@ -20,7 +20,7 @@ from scaffold.distributed import rank
 from scaffold.distributed.collectives import full_tensor
 from scaffold.distributed.sharded import ShardedLayout
 from scaffold.distributed.summation_tree import subtrees_by_rank, tree_sum
-from scaffold.launch.processes import gpus_to_ask_for
+from scaffold.launch.slurm import gpus_to_ask_for
 from scaffold.loading.plan import split_batch
 from scaffold.loading.reading import DeviceMover
 from scaffold.models.gpt import GPT

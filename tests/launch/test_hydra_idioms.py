@@ -16,12 +16,15 @@ from tests.harness import LAB, ROOT, Process, assert_same_run, verified
 @pytest.mark.slow
 def test_runtime_values_and_own_resolvers_mean_the_same_in_every_command(lab, reference, monkeypatch, chdir):
     resolver = "import omegaconf\nomegaconf.OmegaConf.register_new_resolver('twice', lambda x: 2 * x)\n"
-    (lab.path / "mine.py").write_text(resolver + (ROOT / "train.py").read_text())
+    net = "def net(**options):\n    import quirks\n    return quirks.NotingNet(**options)\n"
+    (lab.path / "own.py").write_text(resolver + net)
+    imports_own = f"import sys; sys.path.append({str(lab.path)!r}); import own\n"
+    (lab.path / "mine.py").write_text(imports_own + (ROOT / "train.py").read_text())
     (lab.path / "elsewhere").mkdir()
     monkeypatch.setenv("NOTES", str(lab.path / "notes"))
     note = "+model.note='${hydra:runtime.cwd} ${hydra:runtime.output_dir} ${now:%f} ${twice:4} ${hydra:job.num}'"
     name = "name='w${model.width}_${hydra:runtime.choices.model}'"
-    args = "mine.py", *LAB, "model._target_=quirks.NotingNet", note, name, f"hydra.job.chdir={chdir}"
+    args = "mine.py", *LAB, "model._target_=own.net", note, name, f"hydra.job.chdir={chdir}"
 
     Process(*args, "stop_at=3", cwd=lab.path).wait(75)
     printed = Process(*args, "stop_at=7", cwd=lab.path).wait(75).output.split("To continue: ")[1]

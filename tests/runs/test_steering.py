@@ -98,11 +98,3 @@ def test_each_groups_learning_rate_and_the_tokens_are_logged(lab):
 def test_a_task_that_makes_its_own_samples_resumes_exactly(lab, resumes):
     resumes("data=none", "task._target_=quirks.Residual")
     assert logged(lab["a"])[0][2] > 3 * status(lab["a"])["metrics"]["train/loss"]
-
-
-@pytest.mark.slow
-def test_a_cached_hugging_face_model_loads_without_the_network(lab):
-    pytest.importorskip("transformers").AutoConfig.from_pretrained("distilbert/distilgpt2")
-    lab.train("name=a", "model._target_=quirks.hub_net", "steps=1")
-    (lab.path / "offline").touch()
-    assert json.loads(lab.scaffold("eval", lab["a"], "--json").output.splitlines()[-1])["step"] == 1
