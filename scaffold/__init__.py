@@ -1,17 +1,17 @@
-"""A PyTorch experiment template: kill a run at any moment, repeat the command, get the same bits."""
+"""A PyTorch experiment template: kill a run at any moment, repeat the command, and get bitwise identical results."""
 
 import os
 from typing import Any
 
 __all__ = ["load_model"]
 
-# Noted before torch takes its seconds to import, so that a rank can tell whether its torchrun has died meanwhile.
-# The key is this process's id, since a forked child inherits the note but has another parent.
+# The parent's process id is recorded before torch takes seconds to import, so that a rank can tell whether torchrun
+# has died in the meantime. The key is this process's id, since a forked child inherits the dict but has another parent.
 _PARENT_ON_IMPORT = {os.getpid(): os.getppid()}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on demand, so that `import scaffold` costs neither torch nor Hydra.
+    """Import `load_model` on first use, so that `import scaffold` loads neither torch nor Hydra."""
     if name == "load_model":
         from scaffold.building.stored import load_model
 

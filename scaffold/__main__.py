@@ -1,4 +1,4 @@
-"""`python -m scaffold` is the `scaffold` command."""
+"""Run the `scaffold` command as `python -m scaffold`."""
 
 from scaffold.commands.cli import main
 

@@ -1,4 +1,4 @@
-"""What a run ran on. Nothing here records a secret."""
+"""Describe the machine, the packages and the project that a run uses, without recording any secret."""
 
 import functools
 import importlib.metadata
@@ -9,7 +9,6 @@ import shlex
 import subprocess
 import sys
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,98 +18,155 @@ from tabulate import tabulate
 from scaffold.base.secrecy import masked
 
 _PACKAGE = Path(__file__).resolve().parent
-TEMPLATE = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent  # has the library's own train.py and conf/
-# Exact names only: a pattern such as SLURM_* would also match tokens.
+# This folder holds the library's own train.py and conf/. They are inside an installed package, and beside a cloned one.
+TEMPLATE = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+
+# `collect_env` shows these variables. They are listed by exact name, because a pattern such as SLURM_* would also
+# match access tokens.
 VARIABLES = (
-    *("CUDA_VISIBLE_DEVICES", "CUBLAS_WORKSPACE_CONFIG", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
-    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "ATEN_CPU_CAPABILITY", "PYTHONHASHSEED"),
-    *("NCCL_ALGO", "NCCL_PROTO", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"),
-    *("RANK", "WORLD_SIZE", "SLURM_JOB_ID", "SLURM_JOB_NODELIST", "SLURM_RESTART_COUNT"),
+    "CUDA_VISIBLE_DEVICES",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "ATEN_CPU_CAPABILITY",
+    "PYTHONHASHSEED",
+    "NCCL_ALGO",
+    "NCCL_PROTO",
+    "NCCL_SOCKET_IFNAME",
+    "GLOO_SOCKET_IFNAME",
+    "RANK",
+    "WORLD_SIZE",
+    "SLURM_JOB_ID",
+    "SLURM_JOB_NODELIST",
+    "SLURM_RESTART_COUNT",
 )
 
 
 def collect_env() -> str:
-    """A table of the platform, the libraries, the hardware, the command and the commit."""
-    installed = packages()
-    rows = {
+    """Return a text table of the platform, the libraries, the hardware, the command and the git commit."""
+    facts = {
         "Host": platform.node(),
         "Platform": platform.platform(),
         "Python": platform.python_version(),
         "NumPy": np.__version__,
         "PyTorch": torch.__version__,
-        # Versions come from package metadata, so an install too broken to import is still listed.
-        "TorchVision": installed.get("torchvision"),
-        "OpenCV": next((version for name, version in installed.items() if name.startswith("opencv")), None),
+        # These versions come from package metadata, so an install that is too broken to import is still listed.
+        "TorchVision": packages().get("torchvision"),
+        "OpenCV": _opencv_version(),
         "CUDA available": torch.cuda.is_available(),
         "CUDA": torch.version.cuda,
-        **_gpus(),
-        "CPU": f"{_cpu()} ({os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()})",
+        **_gpu_facts(),
+        "CPU": f"{_cpu_model()} ({os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()})",
         "Threads": torch.get_num_threads(),
-        "Command": shlex.join(masked(without_credentials(word)) for word in sys.orig_argv),
-        "Commit": (git(source_folder(), "rev-parse", "HEAD") or "none: not in a git commit").strip(),
-        **{name: os.environ.get(name) for name in VARIABLES},
+        "Command": _command_without_secrets(),
+        "Commit": head_commit(source_folder()) or "none: not in a git commit",
     }
-    return tabulate([row for row in rows.items() if row[1] is not None], disable_numparse=True)
+    for name in VARIABLES:
+        facts[name] = os.environ.get(name)
+    rows = [(name, value) for name, value in facts.items() if value is not None]
+    return tabulate(rows, disable_numparse=True)
 
 
 @functools.cache
 def packages() -> dict[str, str]:
-    """The version of each installed distribution, as it was when first asked."""
+    """Return the version of each installed package, by lower-case name. The first call's result is cached."""
     versions: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():
-        # `distribution.metadata` would parse each package's whole description too, which slows every launch.
-        text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
-        name = re.search(r"^Name: *(\S+)", text, re.MULTILINE)
-        version = re.search(r"^Version: *(\S+)", text, re.MULTILINE)
-        if name and version:
-            versions.setdefault(name[1].lower(), version[1])  # The first on the path is imported.
+        metadata = distribution.metadata
+        if "Name" in metadata and "Version" in metadata:  # An interrupted install can leave a folder without them.
+            # If a package is installed twice, Python imports the first one on the path.
+            versions.setdefault(metadata["Name"].lower(), metadata["Version"])
     return dict(sorted(versions.items()))
 
 
 def project_folder() -> Path:
-    """Where `train.py` and `conf/` are: in a project from `scaffold new`, beside the package, or else inside it.
+    """Return the folder that holds the `train.py` and `conf/` to use.
 
-    Such a project has `[tool.scaffold]` in its pyproject.toml, and holds the script or the working directory.
+    A project made by `scaffold new` has `[tool.scaffold]` in its pyproject.toml. If the running script or the working
+    directory is inside such a project, return that project. If not, return the library's own template folder.
     """
+    candidates = [Path.cwd(), *Path.cwd().parents]
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    for folder in [*(Path(script).resolve().parents if script else ()), Path.cwd(), *Path.cwd().parents]:
-        with suppress(OSError):
-            if b"[tool.scaffold]" in (folder / "pyproject.toml").read_bytes():
-                return folder
+    if script:
+        candidates = [*Path(script).resolve().parents, *candidates]
+    for folder in candidates:
+        if _is_scaffold_project(folder):
+            return folder
     return TEMPLATE
 
 
 def source_folder() -> Path:
-    """Where the user's code is: the project or, for an installed package, the working directory."""
-    return project_folder() if (project_folder() / "pyproject.toml").exists() else Path.cwd()
+    """Return the folder with the user's code: the project, or the working directory if there is no project."""
+    project = project_folder()
+    if (project / "pyproject.toml").exists():
+        return project
+    return Path.cwd()
 
 
 def git(folder: Path, *arguments: str) -> str | None:
-    """Git's output, byte for byte, or None if it fails or is not installed."""
+    """Run git in `folder` and return its output unchanged. Return None if git fails or is not installed."""
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
-    try:  # In a session of its own, git does not get the signal that asks a run to save and stop.
-        done = subprocess.run(command, capture_output=True, check=True, start_new_session=True)
+    try:
+        # A new session keeps git from receiving the signal that asks a run to save and stop.
+        process = subprocess.run(command, capture_output=True, check=True, start_new_session=True)
     except (OSError, subprocess.CalledProcessError):
         return None
-    return done.stdout.decode(errors="surrogateescape")
+    return process.stdout.decode(errors="surrogateescape")
+
+
+def head_commit(folder: Path) -> str | None:
+    """Return the hash of the commit that is checked out in `folder`, or None if there is none."""
+    output = git(folder, "rev-parse", "--verify", "HEAD")
+    if not output:
+        return None
+    return output.strip()
 
 
 def without_credentials(text: str) -> str:
-    """Strip the user, the password and the query from every URL in `text`."""
+    """Remove the user name, the password and the query string from every URL in `text`."""
     return re.sub(r"(://)(?:[^/\s]*@)?([^?\s]*)\S*", r"\1\2", text)
 
 
-def _gpus() -> dict[str, object]:
+def _is_scaffold_project(folder: Path) -> bool:
+    try:
+        return b"[tool.scaffold]" in (folder / "pyproject.toml").read_bytes()
+    except OSError:
+        return False
+
+
+def _command_without_secrets() -> str:
+    words = [masked(without_credentials(word)) for word in sys.orig_argv]
+    return shlex.join(words)
+
+
+def _opencv_version() -> str | None:
+    """Return OpenCV's version. It is distributed under several names, such as opencv-python-headless."""
+    for name, version in packages().items():
+        if name.startswith("opencv"):
+            return version
+    return None
+
+
+def _gpu_facts() -> dict[str, object]:
+    """Return the cuDNN version, and one row for each GPU model, such as {"GPU 0,1": "NVIDIA H100"}."""
     if not torch.cuda.is_available():
         return {}
-    models = defaultdict(list)
+    indices_by_model = defaultdict(list)
     for index in range(torch.cuda.device_count()):
-        models[torch.cuda.get_device_name(index)].append(str(index))
-    gpus = {f"GPU {','.join(indices)}": model for model, indices in models.items()}
-    return {"cuDNN": torch.backends.cudnn.version(), **gpus}
+        model = torch.cuda.get_device_name(index)
+        indices_by_model[model].append(str(index))
+    facts: dict[str, object] = {"cuDNN": torch.backends.cudnn.version()}
+    for model, indices in indices_by_model.items():
+        facts["GPU " + ",".join(indices)] = model
+    return facts
 
 
-def _cpu() -> str:
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return model[1] if model else platform.processor() or platform.machine()
+def _cpu_model() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        match = re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+        if match:
+            return match[1]
+    return platform.processor() or platform.machine()

@@ -1,4 +1,4 @@
-"""Images are H×W×C or H×W, with 1, 3 or 4 channels: floats in 0..1, or uint8."""
+"""Convert and arrange images. An image is H×W×C or H×W, has 1, 3 or 4 channels, and holds floats in 0..1 or uint8."""
 
 import math
 from collections.abc import Iterable
@@ -13,23 +13,27 @@ CHANNELS = (1, 3, 4)
 
 
 def denorm(image: SameImage) -> SameImage:
-    """Map −1..1 to 0..1, clamped."""
+    """Map values from −1..1 to 0..1, and clamp them to that range."""
     return ((image + 1) / 2).clip(0, 1)
 
 
 def to_uint8(image: Image) -> np.ndarray:
-    """Floats are clamped to 0..1, scaled and rounded; uint8 stays as it is. The shape is kept."""
+    """Return a uint8 array of the same shape. Floats are clamped to 0..1, scaled to 0..255 and rounded."""
     if isinstance(image, torch.Tensor):
-        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
+        if image.is_floating_point():
+            image = image.float()  # NumPy has no bfloat16.
+        image = image.numpy(force=True)
     if image.dtype == np.uint8:
         return image
-    if image.dtype.kind not in "fb":
-        raise ValueError(f"An image holds floats in 0..1 or uint8, not {image.dtype}.")
-    return (np.nan_to_num(image.astype(np.float32)).clip(0, 1) * 255).round().astype(np.uint8)
+    if image.dtype.kind not in "fb":  # float or bool
+        raise ValueError(f"An image must hold floats in 0..1 or uint8, but this one holds {image.dtype}.")
+    floats = np.nan_to_num(image.astype(np.float32))
+    scaled = floats.clip(0, 1) * 255
+    return scaled.round().astype(np.uint8)
 
 
 def pixels(image: Image) -> np.ndarray:
-    """One image as H×W×C uint8."""
+    """Return one image as an H×W×C uint8 array. Raise ValueError if its shape is not that of an image."""
     shape = tuple(image.shape)
     if len(shape) == 2:
         return to_uint8(image)[..., None]
@@ -37,17 +41,26 @@ def pixels(image: Image) -> np.ndarray:
         return to_uint8(image)
     if len(shape) == 3 and shape[0] in CHANNELS:
         raise ValueError(f"An image of shape {shape} looks channels-first; pass image.permute(1, 2, 0).")
-    raise ValueError(f"An image is H×W, or H×W×C with 1, 3 or 4 channels, not {shape}.")
+    raise ValueError(f"An image must be H×W, or H×W×C with 1, 3 or 4 channels, but this one has shape {shape}.")
 
 
 def grid(images: Iterable[Image], columns: int | None = None, padding: int = 1) -> np.ndarray:
-    """Lay images of one size out in rows, on black, as one H×W×C uint8 image; about square by default."""
+    """Arrange equally sized images in rows on a black background, and return one H×W×C uint8 image.
+
+    By default, the grid has about as many columns as rows.
+    """
     tiles = np.stack([pixels(image) for image in images])
     count, height, width, channels = tiles.shape
     columns = columns or math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)
-    # Each tile gets the border above it and to its left. The sheet then gets the last one below and to its right.
-    tiles = np.pad(tiles, [(0, rows * columns - count), (padding, 0), (padding, 0), (0, 0)])
-    sheet = tiles.reshape(rows, columns, height + padding, width + padding, channels).swapaxes(1, 2)
-    sheet = sheet.reshape(rows * (height + padding), -1, channels)
-    return np.pad(sheet, [(0, padding), (0, padding), (0, 0)])
+
+    # A cell is a tile with the padding above it and to its left. The sheet adds the last padding below and right.
+    cell_height = height + padding
+    cell_width = width + padding
+    sheet = np.zeros((rows * cell_height + padding, columns * cell_width + padding, channels), np.uint8)
+    for index, tile in enumerate(tiles):
+        row, column = divmod(index, columns)
+        top = row * cell_height + padding
+        left = column * cell_width + padding
+        sheet[top : top + height, left : left + width] = tile
+    return sheet

@@ -1,4 +1,4 @@
-"""Seeds for torch, NumPy and `random`, and the switches that make kernels deterministic."""
+"""Seed the RNGs of torch, NumPy and `random`, and select deterministic kernels."""
 
 import hashlib
 import os
@@ -15,7 +15,10 @@ from scaffold.base.torch_adapter import make_strictly_deterministic
 
 
 def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int:
-    """Seed every generator and return the seed. None or a negative seed draws one."""
+    """Seed the global RNGs of torch, NumPy and `random`, and return the seed.
+
+    If `seed` is None or negative, a random one is used. `deterministic=True` also selects deterministic kernels.
+    """
     if seed is None or seed < 0:
         seed = draw_seed()
     random.seed(seed)
@@ -27,19 +30,25 @@ def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int
 
 
 def draw_seed() -> int:
-    """A new seed from the system's randomness."""
+    """Return a new seed from the operating system's source of randomness."""
     return secrets.randbits(31)
 
 
 def set_determinism(mode: str) -> None:
-    """`fast` allows any kernel. An op with no deterministic one warns if `repeatable`, fails if `exact`."""
-    if mode != "fast":
+    """Choose which kernels torch may use.
+
+    "fast" allows any kernel. "repeatable" and "exact" select deterministic kernels. An operation that has none logs
+    a warning under "repeatable", and raises an error under "exact".
+    """
+    deterministic = mode != "fast"
+    warn_only = mode == "repeatable"
+    if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(mode != "fast", warn_only=mode == "repeatable")
-    torch.backends.cudnn.deterministic = mode != "fast"
-    torch.backends.cudnn.benchmark = mode == "fast"
-    if mode == "repeatable" and torch.version.cuda:
-        # Attention has deterministic kernels, but torch takes them only where it would otherwise fail.
+    torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+    torch.backends.cudnn.deterministic = deterministic
+    torch.backends.cudnn.benchmark = not deterministic
+    if warn_only and torch.version.cuda:
+        # Attention has deterministic kernels, but torch selects them only when `warn_only` is off.
         torch.backends.cuda.enable_cudnn_sdp(False)
         make_strictly_deterministic("_scaled_dot_product_flash_attention_backward", "CUDA")
         make_strictly_deterministic("_scaled_dot_product_efficient_attention_backward", "CUDA")
@@ -47,44 +56,49 @@ def set_determinism(mode: str) -> None:
 
 
 def derive(*key: int | str) -> tuple[int, ...]:
-    """Four independent 32-bit numbers that follow from a key such as (seed, purpose, step)."""
-    return struct.unpack("<4I", hashlib.blake2s(repr(key).encode(), digest_size=16).digest())
+    """Hash a key such as (seed, purpose, step) into four independent 32-bit seeds."""
+    key_hash = hashlib.blake2s(repr(key).encode(), digest_size=16)
+    return struct.unpack("<4I", key_hash.digest())
 
 
 def reseed(*key: int | str, device: torch.device | None = None) -> None:
-    """Seed the CPU's generators from a key, and `device`'s: by default, that of the GPU which this process uses.
+    """Seed the global CPU RNGs and the RNG of `device` from a key such as (seed, purpose, step).
 
-    It is cheap enough for every micro-batch.
+    `device` defaults to the GPU that this process uses, if any. The call is cheap enough for every micro-batch.
     """
-    # All three CPU generators are Mersenne Twisters: one seed for all would correlate their draws.
-    for_torch, for_numpy, for_python, for_device = derive(*key)
-    torch.default_generator.manual_seed(for_torch)  # torch.manual_seed takes 100 times as long
-    np.random.seed(for_numpy)
-    random.seed(for_python)
-    kind = _gpu_in_use() if device is None else device.type
-    if kind not in (None, "cpu"):
-        torch.get_device_module(kind).manual_seed(for_device)
+    # All three CPU RNGs are Mersenne Twisters, so one seed for all of them would correlate their random numbers.
+    torch_seed, numpy_seed, python_seed, device_seed = derive(*key)
+    torch.default_generator.manual_seed(torch_seed)  # torch.manual_seed takes 100 times as long.
+    np.random.seed(numpy_seed)
+    random.seed(python_seed)
+    device_type = _gpu_type_in_use() if device is None else device.type
+    if device_type not in (None, "cpu"):
+        torch.get_device_module(device_type).manual_seed(device_seed)
 
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Put the generators back afterwards, so that a caller's own draws are not disturbed."""
+    """Restore the global RNGs after the block, so that it does not change the caller's random numbers."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
-    kind = _gpu_in_use()
-    gpu_state = torch.get_device_module(kind).get_rng_state() if kind else None
+    gpu_type = _gpu_type_in_use()
+    if gpu_type:
+        gpu = torch.get_device_module(gpu_type)
+        gpu_state = gpu.get_rng_state()
     with torch.random.fork_rng(devices=[]):
         try:
             yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
-            if kind:
-                torch.get_device_module(kind).set_rng_state(gpu_state)
+            if gpu_type:
+                gpu.set_rng_state(gpu_state)
 
 
-def _gpu_in_use() -> str | None:
-    """The type of this process's GPU. A forked loader worker has no CUDA, and must not be made to start it."""
+def _gpu_type_in_use() -> str | None:
+    """Return "cuda", "mps" or None. This must not initialize CUDA, which a forked DataLoader worker cannot use."""
     if torch.cuda.is_initialized():
         return "cuda"
-    return "mps" if torch.backends.mps.is_available() else None
+    if torch.backends.mps.is_available():
+        return "mps"
+    return None

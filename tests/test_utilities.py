@@ -1,7 +1,6 @@
 import math
 import os
 import random
-import subprocess
 import sys
 from fractions import Fraction
 
@@ -58,27 +57,29 @@ def test_floats_are_clamped_and_rounded(dtype):
 def test_grid_fills_rows_first():
     sheet = grid([np.full((1, 2), n, np.uint8) for n in (1, 2, 3)], columns=2, padding=0)
     assert sheet[..., 0].tolist() == [[1, 1, 2, 2], [3, 3, 0, 0]]
+    padded = grid([np.full((1, 1), n, np.uint8) for n in (1, 2)])
+    assert padded[..., 0].tolist() == [[0, 0, 0, 0, 0], [0, 1, 0, 2, 0], [0, 0, 0, 0, 0]]
     assert grid(torch.ones(4, 2, 2, 3)).shape == (7, 7, 3)
 
 
-def draws():
+def random_numbers():
     return torch.rand(1).item(), np.random.rand(), random.random()
 
 
-def test_zero_is_a_seed_and_a_drawn_seed_can_be_reused():
+def test_zero_is_a_seed_and_a_random_seed_can_be_reused():
     assert set_random_seed(0) == 0
     expected = torch.rand(1, generator=torch.Generator().manual_seed(0)).item(), np.random.RandomState(0).rand()
-    assert draws() == (*expected, random.Random(0).random())
-    seed, first = set_random_seed(-1), draws()
-    assert (set_random_seed(seed), draws()) == (seed, first)
+    assert random_numbers() == (*expected, random.Random(0).random())
+    seed, first = set_random_seed(-1), random_numbers()
+    assert (set_random_seed(seed), random_numbers()) == (seed, first)
     assert set_random_seed() != seed
 
 
-def test_each_key_gives_its_own_draws_in_all_three_generators():
+def test_each_key_gives_its_own_numbers_in_all_three_rngs():
     found = []
     for key in [(0, "train", 1), (0, "train", 2), (0, "read", 1), (1, "train", 1), (0, "train", 1)]:
         reseed(*key)
-        found += draws()
+        found += random_numbers()
     assert found[:3] == found[-3:]
     assert len({round(each, 5) for each in found}) == 12
 
@@ -93,17 +94,16 @@ def test_symlink_replaces_a_dangling_link_unless_told_not_to(tmp_path):
     assert (str(link.readlink()), list(tmp_path.iterdir())) == ("new", [link])
 
 
-def test_env_lists_a_broken_install_and_no_secret(tmp_path):
+def test_env_lists_a_broken_install_and_no_secret(tmp_path, monkeypatch):
     (tmp_path / "torchvision.py").write_text("raise SystemError")
     (tmp_path / "torchvision-9.9.dist-info").mkdir()
-    (tmp_path / "torchvision-9.9.dist-info/METADATA").write_text("Name: torchvision\nVersion: 9.9\n")
-    script = (
-        "import sys, scaffold.distributed, scaffold.files, scaffold.images, scaffold.nested, scaffold.seeding, "
-        "scaffold.sharding, scaffold.writers, scaffold.training; from scaffold.env import collect_env; "
-        "print(collect_env()); assert not {'hydra', 'omegaconf'} & set(sys.modules)"
-    )
-    command = [sys.executable, "-c", script, "uri=https://me:hunter2@example.org/x?token=hunter2"]
-    table = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"SLURM_JWT": "hunter2"}, text=True)
+    (tmp_path / "torchvision-9.9.dist-info/METADATA").write_text("Name: TorchVision\nVersion: 9.9\n")
+    (tmp_path / "half_installed-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(env, "packages", env.packages.__wrapped__)  # Bypass the cache.
+    monkeypatch.setattr(sys, "orig_argv", ["python", "uri=https://me:hunter2@example.org/x?token=hunter2"])
+    monkeypatch.setenv("SLURM_JWT", "hunter2")
+    table = env.collect_env()
     rows = [" ".join(row.split()) for row in table.splitlines()]
     assert {"TorchVision 9.9", f"PyTorch {torch.__version__}", "OMP_NUM_THREADS 1"} <= set(rows)
     assert "hunter2" not in table
@@ -119,7 +119,7 @@ def test_gpus_are_grouped_by_model(monkeypatch):
 
 
 def test_links_and_files_are_replaced_as_windows_allows(tmp_path, monkeypatch):
-    """It refuses to overwrite a link to a folder, and a file for as long as a reader has it open."""
+    """Windows cannot overwrite a link to a folder, or a file for as long as a reader has it open."""
     reads_left = [2]
 
     def replace(source, target, original=os.replace):

@@ -1,4 +1,4 @@
-"""Keeping passwords and tokens out of what a run writes. docs/runs.md says what is caught, and what is not."""
+"""Keep passwords and tokens out of the files that a run writes. docs/runs.md says what is detected and what is not."""
 
 import os
 import re
@@ -6,99 +6,144 @@ from pathlib import PurePath
 from typing import Any
 
 MASK = "***"
-SHORTEST_SECRET = 6  # Shorter values, such as "true" or "cuda", would mask ordinary words.
+SHORTEST_SECRET = 6  # Masking shorter values, such as "true" or "cuda", would hide ordinary words.
+SHORTEST_ACCESS_TOKEN = 12
 
 SECRET_WORD = r"(?:secret|passw(?:or)?d|passphrase|(?:api|access|secret|private|account|wandb)[_-]?key|credentials?)"
 SECRET_NAME = re.compile(rf"(?i)(?:{SECRET_WORD}|(?P<token>token))$")
 SECRET_FILE = re.compile(
     r"(?i)\.env(\..*|rc)?|.*\.(env|pem|key)|\.netrc|\.pypirc|id_(rsa|ed25519|ecdsa)|(.*[._-])?(secrets?|credentials)([._-].*)?"
 )
-# In each, the first group is the secret.
+# These patterns recognize a secret by its format alone. In each one, the first group is the secret.
 SECRET_FORMS = [
-    re.compile(r"://[^/\s:@'\"]*:(?!\$|\{)([^/\s'\"]+)@"),  # a password in a URL
-    re.compile(rf"(?i)[?&;][\w-]*(?:{SECRET_WORD}|token|signature|sig|pwd)=(?!\$|\{{)([^&;\s'\"]+)"),  # in its query
+    # a password in a URL
+    re.compile(r"://[^/\s:@'\"]*:(?!\$|\{)([^/\s'\"]+)@"),
+    # a secret in a URL's query string
+    re.compile(rf"(?i)[?&;][\w-]*(?:{SECRET_WORD}|token|signature|sig|pwd)=(?!\$|\{{)([^&;\s'\"]+)"),
+    # an access token with a well-known prefix
     re.compile(r"\b((?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|wandb_v1_)(?=[\w-]*[A-Z\d])[\w-]{24,})"),
+    # an AWS access key
     re.compile(r"\b((?:AKIA|ASIA)[A-Z\d]{16})\b"),
+    # a private key
     re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=]*)"),
 ]
-# Such as `api_key: abc`, `export HF_TOKEN=abc` or `"password": "abc"`.
+# This pattern matches assignments such as `api_key: abc`, `export HF_TOKEN=abc` and `"password": "abc"`.
 ASSIGNMENT = re.compile(
     rf"""(?i)(?P<name>{SECRET_WORD}|token)["']?[ \t]*[:=][ \t]*(?P<quote>["']?)(?P<value>[^\s"']+)"""
 )
+# In these files a string needs no quotes. In any other file, an unquoted value is the name of a variable.
+SUFFIXES_WITH_BARE_STRINGS = (".yaml", ".yml", ".sh", ".sbatch", ".cfg", ".ini", "")
 
-_known: set[str] = set()  # the secrets of this process's config, which may turn up in any message
+_known_secrets: set[str] = set()  # These come from this process's config, and may turn up in any message.
 
 
 def remember_secrets(config: dict[str, Any]) -> list[str]:
-    """Have `masked` hide a config's secrets, and what it reads from the environment, wherever they appear.
+    """Make `masked` hide this config's secrets, and the values that it reads from environment variables.
 
-    `config` is by dotted key, as written. Returns the keys that hold a secret themselves.
+    `config` maps dotted keys to values whose interpolations are not resolved. Return the keys whose values contain a
+    secret directly, rather than through an environment variable.
     """
-    holders = []
+    keys_with_secrets = []
     for key, value in config.items():
         for variable in environment_variables(value):
             text = os.environ.get(variable, "")
-            if not os.path.exists(text):  # noqa: PTH110  # Unlike Path.exists, it takes any text.
-                _known.add(text)
-            _known.update(_secrets_in(text))
-        if own := [value] if _is_secret_value(key, value) else _secrets_in(str(value)):
-            _known.update(own)
-            holders.append(key)
-    return holders
+            # An existing path is no secret. Unlike Path.exists, os.path.exists accepts any text.
+            if not os.path.exists(text):  # noqa: PTH110
+                _known_secrets.add(text)
+            _known_secrets.update(_secrets_in(text))
+
+        secrets = _secrets_in(str(value))
+        if _is_secret_value(key, value):
+            secrets = [value]
+        if secrets:
+            _known_secrets.update(secrets)
+            keys_with_secrets.append(key)
+    return keys_with_secrets
 
 
 def environment_variables(value: Any) -> list[str]:
+    """Return the names of the variables that a config value reads through `${oc.env:NAME}`."""
     return re.findall(r"\$\{\s*oc\.env:\s*['\"]?(\w+)", str(value))
 
 
 def masked(text: str) -> str:
-    for secret in sorted(_known, key=len, reverse=True):
+    """Replace every secret in `text` by ***: those given to `remember_secrets`, and those recognized by format."""
+    # The longest go first, since one secret may contain another.
+    for secret in sorted(_known_secrets, key=len, reverse=True):
         if len(secret) >= SHORTEST_SECRET:
             text = text.replace(secret, MASK)
     return masked_by_form(text)
 
 
 def masked_by_form(text: str) -> str:
-    """As `masked`, for the secrets that can be told by their look alone."""
+    """Replace by *** only the secrets that can be recognized by their format, such as a password in a URL."""
     for form in SECRET_FORMS:
-        text = form.sub(lambda match: _with_mask(match, 1), text)
-    return ASSIGNMENT.sub(lambda match: _with_mask(match, "value") if _assigns_secret(match) else match[0], text)
+        text = form.sub(_mask_group, text)
+    return ASSIGNMENT.sub(_mask_assignment, text)
 
 
 def masked_value(key: str, value: Any) -> Any:
+    """Return a copy of the config value at `key` with its secrets masked, also inside lists and dicts."""
     if isinstance(value, dict):
         return {name: masked_value(str(name), item) for name, item in value.items()}
     if isinstance(value, list):
         return [masked_value(key, item) for item in value]
     if _is_secret_value(key, value):
         return MASK
-    return masked_by_form(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return masked_by_form(value)
+    return value
 
 
 def holds_secret(name: str, text: str) -> bool:
-    """Whether a source file, or its diff, seems to hold a secret: by the file's name, or by what it assigns."""
+    """Return whether a source file or its diff seems to hold a secret, judging by the file's name and its text."""
     path = PurePath(name)
     if SECRET_FILE.fullmatch(path.name) or _secrets_in(text):
         return True
-    needs_quotes = path.suffix not in (".yaml", ".yml", ".sh", ".sbatch", ".cfg", ".ini", "")  # Code assigns variables.
-    return any(_assigns_secret(match) for match in ASSIGNMENT.finditer(text) if match["quote"] or not needs_quotes)
+    for match in ASSIGNMENT.finditer(text):
+        is_string = match["quote"] or path.suffix in SUFFIXES_WITH_BARE_STRINGS
+        if is_string and _assigns_secret(match):
+            return True
+    return False
 
 
 def _secrets_in(text: str) -> list[str]:
-    return [secret for form in SECRET_FORMS for secret in form.findall(text) if secret != MASK]
+    """Return the secrets in `text` that are recognized by their format and are not masked yet."""
+    secrets = []
+    for form in SECRET_FORMS:
+        for secret in form.findall(text):
+            if secret != MASK:
+                secrets.append(secret)
+    return secrets
 
 
-def _assigns_secret(match: re.Match[str]) -> bool:
-    return _is_secret_value(match["name"], match["value"])
+def _assigns_secret(assignment: re.Match[str]) -> bool:
+    return _is_secret_value(assignment["name"], assignment["value"])
 
 
 def _is_secret_value(key: str, value: Any) -> bool:
-    name = SECRET_NAME.search(key)
-    if not (name and isinstance(value, str)) or len(value) < SHORTEST_SECRET or value.startswith(("$", "{", "<", "[")):
+    """Return whether `key` is named like a secret, such as `api_key`, and `value` could be a real one."""
+    name_match = SECRET_NAME.search(key)
+    if not name_match or not isinstance(value, str):
         return False
-    # Most tokens in this field are a language model's, which are short or have no digit.
-    return not name["token"] or (len(value) >= 12 and any(map(str.isdigit, value)))
+    is_placeholder = value.startswith(("$", "{", "<", "["))
+    if is_placeholder or len(value) < SHORTEST_SECRET:
+        return False
+    if name_match["token"]:
+        # In machine learning, most "tokens" belong to a language model, and those are short or have no digit.
+        has_digit = any(map(str.isdigit, value))
+        return has_digit and len(value) >= SHORTEST_ACCESS_TOKEN
+    return True
 
 
-def _with_mask(match: re.Match[str], group: int | str) -> str:
-    return match.string[match.start() : match.start(group)] + MASK + match.string[match.end(group) : match.end()]
+def _mask_assignment(assignment: re.Match[str]) -> str:
+    if _assigns_secret(assignment):
+        return _mask_group(assignment, "value")
+    return assignment[0]
+
+
+def _mask_group(match: re.Match[str], group: int | str = 1) -> str:
+    """Return the matched text with one of its groups replaced by the mask."""
+    before = match.string[match.start() : match.start(group)]
+    after = match.string[match.end(group) : match.end()]
+    return before + MASK + after

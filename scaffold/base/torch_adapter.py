@@ -1,11 +1,10 @@
-"""The private torch functions that this package calls, each with the reason why no public one will do."""
+"""Wrap every private torch API that this package uses. Each docstring says why no public API will do."""
 
 import functools
 import importlib
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -29,17 +28,23 @@ def multiply_all(tensors: list[Tensor], factor: Any) -> None:
 
 
 def call_after_backward(function: Callable[[], None]) -> None:
-    """From within a backward pass, have a function called as that pass ends. No public hook knows which is the last."""
+    """Call `function` when the backward pass that is now running ends. No public hook knows that it runs last."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def is_step_watched(optimizer: Any, own_hooks: int) -> bool:
-    """Whether a further hook, a wrapper or a profiler would miss a call of its `step`. Nothing public lists those."""
+    """Return whether a hook, a wrapper or a profiler observes `optimizer.step()`, so that it must not be bypassed.
+
+    `own_hooks` is the number of step hooks that the caller has registered itself. No public API lists the hooks.
+    """
     hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
     if hooks != own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         return True
-    is_torchs = getattr(type(optimizer).step, "__globals__", {}).get("__name__") == "torch.optim.optimizer"
-    return not is_torchs or "step" in vars(optimizer) or torch.autograd._profiler_enabled()
+    # torch wraps each optimizer's `step` in a function from this module. Any other `step` is someone else's wrapper.
+    step_globals = getattr(type(optimizer).step, "__globals__", {})
+    if step_globals.get("__name__") != "torch.optim.optimizer" or "step" in vars(optimizer):
+        return True
+    return torch.autograd._profiler_enabled()
 
 
 def stop_workers(iterator: Any) -> None:
@@ -55,44 +60,56 @@ def stop_workers(iterator: Any) -> None:
 
 def set_worker_info(**fields: Any) -> None:
     """Change what `get_worker_info()` returns in this worker. That object is frozen, and has no public setter."""
+    worker_info = torch.utils.data.get_worker_info()
     for name, value in fields.items():
-        object.__setattr__(torch.utils.data.get_worker_info(), name, value)
+        object.__setattr__(worker_info, name, value)
 
 
 def collectives_so_far() -> int:
-    """How many collectives this process has made, in any group. Nothing public tells whether some code makes one."""
+    """Return how many collective operations this process has run, in all process groups.
+
+    No public API tells whether a piece of code runs a collective.
+    """
     if not (dist.is_available() and dist.is_initialized()):
         return 0
-    groups = dist.distributed_c10d._world.pg_map
-    backends: list[Any] = [group._get_backend(device) for group in groups for device in group._device_types]
     count = 0
-    for backend in backends:
-        with suppress(RuntimeError):  # gloo and NCCL keep this count. Some other backends do not.
-            count += backend._get_sequence_number_for_group()
+    for group in dist.distributed_c10d._world.pg_map:
+        for device in group._device_types:
+            backend: Any = group._get_backend(device)
+            try:
+                count += backend._get_sequence_number_for_group()
+            except RuntimeError:  # gloo and NCCL keep this count, but some other backends do not.
+                continue
     return count
 
 
 def refresh_fsdp_dtypes(module: torch.nn.Module) -> None:
-    """Call it after unfreezing. Before torch 2.14, a unit that began frozen would get its gradients in bf16."""
+    """Make FSDP work out its mixed-precision dtypes again. Call this after unfreezing parameters.
+
+    Before torch 2.14, an FSDP unit that started out frozen would get its gradients in bf16.
+    """
     for unit in module.modules():
-        if isinstance(unit, FSDPModule):
-            state: Any = unit._get_fsdp_state()
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            for group in filter(None, groups):
+        if not isinstance(unit, FSDPModule):
+            continue
+        state: Any = unit._get_fsdp_state()
+        # The attribute's name depends on the version of torch.
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for group in groups:
+            if group:
                 group._init_mp_dtypes()
 
 
 def was_made_from_probs(distribution: Distribution) -> bool:
-    """Whether a distribution was given `probs` rather than `logits`. Its public attributes offer both."""
+    """Return whether a distribution was built from `probs` rather than `logits`. Its public attributes offer both."""
     return getattr(distribution, "_param", None) is distribution.probs  # type: ignore[attr-defined]
 
 
-@functools.cache  # The cache also keeps the Library alive, whose kernel would otherwise be removed again.
+@functools.cache  # The cache also keeps the Library alive. Its kernel is unregistered when it is garbage collected.
 def make_strictly_deterministic(operator: str, backend: str) -> torch.library.Library:
-    """Have one of torch's operators run without `warn_only`, a switch that torch has only for all of them at once."""
+    """Make one torch operator run with `warn_only=False`. torch has that switch only for all operators at once."""
     kernel = torch.library.get_kernel(f"aten::{operator}", backend)
 
-    def strictly(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def strict_kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         is_enabled = torch.are_deterministic_algorithms_enabled()
         warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         torch.use_deterministic_algorithms(is_enabled, warn_only=False)
@@ -102,22 +119,27 @@ def make_strictly_deterministic(operator: str, backend: str) -> torch.library.Li
             torch.use_deterministic_algorithms(is_enabled, warn_only=warn_only)
 
     library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings(action="ignore"):  # It warns that a kernel is being replaced.
-        library.impl(operator, strictly, backend, with_keyset=True)
+    with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is being replaced.
+        library.impl(operator, strict_kernel, backend, with_keyset=True)
     return library
 
 
 def fork_breaks_cuda() -> bool:
-    """Whether this process has touched CUDA, so that a fork of it cannot. Only such a fork can tell."""
+    """Return whether this process has touched CUDA, in which case a forked child cannot use CUDA.
+
+    Only a forked child can tell, so this forks one and reads the answer from its exit status.
+    """
     if not torch.version.cuda:
         return False
-    if child := os.fork():
-        return os.waitpid(child, 0)[1] != 0
-    os._exit(torch.cuda._is_in_bad_fork())
+    child_pid = os.fork()
+    if child_pid == 0:
+        os._exit(torch.cuda._is_in_bad_fork())
+    _, exit_status = os.waitpid(child_pid, 0)
+    return exit_status != 0
 
 
 @functools.cache
 def preload_compiler() -> None:
-    """Import what the first optimizer of a process would import, which takes about a second."""
+    """Import `torch._dynamo`, which takes about a second. A process's first optimizer would import it anyway."""
     with gc_paused():
         importlib.import_module("torch._dynamo")
