@@ -1,4 +1,4 @@
-"""Places that scalars, images and text are written to. Each works alone in any script. `base.py` is the interface."""
+"""Writers record scalars, images and text. Each one also works alone in any script. `base.py` has the interface."""
 
 from scaffold.writers.base import RunInfo, Writer, Writers
 from scaffold.writers.console import ConsoleWriter

@@ -1,9 +1,9 @@
-"""What every writer shares: tags, conversions, and silence off the main rank."""
+"""Define the `Writer` base class, which builds tags, converts values, and writes only on rank 0."""
 
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -20,56 +20,59 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunInfo:
-    """What a writer is told when a run starts or continues."""
+    """A writer's `start` method receives this description of the run that starts or resumes."""
 
     id: str  # the same on every launch of one run
     folder: Path
     config: dict[str, Any]  # by dotted key
-    sizes: dict[str, tuple[int, int]]  # each module's parameters: all, trainable
-    step: int  # steps already done
-    steps: int
+    sizes: dict[str, tuple[int, int]]  # for each module, the number of all parameters and of trainable ones
+    step: int  # the number of steps already done
+    steps: int  # the total number of steps
 
 
 class Writer(Handle):
-    """Callers use the `write_` methods; a subclass fills in the `add_` methods that it has a use for."""
+    """A writer records scalars, images and text.
 
-    essential = True  # If False, an error drops this writer with a warning instead of ending the run.
+    Callers use the `write_` methods. A subclass overrides the `add_` methods that it needs, and these receive finished
+    tags and converted values, on rank 0 only.
+    """
+
+    essential = True  # If False, an error disables this writer with a warning instead of ending the run.
 
     def write_scalar(
         self, name: str, scalar: Any, step: int, group: str | None = None, prefix: str | None = None
     ) -> None:
         """Write a number, or a tensor of one element, under the tag `group/` + `prefix` + `name`."""
         if is_main():
-            self.add_scalars({tag(name, group, prefix): float(to_float(scalar))}, int(step))
+            value = float(to_float(scalar))
+            self.add_scalars({tag(name, group, prefix): value}, int(step))
 
     def write_scalar_dict(
         self, scalars: Mapping[str, Any], step: int, group: str | None = None, prefix: str | None = None
     ) -> None:
         """Write several scalars by name, with one device sync for all of them."""
-        if not is_main():
+        if not is_main() or not scalars:
             return
-        if type(self).write_scalar is not Writer.write_scalar:  # A subclass's own must see every scalar.
-            for name, scalar in scalars.items():
-                self.write_scalar(name, scalar, step, group, prefix)
-        elif scalars:
-            if any(type(value) is not float for value in scalars.values()):
-                scalars = to_float(dict(scalars))
-            self.add_scalars({tag(name, group, prefix): float(scalars[name]) for name in scalars}, int(step))
+        # The training loop passes plain floats, which need no conversion.
+        if any(type(value) is not float for value in scalars.values()):
+            scalars = to_float(dict(scalars))
+        by_tag = {tag(name, group, prefix): float(value) for name, value in scalars.items()}
+        self.add_scalars(by_tag, int(step))
 
     def write_image(
         self, name: str, image: Image, step: int, group: str | None = None, prefix: str | None = None
     ) -> None:
-        """Write an H×W×C or H×W image, of floats in 0..1 or of uint8."""
+        """Write an H×W×C or H×W image that holds floats in 0..1 or uint8."""
         if is_main():
             self.add_image(tag(name, group, prefix), pixels(image), int(step))
 
     def write_text(self, name: str, text: str, step: int, group: str | None = None, prefix: str | None = None) -> None:
-        """Write text, to be shown as it is."""
+        """Write plain text, which is not rendered as Markdown or HTML."""
         if is_main():
             self.add_text(tag(name, group, prefix), text, int(step))
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
-        """Record floats by tag. Like the other `add_` methods, it is called only on rank 0."""
+        """Record floats by tag. Like the other `add_` methods, this one is called only on rank 0."""
 
     def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
         """Record an H×W×C uint8 image."""
@@ -78,26 +81,26 @@ class Writer(Handle):
         """Record text."""
 
     def start(self, run: RunInfo) -> None:
-        """Called once a launch, before its first step."""
+        """Prepare for a launch. This is called once for each launch, before its first step."""
 
     def finish(self, results: dict[str, float]) -> None:
-        """Called when the run has reached its end, with its final metrics."""
+        """Record the final metrics. This is called only when the run has reached its end."""
 
     def fail(self) -> None:
-        """Called before `close` when the launch ends with an error."""
+        """Record that the launch has ended with an error. This is called before `close`."""
 
     def mark(self) -> int:
-        """How much has been written. A checkpoint keeps this for `rewind`."""
+        """Return how much has been written so far, such as a file's size. A checkpoint stores this for `rewind`."""
         return 0
 
     def sync(self) -> None:
-        """Make what has been written durable. Called from the thread that writes a checkpoint."""
+        """Flush everything written so far to the disk. This is called from the thread that writes a checkpoint."""
 
     def rewind(self, mark: int, step: int) -> None:
-        """Forget what was written after `mark`, which was taken at `step`: it is about to be redone."""
+        """Discard what was written after `mark`, which was taken at `step`. The resumed run redoes the later steps."""
 
     def close(self) -> None:
-        """Release files and connections. Called at the end of each launch, however it ends."""
+        """Release files and connections. This is called at the end of each launch, however it ends."""
 
     def __enter__(self) -> Self:
         return self
@@ -108,51 +111,87 @@ class Writer(Handle):
         self.close()
 
 
-def tag(name: str, group: str | None = None, prefix: str | None = None) -> str:
-    """The full name of a value, such as `val/ema_loss`."""
-    return f"{group + '/' if group else ''}{prefix or ''}{name}"
-
-
-def folder_name(tag: str) -> str:
-    """A relative path for a tag that cannot lead out of a folder, and that no other tag has."""
-    parts = [re.sub(r"[^\w.-]|^\.|\.$|^$", "_", part)[:50] for part in tag.split("/")]
-    safe = "/".join(parts)
-    return safe if safe == tag else f"{safe}-{hashlib.sha256(tag.encode()).hexdigest()[:8]}"
-
-
-def _sent_to_all(method: str) -> Callable[..., None]:
-    return lambda self, *args, **kwargs: self._call_all(method, *args, **kwargs)
-
-
 class Writers(Writer):
-    """Sends everything to several writers."""
+    """This writer forwards every call to several others. If one that is not `essential` raises, it is dropped."""
 
     def __init__(self, writers: Iterable[Writer] | Mapping[str, Writer] = ()) -> None:
-        named = writers.items() if isinstance(writers, Mapping) else enumerate(writers)
-        self.writers = {str(name): writer for name, writer in named}
+        if isinstance(writers, Mapping):
+            self.writers = {str(name): writer for name, writer in writers.items()}
+        else:
+            self.writers = {str(index): writer for index, writer in enumerate(writers)}
 
-    write_scalar = _sent_to_all("write_scalar")
-    write_scalar_dict = _sent_to_all("write_scalar_dict")
-    write_image = _sent_to_all("write_image")
-    write_text = _sent_to_all("write_text")
-    fail = _sent_to_all("fail")
-    sync = _sent_to_all("sync")
-    close = _sent_to_all("close")
+    def write_scalar(
+        self, name: str, scalar: Any, step: int, group: str | None = None, prefix: str | None = None
+    ) -> None:
+        """Write a scalar to every writer."""
+        self._call_all("write_scalar", name, scalar, step, group, prefix)
+
+    def write_scalar_dict(
+        self, scalars: Mapping[str, Any], step: int, group: str | None = None, prefix: str | None = None
+    ) -> None:
+        """Write several scalars to every writer."""
+        self._call_all("write_scalar_dict", scalars, step, group, prefix)
+
+    def write_image(
+        self, name: str, image: Image, step: int, group: str | None = None, prefix: str | None = None
+    ) -> None:
+        """Write an image to every writer."""
+        self._call_all("write_image", name, image, step, group, prefix)
+
+    def write_text(self, name: str, text: str, step: int, group: str | None = None, prefix: str | None = None) -> None:
+        """Write text to every writer."""
+        self._call_all("write_text", name, text, step, group, prefix)
 
     def start(self, run: RunInfo) -> None:
+        """Tell every writer that a launch starts."""
         self._call_all("start", run)
 
     def finish(self, results: dict[str, float]) -> None:
+        """Give every writer the run's final metrics."""
         self._call_all("finish", results)
 
-    def _call_all(self, method: str, *args: Any, **kwargs: Any) -> None:
+    def fail(self) -> None:
+        """Tell every writer that the launch has ended with an error."""
+        self._call_all("fail")
+
+    def sync(self) -> None:
+        """Flush every writer to the disk."""
+        self._call_all("sync")
+
+    def close(self) -> None:
+        """Close every writer."""
+        self._call_all("close")
+
+    def _call_all(self, method: str, *args: Any) -> None:
         if not is_main():
             return
         for name, writer in list(self.writers.items()):
             try:
-                getattr(writer, method)(*args, **kwargs)
+                getattr(writer, method)(*args)
             except Exception as error:
                 if writer.essential:
                     raise
-                log.warning("%s failed, and is off until the next launch: %r", type(writer).__name__, error)
+                log.warning("%s failed, and is disabled until the next launch: %r", type(writer).__name__, error)
                 self.writers.pop(name, None)
+
+
+def tag(name: str, group: str | None = None, prefix: str | None = None) -> str:
+    """Return the full name of a logged value, `group/` + `prefix` + `name`, such as `val/ema_loss`."""
+    prefix = prefix or ""
+    if group:
+        return f"{group}/{prefix}{name}"
+    return f"{prefix}{name}"
+
+
+def folder_name(tag: str) -> str:
+    """Return a relative path for a tag. The path cannot lead out of its parent folder, and no other tag gets it."""
+    parts = []
+    for part in tag.split("/"):
+        # Replace special characters, a dot at either end, and an empty part.
+        safe_part = re.sub(r"[^\w.-]|^\.|\.$|^$", "_", part)
+        parts.append(safe_part[:50])
+    path = "/".join(parts)
+    if path == tag:
+        return path
+    tag_hash = hashlib.sha256(tag.encode()).hexdigest()
+    return f"{path}-{tag_hash[:8]}"

@@ -1,4 +1,4 @@
-"""Metrics, images and text as plain files."""
+"""Write metrics, images and text as plain files."""
 
 import os
 from pathlib import Path
@@ -11,44 +11,62 @@ from scaffold.writers.base import Writer, folder_name
 
 
 class LocalWriter(Writer):
-    """Plain files: `metrics.jsonl`, `images/<tag>/<step>.png` and `text/<tag>/<step>.txt`."""
+    """This writer saves `metrics.jsonl`, `images/<tag>/<step>.png` and `text/<tag>/<step>.txt` in `save_dir`."""
 
     def __init__(self, save_dir: StrPath) -> None:
         self.folder = Path(save_dir)
         self.metrics = self.folder / "metrics.jsonl"
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
+        """Append one line to `metrics.jsonl`."""
         if "step" in scalars:
             raise ValueError('A scalar cannot be tagged "step"; give it a group or another name.')
         if not self.metrics.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
+        line = strict_json({"step": step, **scalars}) + "\n"
         with self.metrics.open("ab") as file:
-            file.write(strict_json({"step": step, **scalars}).encode() + b"\n")
+            file.write(line.encode())
 
     def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
-        with replacing(self._file("images", tag, f"{step:08d}.png")) as path:
-            imageio.imwrite(path, image[..., 0] if image.shape[2] == 1 else image, extension=".png")
+        """Save the image as a PNG file."""
+        if image.shape[2] == 1:
+            image = image[..., 0]  # imageio takes a greyscale image as H×W.
+        path = self._make_folder("images", tag) / f"{step:08d}.png"
+        with replacing(path) as temporary:
+            imageio.imwrite(temporary, image, extension=".png")
 
     def add_text(self, tag: str, text: str, step: int) -> None:
-        self._file("text", tag, f"{step:08d}.txt").write_text(text, encoding="utf-8", errors="replace")
+        """Save the text as a UTF-8 file."""
+        path = self._make_folder("text", tag) / f"{step:08d}.txt"
+        path.write_text(text, encoding="utf-8", errors="replace")
 
     def mark(self) -> int:
-        return self.metrics.stat().st_size if self.metrics.exists() else 0
+        """Return the size of `metrics.jsonl` in bytes."""
+        if not self.metrics.exists():
+            return 0
+        return self.metrics.stat().st_size
 
     def sync(self) -> None:
+        """Flush `metrics.jsonl` to the disk."""
         if self.metrics.exists():
             sync(self.metrics)
 
     def rewind(self, mark: int, step: int) -> None:
-        if self.mark() > mark:
+        """Truncate `metrics.jsonl` to `mark` bytes, and delete the images and text of the steps after `step`."""
+        size = self.mark()
+        if size > mark:
             os.truncate(self.metrics, mark)
-        elif self.mark() and self.mark() < mark:  # Someone cut the file short; drop its torn last line.
-            os.truncate(self.metrics, self.metrics.read_bytes().rfind(b"\n") + 1)
-        for path in (*self.folder.glob("images/**/*.png"), *self.folder.glob("text/**/*.txt")):
+        elif 0 < size < mark:
+            # Someone has shortened the file, so its last line may be incomplete.
+            last_newline = self.metrics.read_bytes().rfind(b"\n")
+            os.truncate(self.metrics, last_newline + 1)
+
+        paths = [*self.folder.glob("images/**/*.png"), *self.folder.glob("text/**/*.txt")]
+        for path in paths:
             if path.stem.isdecimal() and int(path.stem) > step:
                 path.unlink()
 
-    def _file(self, kind: str, tag: str, name: str) -> Path:
+    def _make_folder(self, kind: str, tag: str) -> Path:
         folder = self.folder / kind / folder_name(tag)
         folder.mkdir(parents=True, exist_ok=True)
-        return folder / name
+        return folder

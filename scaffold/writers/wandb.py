@@ -1,4 +1,4 @@
-"""The Weights & Biases tracker, which needs the `wandb` extra."""
+"""Log to Weights & Biases. This module needs the `wandb` extra."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from scaffold.writers.base import RunInfo, Writer
 
 
 class WandbWriter(Writer):
-    """Weights & Biases. `options` go to `wandb.init`."""
+    """This writer logs to Weights & Biases. It passes `options` to `wandb.init`."""
 
     essential = False
 
@@ -20,44 +20,54 @@ class WandbWriter(Writer):
         self.folder = Path(save_dir)
         self.options = options
         self.client: Any = None
-        self.ending = "finished"  # or "stopped" or "failed"
+        self.status = "finished"  # or "stopped" or "failed"
 
     def start(self, run: RunInfo) -> None:
+        """Continue the W&B run of an earlier launch, or create one."""
         self._open(id=run.id, name=run.folder.name, resume="allow")
         self.client.config.update(run.config, allow_val_change=True)
-        self.ending = "stopped"  # until `finish` or `fail` says otherwise
+        self.status = "stopped"  # `finish` or `fail` changes this.
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
+        """Log the scalars."""
         self._log(scalars, step)
 
     def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
+        """Log the image."""
         self._log({tag: wandb.Image(image)}, step)
 
     def add_text(self, tag: str, text: str, step: int) -> None:
-        """Log the text as a table of one cell, which W&B does not read as HTML."""
-        self._log({tag: wandb.Table(columns=["text"], data=[[text]])}, step)
+        """Log the text as a table of one cell, which W&B does not render as HTML."""
+        table = wandb.Table(columns=["text"], data=[[text]])
+        self._log({tag: table}, step)
 
     def finish(self, results: dict[str, float]) -> None:
-        self.ending = "finished"
+        """Make `close` mark the run as finished."""
+        self.status = "finished"
 
     def fail(self) -> None:
-        self.ending = "failed"
+        """Make `close` mark the run as failed."""
+        self.status = "failed"
 
     def close(self) -> None:
-        """End the W&B run. One that has stopped, to be continued, shows as preempted."""
-        if self.client is not None:
-            if self.ending == "stopped":
-                self.client.mark_preempting()
-            self.client.finish(exit_code=0 if self.ending == "finished" else 1)
-            self.client = None
+        """End the W&B run. A run that has stopped to be resumed later shows as preempted."""
+        if self.client is None:
+            return
+        if self.status == "stopped":
+            self.client.mark_preempting()
+        exit_code = 0 if self.status == "finished" else 1
+        self.client.finish(exit_code=exit_code)
+        self.client = None
 
     def _open(self, **defaults: Any) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.client = wandb.init(dir=self.folder, **(defaults | self.options))
-        self.client.define_metric("*", step_metric="step")  # wandb's own step cannot go back on a resume
+        options = defaults | self.options
+        self.client = wandb.init(dir=self.folder, **options)
+        # Plot against a metric named "step", because wandb's own step cannot go back when a run is resumed.
+        self.client.define_metric("*", step_metric="step")
 
     def _log(self, values: dict[str, Any], step: int) -> None:
-        if self.client is None:
+        if self.client is None:  # A script that uses this writer alone never calls `start`.
             self._open()
         self.client.log({"step": step, **values})

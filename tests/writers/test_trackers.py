@@ -4,80 +4,92 @@ import shutil
 
 import pytest
 
+from scaffold.writers import LocalWriter, RunInfo, Writers
 from tests.harness import logged, status
 
 pytestmark = pytest.mark.slow
 
 
-def test_mlflow_keeps_one_run_with_each_step_once(lab):
+@pytest.fixture
+def mlflow():
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-    mlflow = pytest.importorskip("mlflow")
-    lab.train("name=a", "writers=[local,mlflow]", TRIP="SIGKILL@11", expect=-9)
-    assert "failed" not in lab.train("name=a", "writers=[local,mlflow]").output
-    client = mlflow.MlflowClient(f"sqlite:///{lab.outputs}/mlflow.db")
-    [run] = client.search_runs([client.get_experiment_by_name("scaffold").experiment_id])
-    history = sorted(
-        (each.step, each.key, each.value) for each in client.get_metric_history(run.info.run_id, "train/loss")
-    )
-    assert history == [row for row in logged(lab["a"]) if row[1] == "train/loss"]
-    assert (run.info.status, run.data.params["optimizer.lr"]) == ("FINISHED", "0.02")
-    assert len(client.list_artifacts(run.info.run_id, "images/val/picture")) == 4
+    return pytest.importorskip("mlflow")
 
 
-def test_in_mlflow_a_copy_is_another_run_and_a_failure_shows(lab):
-    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-    mlflow = pytest.importorskip("mlflow")
-    lab.train("name=a", "writers=[local,mlflow]", "stop_at=8", expect=75)
+def losses(folder):
+    return [row for row in logged(folder) if row[1] == "train/loss"]
+
+
+def test_mlflow_keeps_one_run_with_each_step_once_and_a_copy_is_another_run(lab, mlflow):
+    args = "name=a", "writers=[local,mlflow]"
+    lab.train(*args, TRIP="SIGKILL@11", expect=-9)
     shutil.copytree(lab["a"], lab["copy"], symlinks=True)
+    assert "failed" not in lab.train(*args).output
     lab.resume("copy", TRIP="raise@14", expect=1)
+
     client = mlflow.MlflowClient(f"sqlite:///{lab.outputs}/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("scaffold").experiment_id])
-    steps = {run.info.run_name: client.get_metric_history(run.info.run_id, "train/loss") for run in runs}
-    assert {name: sorted(point.step for point in points) for name, points in steps.items()} == {
-        "a": [3, 6],
-        "copy": [9, 12],
-    }
-    assert {run.info.run_name: run.info.status for run in runs} == {"a": "KILLED", "copy": "FAILED"}
+    copy, original = sorted(runs, key=lambda run: run.info.run_name, reverse=True)
+
+    def history(run):
+        points = client.get_metric_history(run.info.run_id, "train/loss")
+        return sorted((point.step, point.key, point.value) for point in points)
+
+    assert history(original) == losses(lab["a"])
+    assert (original.info.status, original.data.params["optimizer.lr"]) == ("FINISHED", "0.02")
+    assert len(client.list_artifacts(original.info.run_id, "images/val/picture")) == 4
+    resumed_after = status(lab["copy"])["launches"][-1]["step"]
+    assert [step for step, _, _ in history(copy)] == [step for step in (3, 6, 9, 12) if step > resumed_after]
+    assert (copy.info.run_name, copy.info.status) == ("copy", "FAILED")
+
+    from scaffold.writers.mlflow import MlflowWriter
+
+    with MlflowWriter(client.tracking_uri) as paused:  # It is closed with neither `finish` nor `fail`.
+        paused.start(RunInfo("paused", lab["paused"], config={}, sizes={}, step=0, steps=20))
+    assert client.get_run(paused.id).info.status == "KILLED"
 
 
-def test_a_tracker_that_fails_warns_and_training_goes_on(lab):
-    pytest.importorskip("mlflow")
-    output = lab.train("name=a", "writers=[local,mlflow]", "writers.mlflow.uri=unknown-scheme://store").output
-    assert "MlflowWriter failed" in output
-    assert status(lab["a"])["status"] == "finished"
+def test_a_tracker_that_fails_warns_and_the_other_writers_go_on(tmp_path, mlflow, caplog):
+    from scaffold.writers.mlflow import MlflowWriter
+
+    with Writers([MlflowWriter("unknown-scheme://store"), LocalWriter(tmp_path)]) as writers:
+        writers.start(RunInfo("id", tmp_path, config={}, sizes={}, step=0, steps=1))
+        writers.write_scalar("a", 1, 1)
+    assert caplog.text.count("MlflowWriter failed") == 1
+    assert logged(tmp_path) == [(1, "a", 1)]
 
 
-def test_wandb_keeps_one_run_across_a_resume(lab):
+def test_wandb_keeps_one_run_across_a_resume_and_a_copy_is_another_run(lab):
     pytest.importorskip("wandb")
     from wandb.proto.wandb_internal_pb2 import Record
+
+    def launches(name):
+        for path in sorted(lab[name].glob("wandb/offline-run-*/*.wandb")):
+            yield path.stem, list(map(Record.FromString, leveldb_records(path.read_bytes())))
+
+    def endings(name):
+        for run, records in launches(name):
+            [code] = [record.exit.exit_code for record in records if record.HasField("exit")]
+            yield run, code, any(record.HasField("preempting") for record in records)
 
     args = "name=a", "writers=[local,wandb]", "writers.wandb.mode=offline"
-    for extra, code in (("stop_at=10", 75), ("stop_at=null", 0)):
-        assert "failed" not in lab.train(*args, extra, expect=code, cold=True, HOME=lab.path).output
-    files = sorted(lab["a"].glob("wandb/offline-run-*/*.wandb"))
-    assert [path.name for path in files] == [f"run-{status(lab['a'])['id']}.wandb"] * 2
-    rows = []
-    for path in files:
-        for record in map(Record.FromString, leveldb_records(path.read_bytes())):
-            rows.append({item.key or ".".join(item.nested_key): item.value_json for item in record.history.item})
-    sent = [(int(row["step"]), "train/loss", json.loads(row["train/loss"])) for row in rows if "train/loss" in row]
-    assert sent == [row for row in logged(lab["a"]) if row[1] == "train/loss"]
-
-
-def test_in_wandb_a_copy_is_another_run_and_a_failure_shows(lab):
-    pytest.importorskip("wandb")
-    from wandb.proto.wandb_internal_pb2 import Record
-
     options = {"cold": True, "HOME": lab.path}
-    lab.train("name=a", "writers=[local,wandb]", "writers.wandb.mode=offline", "stop_at=8", expect=75, **options)
+    assert "failed" not in lab.train(*args, "stop_at=10", expect=75, **options).output
     shutil.copytree(lab["a"], lab["copy"], symlinks=True)
+    assert "failed" not in lab.train(*args, **options).output
     lab.resume("copy", TRIP="raise@14", expect=1, **options)
-    endings = {}
-    for path in lab["copy"].glob("wandb/offline-run-*/*.wandb"):
-        records = list(map(Record.FromString, leveldb_records(path.read_bytes())))
-        [code] = [record.exit.exit_code for record in records if record.HasField("exit")]
-        endings[path.stem] = code, any(record.HasField("preempting") for record in records)
-    assert endings == {f"run-{status(lab['a'])['id']}": (1, True), f"run-{status(lab['copy'])['id']}": (1, False)}
+
+    original, copy = (f"run-{status(lab[name])['id']}" for name in ("a", "copy"))
+    assert original != copy
+    assert list(endings("a")) == [(original, 1, True), (original, 0, False)]
+    assert list(endings("copy")) == [(original, 1, True), (copy, 1, False)]
+    rows = [
+        {item.key or ".".join(item.nested_key): item.value_json for item in record.history.item}
+        for _, records in launches("a")
+        for record in records
+    ]
+    sent = [(int(row["step"]), "train/loss", json.loads(row["train/loss"])) for row in rows if "train/loss" in row]
+    assert sent == losses(lab["a"])
 
 
 def leveldb_records(data):

@@ -58,15 +58,18 @@ def test_text_stays_text(writers, tmp_path, capsys):
     assert "\x1b" not in capsys.readouterr().out
 
 
-def test_a_writer_that_overrides_write_scalar_sees_dicts_too():
+def test_a_subclass_gets_every_scalar_as_a_tagged_float_in_add_scalars():
     seen = []
 
     class Mine(Writer):
-        def write_scalar(self, name, scalar, step, group=None, prefix=None):
-            seen.append((group, name, scalar))
+        def add_scalars(self, scalars, step):
+            seen.append((step, scalars))
 
-    Writers([Mine()]).write_scalar_dict({"a": 1, "b": 2}, 1, "train")
-    assert seen == [("train", "a", 1), ("train", "b", 2)]
+    writers = Writers([Mine()])
+    writers.write_scalar_dict({"a": 1, "b": torch.tensor(2)}, 1, "train")
+    writers.write_scalar_dict({}, 2)
+    writers.write_scalar("c", np.float32(3), step=3, prefix="ema_")
+    assert repr(seen) == repr([(1, {"train/a": 1.0, "train/b": 2.0}), (3, {"ema_c": 3.0})])
 
 
 def test_only_an_essential_writers_error_is_raised(tmp_path, caplog):
