@@ -1,1 +1,1 @@
-"""Yours: the data. Each file has its YAML in conf/data, and any can be deleted."""
+"""These example classes load the datasets of a run. Each has its YAML in conf/data. Edit or delete them freely."""

@@ -1,4 +1,4 @@
-"""Fashion-MNIST, by Han Xiao, Kashif Rasul and Roland Vollgraf (Zalando Research, 2017), MIT licence."""
+"""Load Fashion-MNIST, by Han Xiao, Kashif Rasul and Roland Vollgraf (Zalando Research, 2017), MIT licence."""
 
 import gzip
 import hashlib
@@ -20,7 +20,7 @@ from scaffold.distributed import main_first
 from scaffold.errors import Mistake
 from scaffold.files import replacing
 
-# Of the unzipped files, since distributors zip them anew.
+# These are the checksums of the uncompressed files, because each distributor compresses them differently.
 SHA256 = {
     "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
     "train-labels-idx1-ubyte": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
@@ -30,11 +30,18 @@ SHA256 = {
 
 
 class FashionMNIST:
-    """Images of 1×28×28 in 0..1. The last `val_size` training images are held out for validation."""
+    """The images are 1×28×28 with values in 0..1. The last `val_size` training images are held out for validation.
+
+    Files that are missing in the folder `root` are downloaded from `url`.
+    """
 
     def __init__(self, root: str, url: str, val_size: int, shift: int) -> None:
-        with main_first():
-            images, labels, test_images, test_labels = (_load(Path(root).expanduser(), name, url) for name in SHA256)
+        folder = Path(root).expanduser()
+        with main_first():  # Rank 0 downloads the files, and the other ranks then find them.
+            images = _load_images(folder, "train-images-idx3-ubyte", url)
+            labels = _load_labels(folder, "train-labels-idx1-ubyte", url)
+            test_images = _load_images(folder, "t10k-images-idx3-ubyte", url)
+            test_labels = _load_labels(folder, "t10k-labels-idx1-ubyte", url)
         if not 0 < val_size < len(images):
             raise Mistake(f"data.val_size={val_size} must be between 1 and {len(images) - 1}.")
         self.train = Augmented(images[:-val_size], labels[:-val_size], shift)
@@ -43,7 +50,7 @@ class FashionMNIST:
 
 
 class Augmented(Dataset):
-    """Mirrors half of the images, and moves each by up to `shift` pixels."""
+    """This dataset moves each image at random by up to `shift` pixels, and flips half of the images horizontally."""
 
     def __init__(self, images: Tensor, labels: Tensor, shift: int) -> None:
         self.padded = pad(images, [shift] * 4)
@@ -54,54 +61,66 @@ class Augmented(Dataset):
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        # The library seeds the global RNGs before it reads each micro-batch, so this augmentation is reproducible.
         top = random.randint(0, 2 * self.shift)
         left = random.randint(0, 2 * self.shift)
         image = self.padded[index, :, top : top + 28, left : left + 28]
-        return image.flip(2) if random.random() < 0.5 else image, self.labels[index]
+        if random.random() < 0.5:
+            image = image.flip(2)
+        return image, self.labels[index]
 
 
-def _load(root: Path, name: str, url: str) -> Tensor:
-    zipped = root / f"{name}.gz"
-    if not (root / name).exists() and not zipped.exists():
-        _download(f"{url.rstrip('/')}/{zipped.name}", zipped, name)
-    path = root / name if (root / name).exists() else zipped
-    data = _verified(path.read_bytes(), name, f"{path} (delete it to download it again)", path == zipped)
-    if "labels" in name:
-        return torch.tensor(np.frombuffer(data, np.uint8, offset=8)).long()
-    return torch.tensor(np.frombuffer(data, np.uint8, offset=16)).view(-1, 1, 28, 28) / 255
+def _load_images(folder: Path, name: str, url: str) -> Tensor:
+    data = _read_file(folder, name, url)
+    pixels = np.frombuffer(data, np.uint8, offset=16)  # The header has 16 bytes.
+    return torch.tensor(pixels).view(-1, 1, 28, 28) / 255
+
+
+def _load_labels(folder: Path, name: str, url: str) -> Tensor:
+    data = _read_file(folder, name, url)
+    labels = np.frombuffer(data, np.uint8, offset=8)  # The header has 8 bytes.
+    return torch.tensor(labels).long()
+
+
+def _read_file(folder: Path, name: str, url: str) -> bytes:
+    """Return the uncompressed bytes of the file `name` or `name.gz`. Download the latter if neither exists."""
+    path = folder / name
+    if path.exists():
+        data = path.read_bytes()
+    else:
+        path = folder / f"{name}.gz"
+        if not path.exists():
+            _download(f"{url.rstrip('/')}/{path.name}", path, name)
+        data = _decompress(path)
+    _verify_checksum(data, name, source=str(path), advice="Delete it to download it again.")
+    return data
 
 
 def _download(url: str, path: Path, name: str) -> None:
+    """Download a gzip file. It appears at `path` only once it is complete and has the checksum of `name`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial, urlopen(url, timeout=60) as response:
-            with partial.open("wb") as file, tqdm.wrapattr(file, "write", response.length, desc=path.name) as counted:
-                shutil.copyfileobj(response, counted)
-            _verified(partial.read_bytes(), name, url, zipped=True)
+        with replacing(path) as temporary, urlopen(url, timeout=60) as response:
+            with (
+                temporary.open("wb") as file,
+                tqdm.wrapattr(file, "write", response.length, desc=path.name) as file_with_progress_bar,
+            ):
+                shutil.copyfileobj(response, file_with_progress_bar)
+            _verify_checksum(_decompress(temporary), name, source=url, advice="Try again, or set data.url.")
     except (OSError, HTTPException) as error:
         raise Mistake(
-            f"{path} is missing, and {url} could not be fetched: {error}. Set data.root or data.url."
+            f"{path} is missing, and {url} could not be downloaded: {error}. Set data.root or data.url."
         ) from error
 
 
-def _verified(data: bytes, name: str, source: str, zipped: bool) -> bytes:
+def _decompress(path: Path) -> bytes:
+    """Return the contents of a gzip file. A damaged file gives no bytes, so that it fails the checksum."""
     try:
-        data = gzip.decompress(data) if zipped else data
-    except EOFError as error:
-        raise Mistake(f"{source} is cut off.") from error
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise Mistake(f"{source} is the wrong file: it is not sound gzip.") from error
-    if hashlib.sha256(data).hexdigest() == SHA256[name]:
-        return data
-    if _is_cut_off(data, name):
-        raise Mistake(f"{source} is cut off.")
-    raise Mistake(f"{source} is the wrong file: its checksum is not that of {name}.")
+        return gzip.decompress(path.read_bytes())
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        return b""
 
 
-def _is_cut_off(data: bytes, name: str) -> bool:
-    """Whether the data begins as the right kind of idx file, but holds fewer samples than its header says."""
-    dimensions = 1 if "labels" in name else 3
-    sample_bytes = 1 if "labels" in name else 28 * 28
-    header_bytes = 4 + 4 * dimensions
-    samples = int.from_bytes(data[4:8])
-    return data[:4] == bytes([0, 0, 8, dimensions]) and len(data) < header_bytes + samples * sample_bytes
+def _verify_checksum(data: bytes, name: str, source: str, advice: str) -> None:
+    if hashlib.sha256(data).hexdigest() != SHA256[name]:
+        raise Mistake(f"{source} is incomplete or the wrong file: it does not have the checksum of {name}. {advice}")

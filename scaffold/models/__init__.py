@@ -1,1 +1,1 @@
-"""Yours: the networks. Each file has its YAML in conf/model, and any can be deleted."""
+"""These example networks are plain PyTorch modules. Each has its YAML in conf/model. Edit or delete them freely."""

@@ -1,10 +1,10 @@
-"""The generator of the GAN example."""
+"""Define the generator of the GAN example."""
 
 from torch import nn
 
 
 class Generator(nn.Sequential):
-    """From noise to square grey images in 0..1."""
+    """This network maps N×noise random numbers to N×1×size×size greyscale images with values in 0..1."""
 
     def __init__(self, noise: int, hidden: int, size: int) -> None:
         super().__init__(

@@ -1,4 +1,4 @@
-"""A multilayer perceptron."""
+"""Define a multilayer perceptron."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,11 +7,14 @@ from torch import nn
 
 
 class MLP(nn.Sequential):
-    """Linear layers with ReLU and dropout between them, on flattened inputs."""
+    """This network flattens each input, and applies linear layers with ReLU and dropout between them."""
 
     def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, dropout: float = 0.0) -> None:
         sizes = [inputs, *hidden]
-        layers: list[nn.Module] = []
-        for before, after in pairwise(sizes):
-            layers += [nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)]
-        super().__init__(nn.Flatten(), *layers, nn.Linear(sizes[-1], outputs))
+        layers: list[nn.Module] = [nn.Flatten()]
+        for in_features, out_features in pairwise(sizes):
+            layers.append(nn.Linear(in_features, out_features))
+            layers.append(nn.ReLU())
+            layers.append(nn.Dropout(dropout))
+        layers.append(nn.Linear(sizes[-1], outputs))
+        super().__init__(*layers)

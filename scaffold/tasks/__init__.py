@@ -1,1 +1,1 @@
-"""Yours: what a step means. Each file has its YAML in conf/task, and any can be deleted."""
+"""These example tasks define what a step computes. Each has its YAML in conf/task. Edit or delete them freely."""

@@ -1,4 +1,4 @@
-"""A generative adversarial network: an example of a task with two optimizers."""
+"""Train a generative adversarial network. This example shows a task with two optimizers."""
 
 from typing import Any
 
@@ -11,42 +11,56 @@ from scaffold.training import Batch, Learner, Recipe, Task
 
 
 class GAN(Task):
-    """`model` turns noise into images, and `critic` tells them from real ones."""
+    """`model` generates images from `noise` random numbers each, and `critic` tells them from real images."""
 
     def __init__(self, model: nn.Module, recipe: Recipe, critic: nn.Module, noise: int) -> None:
-        super().__init__(model, recipe)
+        super().__init__(model, recipe)  # This creates `self.learner`, which updates the generator.
         self.critic = critic
         self.noise = noise
         self.critic_learner = Learner(critic, recipe, name="critic")
 
     def train_step(self, batch: Batch) -> dict[str, Any]:
-        """Update the critic, and then the generator against the updated critic."""
+        """Update the critic, and then update the generator against the new critic."""
         critic_values = self.critic_learner.update(self.critic_loss, batch)
         generator_values = self.learner.update(self.forward, batch)
         return critic_values | generator_values
 
     def critic_loss(self, batch: Any) -> dict[str, Tensor]:
-        """The logistic loss of telling real images from generated ones."""
+        """Return the critic's logistic loss for telling real images from generated ones."""
         real, _ = batch
         with torch.no_grad():
             fake = self.generate(len(real))
-        return {"loss": softplus(-self.critic(real)) + softplus(self.critic(fake))}
+        real_loss = softplus(-self.critic(real))
+        fake_loss = softplus(self.critic(fake))
+        return {"loss": real_loss + fake_loss}
 
     def forward(self, batch: Any) -> dict[str, Any]:
-        """The generator's non-saturating loss."""
+        """Return the generator's non-saturating loss. An evaluation collects the "outputs" for `summarize`."""
         real, _ = batch
         fake = self.generate(len(real))
-        return {"loss": softplus(-self.critic(fake)), "outputs": (real, fake)}
+        loss = softplus(-self.critic(fake))
+        return {"loss": loss, "outputs": (real, fake)}
 
     def summarize(self, outputs: Any) -> dict[str, Tensor]:
-        """The energy distance between real and generated pixels: about 0 only if they are distributed alike."""
-        real, fake = (images.flatten(1).float().cpu() for images in outputs)  # MPS has no `pdist`.
-        return {"distance": 2 * torch.cdist(real, fake).mean() - torch.pdist(real).mean() - torch.pdist(fake).mean()}
+        """Return the energy distance between all real and generated images.
+
+        The distance is close to 0 only if the two have the same distribution.
+        """
+        real, fake = outputs
+        real = real.flatten(1).float().cpu()  # MPS has no `pdist`.
+        fake = fake.flatten(1).float().cpu()
+        real_to_fake = torch.cdist(real, fake).mean()
+        real_to_real = torch.pdist(real).mean()
+        fake_to_fake = torch.pdist(fake).mean()
+        return {"distance": 2 * real_to_fake - real_to_real - fake_to_fake}
 
     def illustrate(self, batch: Any) -> dict[str, Any]:
-        """A grid of generated images."""
-        return {"samples": grid(self.generate(100).permute(0, 2, 3, 1))}
+        """Show a grid of generated images."""
+        images = self.generate(100)
+        channels_last = images.permute(0, 2, 3, 1)
+        return {"samples": grid(channels_last)}
 
     def generate(self, count: int) -> Tensor:
-        """Images from fresh noise."""
-        return self.model(torch.randn(count, self.noise, device=self.recipe.device))
+        """Generate `count` images from new random noise."""
+        noise = torch.randn(count, self.noise, device=self.recipe.device)
+        return self.model(noise)

@@ -1,16 +1,16 @@
-"""Language modelling: an example of a loss that is a mean over tokens."""
+"""Train a language model. This example shows a loss that is a mean over tokens rather than samples."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.functional import cross_entropy
 
 from scaffold.training import Mean, Recipe, Task
 
 
 class LanguageModel(Task):
-    """Next-character prediction. Targets below 0 are padding."""
+    """This task trains a model to predict the next character. Negative targets are padding."""
 
     def __init__(self, model: nn.Module, recipe: Recipe, alphabet: str, context: int, sample_length: int) -> None:
         super().__init__(model, recipe)
@@ -19,16 +19,25 @@ class LanguageModel(Task):
         self.sample_length = sample_length
 
     def forward(self, batch: Any) -> dict[str, Mean]:
-        """The cross-entropy, as a mean over the characters that are not padding."""
+        """Return the mean cross-entropy over the characters that are not padding.
+
+        `Mean` keeps the total and the count apart, so the mean stays correct across micro-batches and ranks.
+        """
         tokens, targets = batch
-        total = cross_entropy(self.model(tokens).flatten(0, 1), targets.flatten(), reduction="sum")
-        return {"loss": Mean(total, (targets >= 0).sum())}
+        logits = self.model(tokens)
+        total = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+        count = (targets >= 0).sum()
+        return {"loss": Mean(total, count)}
 
     def illustrate(self, batch: Any) -> dict[str, str]:
-        """Text sampled from the model, starting at the batch's first character."""
-        tokens: Tensor = batch[0][:1, :1]
+        """Sample text from the model, starting with the batch's first character."""
+        tokens = batch[0][:1, :1]
         for _ in range(self.sample_length):
-            logits = self.model(tokens[:, -self.context :])[:, -1, : len(self.alphabet)]  # A vocabulary may be padded.
-            probabilities = logits.float().softmax(-1)
-            tokens = torch.cat([tokens, probabilities.multinomial(1)], dim=1)
-        return {"sample": "".join(self.alphabet[token] for token in tokens[0].tolist())}
+            logits = self.model(tokens[:, -self.context :])
+            # The model's vocabulary may be padded with tokens that are not in the alphabet.
+            next_logits = logits[:, -1, : len(self.alphabet)]
+            probabilities = next_logits.float().softmax(dim=-1)
+            next_token = probabilities.multinomial(1)
+            tokens = torch.cat([tokens, next_token], dim=1)
+        characters = [self.alphabet[token] for token in tokens[0].tolist()]
+        return {"sample": "".join(characters)}

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -5,6 +7,9 @@ from torch.nn.functional import cross_entropy
 import scaffold
 from scaffold.datasets.characters import Characters
 from scaffold.errors import Mistake
+from scaffold.models.gpt import GPT
+from scaffold.tasks.language_model import LanguageModel
+from scaffold.training import Recipe
 from tests.harness import status
 
 TEXT = "Où est la reine?\nDans le château.\n" * 40
@@ -45,9 +50,10 @@ def test_a_file_that_cannot_be_used_says_why(tmp_path, content, message):
         Characters(tmp_path / "a.txt", 20)
 
 
-@pytest.mark.parametrize(("args", "message"), [([], "data.path has no value"), (["data.path=gone"], "No such file")])
-def test_missing_text_leaves_no_folder(lab, args, message):
-    assert message in lab.train(*args, preset=["experiment=char_lm"], expect=2).output
+def test_missing_text_is_named_and_leaves_no_folder(lab):
+    with pytest.raises(Mistake, match="gone: No such file"):
+        Characters(lab.path / "gone", 20)
+    assert "data.path has no value" in lab.train(preset=["experiment=char_lm"], expect=2).output
     assert not lab.outputs.exists()
 
 
@@ -58,8 +64,8 @@ def test_samples_do_not_crash_a_console_that_lacks_their_letters(lab):
     assert "\\xe" in lab.train(*args, preset=["experiment=char_lm"], cold=True, PYTHONIOENCODING="ascii").output
 
 
-def test_a_padded_vocabulary_gives_samples_within_the_alphabet(lab):
-    (lab.path / "a.txt").write_text(TEXT, "utf-8")
-    args = "data.path=a.txt", "model={layers:1,width:16,vocabulary:999}", "steps=1", "task.sample_length=30"
-    lab.train("name=a", *args, preset=["experiment=char_lm"])
-    assert set((lab["a"] / "text/val/sample/00000001.txt").read_text("utf-8")) <= set(TEXT)
+def test_a_padded_vocabulary_gives_samples_within_the_alphabet():
+    model = GPT(vocabulary=999, context=4, layers=1, heads=1, width=8, dropout=0)
+    task = LanguageModel(model, Recipe(partial(torch.optim.SGD, lr=0.1)), "abc", context=4, sample_length=30)
+    sample = task.illustrate([torch.zeros(1, 4, dtype=torch.long)])["sample"]
+    assert len(sample) == 31 and set(sample) <= set("abc")

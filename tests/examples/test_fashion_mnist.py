@@ -46,20 +46,20 @@ def test_files_are_downloaded_once_and_read_gzipped_or_not(load, tmp_path, capsy
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content", "advice"),
     [
-        (f"{FIRST}.gz", gzip.compress(IMAGES)[:-20], "is cut off"),
-        (f"{FIRST}.gz", gzip.compress(LABELS), "is the wrong file"),
-        (f"{FIRST}.gz", b"<html>", "is the wrong file"),
-        (f"root/{FIRST}", IMAGES[:-1], "is cut off"),
-        (f"root/{FIRST}", IMAGES[:-1] + b"x", "is the wrong file"),
+        (f"{FIRST}.gz", gzip.compress(IMAGES)[:-20], "set data.url"),
+        (f"{FIRST}.gz", gzip.compress(LABELS), "set data.url"),
+        (f"{FIRST}.gz", b"<html>", "set data.url"),
+        (f"root/{FIRST}", IMAGES[:-1], "Delete it"),
+        (f"root/{FIRST}", IMAGES[:-1] + b"x", "Delete it"),
     ],
     ids=range(5),
 )
-def test_a_bad_file_is_named_and_a_bad_download_is_not_kept(load, tmp_path, name, content, message):
+def test_a_bad_file_is_named_and_a_bad_download_is_not_kept(load, tmp_path, name, content, advice):
     (tmp_path / "root").mkdir()
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(Mistake, match=f"{FIRST}.* {message}"):
+    with pytest.raises(Mistake, match=f"{FIRST}.* is incomplete or the wrong file.* {advice}"):
         load()
     assert [path.name for path in (tmp_path / "root").iterdir()] == ([FIRST] if name.startswith("root") else [])
 
