@@ -1,4 +1,4 @@
-"""A launch's log: on the console, and in `train.log`."""
+"""Send a launch's log messages to the console and to `train.log`."""
 
 import logging
 import sys
@@ -10,66 +10,96 @@ from pathlib import Path
 from scaffold.base.secrecy import masked
 from scaffold.writers.console import say
 
+FILE_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+
 
 class _ConsoleHandler(logging.Handler):
+    """This handler prints above the progress bar. Warnings go to stderr."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        is_warning = record.levelno >= logging.WARNING
-        say(f"{'Warning: ' if is_warning else ''}{self.format(record)}", error=is_warning)
+        message = self.format(record)
+        if record.levelno >= logging.WARNING:
+            say(f"Warning: {message}", error=True)
+        else:
+            say(message)
 
 
 class _MaskingFormatter(logging.Formatter):
+    """This formatter replaces secrets by ***."""
+
     def format(self, record: logging.LogRecord) -> str:
         return masked(super().format(record))
 
 
 def append_to_log(folder: Path, rank: int, message: str) -> None:
+    """Append a message directly to a rank's log file, with its secrets masked."""
     with log_path(folder, rank).open("a", encoding="utf-8", errors="replace") as file:
         file.write(masked(message) + "\n")
 
 
 def log_path(folder: Path, rank: int = 0) -> Path:
-    return folder / (f"train.rank{rank}.log" if rank else "train.log")
+    """Return the path of a rank's log file in a run folder."""
+    if rank == 0:
+        return folder / "train.log"
+    return folder / f"train.rank{rank}.log"
 
 
 @contextmanager
 def logging_to(folder: Path, rank: int) -> Iterator[Callable[[], None]]:
-    """Yield a function that opens the log file. Lines are held until then, so that a mistake leaves no folder."""
-    file = logging.FileHandler(log_path(folder, rank), encoding="utf-8", errors="replace", delay=True)
-    file.setFormatter(_MaskingFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    held_lines = MemoryHandler(capacity=1)
+    """Set up logging for one launch, and yield a function that opens the log file.
+
+    Messages are buffered until that function is called, so that a launch with a wrong config leaves no folder behind.
+    Only rank 0 logs to the console. The other ranks log only warnings and errors, each to its own file.
+    """
     root = logging.getLogger()
-    theirs = list(root.handlers)  # as after logging.basicConfig
-    has_console = any(map(_is_console, theirs))
-    handlers = [held_lines] if rank or has_console else [held_lines, _ConsoleHandler(logging.INFO)]
+    previous_level = root.level
+    console_level = min(previous_level, logging.INFO)
+    user_handlers = list(root.handlers)  # The user's script may have called logging.basicConfig.
+
+    file_handler = logging.FileHandler(log_path(folder, rank), encoding="utf-8", errors="replace", delay=True)
+    file_handler.setFormatter(_MaskingFormatter(FILE_FORMAT))
+    buffer = MemoryHandler(capacity=1)  # Without a target it keeps every record. With one it passes each on at once.
+    our_handlers: list[logging.Handler] = [buffer]
+    if rank == 0 and not any(map(_is_console, user_handlers)):
+        our_handlers.append(_ConsoleHandler(logging.INFO))
 
     def open_file() -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        held_lines.setTarget(file)
-        held_lines.flush()
+        buffer.setTarget(file_handler)
+        buffer.flush()
 
-    def is_for_them(record: logging.LogRecord) -> bool:
-        is_ours = record.name.startswith("scaffold")
-        return not (is_ours and (rank or record.levelno < min(previous_level, logging.INFO)))
+    def reaches_user_handlers(record: logging.LogRecord) -> bool:
+        """Let the user's handlers see only those of the library's messages that our console would show."""
+        if not record.name.startswith("scaffold"):
+            return True
+        return rank == 0 and record.levelno >= console_level
 
-    previous_level = root.level
-    for handler in theirs:
-        handler.addFilter(is_for_them)
-    root.setLevel(logging.WARNING if rank else min(previous_level, logging.INFO))
-    root.handlers += handlers
-    logging.getLogger("scaffold").setLevel(logging.WARNING if rank else logging.DEBUG)  # DEBUG reaches only the file.
-    logging.getLogger("hydra.utils").disabled = True  # It logs each import error that it also raises.
+    for handler in user_handlers:
+        handler.addFilter(reaches_user_handlers)
+    root.handlers += our_handlers
+    library_logger = logging.getLogger("scaffold")
+    if rank == 0:
+        root.setLevel(console_level)
+        library_logger.setLevel(logging.DEBUG)  # Debug messages reach only the file.
+    else:
+        root.setLevel(logging.WARNING)
+        library_logger.setLevel(logging.WARNING)
+    logging.getLogger("hydra.utils").disabled = True  # Hydra logs each import error that it also raises.
     logging.captureWarnings(True)
     try:
         yield open_file
     finally:
         logging.captureWarnings(False)
         root.setLevel(previous_level)
-        for handler in theirs:
-            handler.removeFilter(is_for_them)
-        for handler in (*handlers, file):
+        for handler in user_handlers:
+            handler.removeFilter(reaches_user_handlers)
+        for handler in our_handlers:
             root.removeHandler(handler)
             handler.close()
+        file_handler.close()
 
 
 def _is_console(handler: logging.Handler) -> bool:
-    return getattr(handler, "stream", None) in (sys.stdout, sys.stderr) or hasattr(handler, "console")  # as rich's has
+    if hasattr(handler, "console"):  # rich's handler has this attribute instead of a stream.
+        return True
+    return getattr(handler, "stream", None) in (sys.stdout, sys.stderr)

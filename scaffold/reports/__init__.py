@@ -1,1 +1,1 @@
-"""Tables and pages on many runs. Nothing here imports torch. Start with `records.py`."""
+"""Read, rank and plot many runs. Nothing here imports torch. Start with `records.py`."""

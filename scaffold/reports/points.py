@@ -1,7 +1,8 @@
-"""Which runs are one experiment, so that they may be averaged, and the ranking of those experiments.
+"""Group runs into experiments whose results may be averaged, and rank those experiments.
 
-They are if their configs differ only in the seed and in the keys of `average_over`, and they agree in what no config
-shows: the weights and the data that they began from, changes on the way, and whether their loops ran to the end.
+Runs belong to one experiment, a `Point`, if their configs differ only in the seed and in the keys of `average_over`.
+They must also agree in what no config shows: the weights and the data that they started from, the config changes made
+at a resume, and whether their loops ran to the end.
 """
 
 import math
@@ -10,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from scaffold.base.formats import cell, read_record
 from scaffold.base.patterns import matches_any
@@ -18,161 +19,306 @@ from scaffold.config.schema import FREE, affects_training, on_resume
 from scaffold.errors import Mistake
 from scaffold.reports.records import CodeVersions, Record, differing_keys
 
-ONLY_ROUNDING = ("device", "threads", "compile", "tf32", "determinism")  # is what a change of these alters
+ROUNDING_KEYS = ("device", "threads", "compile", "tf32", "determinism")  # A change of these alters only the rounding.
+# Under these schedules, the learning rate at a step does not depend on the length of the run.
 ENDLESS_SCHEDULES = ("scaffold.training.schedules.constant", "scaffold.training.schedules.stepwise")
-GROUPS = ("experiment", "task", "model", "data", "optimizer", "schedule")
-Marks = dict[str, dict[Path, str]]  # by column and run folder
+CONFIG_GROUPS = ("experiment", "task", "model", "data", "optimizer", "schedule")
+
+Column = dict[Path, str]  # a table cell for each run folder
+
+
+class Spread(NamedTuple):
+    """A metric has this mean and sample standard deviation over several runs. Either is NaN if it is undefined."""
+
+    mean: float
+    std: float
 
 
 @dataclass
 class Point:
-    values: dict[str, Any]  # what sets it apart from the others
-    runs: list[Record]
-    counted: list[Record]  # the finished ones, each seed once. One that was cut short has had less training.
+    """A point is one experiment: a group of runs whose results are averaged into one row of a table."""
 
-    def spread(self, name: str) -> tuple[float, float]:
-        """The mean and the sample standard deviation of a result. Leaving out a run that lacks it would flatter."""
+    values: dict[str, Any]  # what distinguishes this point from the others, by column
+    runs: list[Record]
+    counted: list[Record]  # the finished runs, one for each seed. An unfinished run has had less training.
+
+    def spread(self, name: str) -> Spread:
+        """Return the mean and the standard deviation of a metric over the counted runs.
+
+        Both are NaN if any run lacks the metric, because leaving out such a run would make the mean look too good.
+        """
         values: list[Any] = [run.results().get(name) for run in self.counted]
         if not values or None in values:
-            return math.nan, math.nan
-        return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else math.nan
+            return Spread(math.nan, math.nan)
+        mean = statistics.fmean(values)
+        if len(values) == 1:
+            return Spread(mean, math.nan)
+        return Spread(mean, statistics.stdev(values))
 
 
 @dataclass
 class Ranking:
+    """A ranking holds the experiments of a sweep, or of any set of runs, sorted by the monitored metric."""
+
     points: list[Point]  # the best first
-    keys: list[str]  # of the config, in which the runs differ
-    marks: Marks
-    metric: str  # as `Record.results` names it
-    sign: int  # that makes smaller better
+    keys: list[str]  # the config keys in which the runs differ
+    marks: dict[str, Column]  # the differences that the configs do not show, by column name
+    metric: str  # the monitored metric, as `Record.results` names it
+    sign: int  # Multiplying the metric by this makes smaller values better.
     code: CodeVersions
 
     @classmethod
     def of(cls, records: list[Record], code: CodeVersions | None = None) -> Self:
+        """Rank these runs. Pass the same `code` to repeated calls, so that each run's code is read only once."""
         code = code or CodeVersions()
         code.add(records)
-        sweeps = {record.folder.path.parent for record in records}
-        averaged = ["seed", *(key for sweep in sweeps for key in sweep_keys(sweep, "average_over"))]
-        keys = _differing(records, sorted({key for sweep in sweeps for key in sweep_keys(sweep, "keys")}), averaged)
-        shown = [key for key in keys if key not in averaged]
-        marks = _marks(records, [key for key in averaged if key != "seed"])
-        groups = _grouped(records, lambda run: _values(run, shown) + [each[run.folder.path] for each in marks.values()])
-        has_mixed_lengths = any(len({run.stored.samples_per_epoch for run in runs} - {None}) > 1 for runs in groups)
-        points = []
-        for runs in groups:
-            values = {key: runs[0].shown(key) for key in shown}
-            values |= {name: each[runs[0].folder.path] for name, each in marks.items()} | code.column(runs)
-            if has_mixed_lengths:  # as with folds, or with a split that follows the seed
-                values["samples"] = ", ".join(sorted({cell(run.stored.samples_per_epoch) for run in runs}))
-            finished = [run for run in runs if run.status == "finished"]
-            by_seed = _grouped(finished, lambda run: _values(run, ["seed", *keys]))
-            points.append(Point(values, runs, [same[0] for same in by_seed]))
-        config = next((record.config for record in records if record.config), {})
-        metric = f"best/{config['monitor.metric']}" if config.get("monitor.metric") else "score"
-        sign = -1 if config.get("monitor.mode") == "max" else 1
-        points.sort(key=lambda point: math.inf if math.isnan(mean := point.spread(metric)[0]) else sign * mean)
-        return cls(points, keys, marks, metric, sign, code)
+
+        swept: set[str] = set()
+        averaged = ["seed"]
+        for sweep in {record.folder.path.parent for record in records}:
+            averaged += sweep_keys(sweep, "average_over")
+            swept.update(sweep_keys(sweep, "keys"))
+        keys = _keys_to_show(records, sorted(swept), averaged)
+        marks = _hidden_differences(records, averaged)
+        points = _group_into_points(records, keys, averaged, marks, code)
+
+        metric, sign = _monitored_metric(records)
+        ranking = cls(points, keys, marks, metric, sign, code)
+        points.sort(key=ranking._sort_key)
+        return ranking
 
     def rows(self) -> list[dict[str, Any]]:
+        """Return a table row for each point: its values, the statuses of its runs, and its metric as "mean ± std"."""
         rows = []
         for point in self.points:
-            statuses = sorted(Counter(run.status for run in point.runs).items())
-            status = ", ".join(f"{count} {status}" for status, count in statuses)
-            score = " ± ".join(cell(number) for number in point.spread(self.metric) if not math.isnan(number))
-            rows.append({**point.values, "status": status, self.metric: score})
+            counts = Counter(run.status for run in point.runs)
+            statuses = [f"{counts[status]} {status}" for status in sorted(counts)]
+            numbers = [cell(number) for number in point.spread(self.metric) if not math.isnan(number)]
+            rows.append({**point.values, "status": ", ".join(statuses), self.metric: " ± ".join(numbers)})
         return rows
 
     def best_job(self) -> Path | None:
-        """The folder of the best seed of the best config, if any job has finished."""
-        runs = [run for point in self.points[:1] for run in point.counted]
-        scores = {run.folder.path: score for run in runs if (score := run.results().get(self.metric)) is not None}
-        return min(scores, key=lambda folder: self.sign * scores[folder], default=None)
+        """Return the folder of the best seed of the best config, or None if no job has finished with the metric."""
+        if not self.points:
+            return None
+        values = {}
+        for run in self.points[0].counted:
+            value = run.results().get(self.metric)
+            if value is not None:
+                values[run.folder.path] = self.sign * value
+        return min(values, key=values.__getitem__, default=None)
+
+    def _sort_key(self, point: Point) -> float:
+        mean = point.spread(self.metric).mean
+        if math.isnan(mean):
+            return math.inf
+        return self.sign * mean
 
 
 def sweep_keys(folder: Path, field: str) -> list[str]:
-    keys = read_record(folder / "sweep.json").get(field, [])
+    """Return the config keys in a field of the folder's sweep.json, "keys" or "average_over", or [] if it has none."""
+    path = folder / "sweep.json"
+    keys = read_record(path).get(field, [])
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
-        raise Mistake(f"{folder / 'sweep.json'} is damaged, in {field}.")
+        raise Mistake(f"{path} is damaged, in {field}.")
     return keys
 
 
-def _differing(records: list[Record], swept: list[str], averaged: list[str]) -> list[str]:
-    """The swept keys, and any other that differs. Another option of a group stands for all that it sets."""
+def _monitored_metric(records: list[Record]) -> tuple[str, int]:
+    """Return `Ranking.metric` and `Ranking.sign`, from the first run whose config can be read."""
+    config: dict[str, Any] = {}
+    for record in records:
+        if record.config:
+            config = record.config
+            break
+    sign = -1 if config.get("monitor.mode") == "max" else 1
+    if not config.get("monitor.metric"):
+        return "score", sign
+    return f"best/{config['monitor.metric']}", sign
+
+
+def _group_into_points(
+    records: list[Record], keys: list[str], averaged: list[str], marks: dict[str, Column], code: CodeVersions
+) -> list[Point]:
+    """Make a point of each group of runs that agree in all `marks`, and in all `keys` that are not `averaged`."""
+    point_keys = [key for key in keys if key not in averaged]
+
+    def marks_of(run: Record) -> dict[str, str]:
+        return {name: column[run.folder.path] for name, column in marks.items()}
+
+    groups = _group_by(records, lambda run: (_values(run, point_keys), marks_of(run)))
+    # The runs of one point can have training sets of different sizes: with folds, or a split that follows the seed.
+    show_samples = any(map(_has_mixed_dataset_sizes, groups))
+
+    points = []
+    for runs in groups:
+        values = {key: runs[0].shown(key) for key in point_keys}
+        values |= marks_of(runs[0])
+        values |= code.column(runs)
+        if show_samples:
+            sizes = {cell(run.stored.samples_per_epoch) for run in runs}
+            values["samples"] = ", ".join(sorted(sizes))
+        points.append(Point(values, runs, _finished_without_repeats(runs, keys)))
+    return points
+
+
+def _has_mixed_dataset_sizes(runs: list[Record]) -> bool:
+    sizes = {run.stored.samples_per_epoch for run in runs}
+    sizes.discard(None)
+    return len(sizes) > 1
+
+
+def _finished_without_repeats(runs: list[Record], keys: list[str]) -> list[Record]:
+    """Return the finished runs. Of several with the same seed and the same values of `keys`, keep the first."""
+    finished = [run for run in runs if run.status == "finished"]
+    groups = _group_by(finished, lambda run: _values(run, ["seed", *keys]))
+    return [repeats[0] for repeats in groups]
+
+
+def _keys_to_show(records: list[Record], swept: list[str], averaged: list[str]) -> list[str]:
+    """Return the swept keys, followed by any other config key in which the runs differ.
+
+    A config group, such as `optimizer`, stands for all the keys that its options set.
+    """
     if not swept:
-        choices = [record.stored.choices for record in records if record.stored.choices]
-        groups = [group for group in GROUPS if len({str(each.get(group)) for each in choices}) > 1]
-        swept = groups[:1] if "experiment" in groups else groups
-    fixed = [key for key in swept if key not in averaged]
-    differing = [key for runs in _grouped(records, lambda run: _values(run, fixed)) for key in differing_keys(runs)]
-    if "experiment" not in swept and "debug" not in swept:  # A preset may account for any difference between jobs.
+        swept = _differing_config_groups(records)
+
+    # Runs with the same swept values should have the same config.
+    point_keys = [key for key in swept if key not in averaged]
+    differing = []
+    for runs in _group_by(records, lambda run: _values(run, point_keys)):
+        differing += differing_keys(runs)
+    # All runs should agree outside the swept keys, unless a preset was swept, which can set any key.
+    if "experiment" not in swept and "debug" not in swept:
         differing += [key for key in differing_keys(records) if not matches_any(key, swept)]
-    timestamped = {key for record in records for key in record.stored.timestamped}
-    others = [key for key in differing if on_resume(key) is not FREE and key not in timestamped]
-    others = [key for key in others if key == "seed" or not matches_any(key, averaged)]
-    return list(dict.fromkeys(swept + others))
+
+    timestamped: set[str] = set()
+    for record in records:
+        timestamped.update(record.stored.timestamped)
+
+    keys = list(swept)
+    for key in differing:
+        if key in keys or key in timestamped or on_resume(key) is FREE:
+            continue
+        if key == "seed" or not matches_any(key, averaged):
+            keys.append(key)
+    return keys
 
 
-def _marks(records: list[Record], averaged: list[str]) -> Marks:
-    """A column for each kind of difference that the configs do not show, if there is any of that kind."""
-    marks = {
-        "began from": _where_they_differ(records, _named_start, _start),
-        "training data": _where_they_differ(records, lambda run: [_named_data(run), _values(run, averaged)], _data),
-        "environment": _where_they_differ(
-            records, lambda run: _values(run, averaged), lambda run: run.stored.numbers_digest
-        ),
-        "changed": {run.folder.path: _changes(run) for run in records},
-        "loop": {run.folder.path: "left early" * (run.state == "left early") for run in records},
+def _differing_config_groups(records: list[Record]) -> list[str]:
+    """Return the config groups in which the runs chose different options. `experiment` stands for all the others."""
+    all_choices = [record.stored.choices for record in records if record.stored.choices]
+    groups = []
+    for group in CONFIG_GROUPS:
+        options = {str(choices.get(group)) for choices in all_choices}
+        if len(options) > 1:
+            groups.append(group)
+    if "experiment" in groups:
+        return ["experiment"]
+    return groups
+
+
+def _hidden_differences(records: list[Record], averaged: list[str]) -> dict[str, Column]:
+    """Return a column for each kind of difference that these runs have and that their configs do not show."""
+    # An averaged key, such as a fold, may explain a difference in the data or the environment. The seed does not.
+    explaining_keys = [key for key in averaged if key != "seed"]
+
+    def averaged_values(run: Record) -> list[Any]:
+        return _values(run, explaining_keys)
+
+    def requested_data(run: Record) -> Any:
+        data_config = {key: value for key, value in run.config.items() if key.startswith("data.")}
+        return data_config, averaged_values(run)
+
+    def environment_hash(run: Record) -> str:
+        return run.stored.numbers_digest
+
+    columns = {
+        "began from": _mismatches(records, requested=_requested_start, actual=_actual_start),
+        "training data": _mismatches(records, requested=requested_data, actual=_actual_data),
+        "environment": _mismatches(records, requested=averaged_values, actual=environment_hash),
+        "changed": {run.folder.path: _changes_at_resumes(run) for run in records},
+        "loop": {run.folder.path: _loop_note(run) for run in records},
     }
-    return {name: each for name, each in marks.items() if any(each.values())}
+    return {name: column for name, column in columns.items() if any(column.values())}
 
 
-def _where_they_differ(
-    records: list[Record], asked: Callable[[Record], Any], got: Callable[[Record], str]
-) -> dict[Path, str]:
-    """What each run got, if others that asked for the same got something else. "" stands for not known."""
-    marks: dict[Path, str] = {}
-    for runs in _grouped(records, asked):
-        has_several = len(set(map(got, runs)) - {""}) > 1
-        marks |= {run.folder.path: got(run) * has_several for run in runs}
-    return marks
+def _mismatches(records: list[Record], requested: Callable[[Record], Any], actual: Callable[[Record], str]) -> Column:
+    """Find runs that requested the same thing but got different things, and return what each of those runs got.
+
+    The cell of every other run is empty. `actual` returns "" if it does not know what a run got.
+    """
+    column: Column = {}
+    for runs in _group_by(records, requested):
+        got = {run.folder.path: actual(run) for run in runs}
+        known = set(got.values()) - {""}
+        if len(known) > 1:
+            column |= got
+        else:
+            column |= dict.fromkeys(got, "")
+    return column
 
 
-def _named_start(run: Record) -> Any:
+def _requested_start(run: Record) -> Any:
+    """Return what the user named with `branch_from` or `init_from`."""
     parent = run.stored.parent
-    return (parent.folder, run.config.get("branch_from")) if parent else run.stored.initial.get("named")
+    if parent:
+        return parent.folder, run.config.get("branch_from")
+    return run.stored.initial.get("named")
 
 
-def _start(run: Record) -> str:
-    if parent := run.stored.parent:
+def _actual_start(run: Record) -> str:
+    """Describe the checkpoint or the weights that the run started from."""
+    parent = run.stored.parent
+    if parent:
         return f"step {parent.step} of {str(parent.id)[:6]}"
     initial = run.stored.initial
-    return f"init_from {Path(initial['loaded']).name} #{initial['digest'][:6]}" if initial else ""
+    if initial:
+        return f"init_from {Path(initial['loaded']).name} #{initial['digest'][:6]}"
+    return ""
 
 
-def _named_data(run: Record) -> Any:
-    return {key: value for key, value in run.config.items() if key.startswith("data.")}
+def _actual_data(run: Record) -> str:
+    """Describe the training data by its size and its hash."""
+    data_hash = run.stored.data_digest
+    if not data_hash:
+        return ""
+    return f"{run.stored.samples_per_epoch} samples #{data_hash[:6]}"
 
 
-def _data(run: Record) -> str:
-    digest = run.stored.data_digest
-    return f"{run.stored.samples_per_epoch} samples #{digest[:6]}" if digest else ""
+def _changes_at_resumes(run: Record) -> str:
+    """Describe the config changes that affected training after the run began, as in "steps=4 until step 4"."""
+    harmless_keys = list(ROUNDING_KEYS)
+    if run.config.get("schedule._target_") in ENDLESS_SCHEDULES:
+        harmless_keys += ["steps", "epochs"]
+    first_step = 0
+    if run.stored.parent:
+        first_step = run.stored.parent.step
+
+    changes = []
+    # The changes made at a branch's first launch are skipped, because its config shows them.
+    for launch in run.stored.own_launches[1:]:
+        if launch.step <= first_step:
+            continue
+        for key, (old_value, _) in launch.changes.items():
+            if affects_training(key) and key not in harmless_keys:
+                changes.append(f"{key}={old_value} until step {launch.step}")
+    return ", ".join(changes)
 
 
-def _changes(run: Record) -> str:
-    """Those of a branch's first launch are in its config."""
-    launches = [launch for launch in run.stored.own_launches[1:] if launch.step > getattr(run.stored.parent, "step", 0)]
-    changes = [(key, old, launch.step) for launch in launches for key, (old, _) in launch.changes.items()]
-    harmless = (*ONLY_ROUNDING, *["steps", "epochs"] * (run.config.get("schedule._target_") in ENDLESS_SCHEDULES))
-    changes = [change for change in changes if affects_training(change[0]) and change[0] not in harmless]
-    return ", ".join(f"{key}={old} until step {step}" for key, old, step in changes)
+def _loop_note(run: Record) -> str:
+    if run.state == "left early":
+        return "left early"
+    return ""
 
 
 def _values(run: Record, keys: list[str]) -> list[Any]:
     return [run.value(key) for key in keys]
 
 
-def _grouped(records: list[Record], values: Callable[[Record], Any]) -> list[list[Record]]:
+def _group_by(records: list[Record], key: Callable[[Record], Any]) -> list[list[Record]]:
+    """Group the runs by `key`. Keys are compared by `repr`, since config values need not be hashable."""
     groups: dict[str, list[Record]] = {}
     for record in records:
-        groups.setdefault(repr(values(record)), []).append(record)
+        groups.setdefault(repr(key(record)), []).append(record)
     return list(groups.values())

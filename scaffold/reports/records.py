@@ -1,4 +1,4 @@
-"""LossReduction run folders, reading each into a record, and telling apart the versions of the code that they ran."""
+"""Find run folders, read each into a `Record`, and number the versions of the code that the runs used."""
 
 import os
 import sys
@@ -21,17 +21,19 @@ KILLED = "killed without a chance to save, as by SIGKILL, a lack of memory or a 
 
 @dataclass
 class Record:
+    """A record holds one run's config and status, as read from its folder."""
+
     folder: RunFolder
-    status: str = "damaged"  # as stored, but a run that was killed is "interrupted"
+    status: str = "damaged"  # as in status.json, except that a killed run is "interrupted" instead of "running"
     error: str = ""
     config: dict[str, Any] = field(default_factory=dict)  # by dotted key
-    stored: Status = field(default_factory=Status)
+    stored: Status = field(default_factory=Status)  # the contents of status.json
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
-        """A folder's record. One that cannot be read has the status "damaged", and the reason as its `error`."""
+        """Read a run folder. If it cannot be read, the record's status is "damaged" and its `error` says why."""
         try:
-            in_use = folder.in_use()  # asked first, so that a run that ends meanwhile does not look killed
+            in_use = folder.in_use()  # Ask this first, so that a run that ends in the meantime does not look killed.
             config = flatten(folder.config())
             stored = folder.status()
             stored.check_complete()
@@ -39,111 +41,178 @@ class Record:
                 raise Mistake("config.yaml is missing.")
         except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
             return cls(folder, error=str(error))
-        stored = stored.replace(step=max(stored.step, stored.saved))  # The step is noted only every few seconds.
+        # The step is written only every few seconds, so the last checkpoint may be ahead of it.
+        stored = stored.replace(step=max(stored.step, stored.saved))
         if stored.status == "running" and not in_use:
             return cls(folder, "interrupted", KILLED, config, stored)
         return cls(folder, stored.status, masked_by_form(stored.error), config, stored)
 
     @property
     def state(self) -> str:
-        """One of STATES: the status, but with a kill told from a stop, and a `break` from the end."""
+        """Return one of STATES: the status, with "killed" for a killed run and "left early" after a `break`."""
         if self.status == "finished" and self.stored.loop_left_at is not None:
             return "left early"
-        return "killed" if self.error == KILLED else self.status
+        if self.error == KILLED:
+            return "killed"
+        return self.status
 
     @property
     def step(self) -> int | None:
-        return None if self.status == "damaged" else self.stored.step
+        """Return the number of steps done, or None if the folder is damaged."""
+        if self.status == "damaged":
+            return None
+        return self.stored.step
 
     def batch_sizes(self) -> list[list[int]]:
-        """As `Status.sizes`. In the earlier releases the size never changed."""
-        is_recorded = any("sizes" in vars(launch) for launch in self.stored.launches)
-        return self.stored.sizes if is_recorded else [[1, int(self.config["batch.size"])]]
+        """Return a [first step, batch size] pair for each stage of the run. The list is empty for a batch sampler."""
+        for launch in self.stored.launches:
+            if "sizes" in vars(launch):
+                return self.stored.sizes
+        # Earlier releases recorded no sizes, because the batch size could not change during a run.
+        return [[1, int(self.config["batch.size"])]]
 
     def last_sign_of_life(self) -> float | None:
-        """By `time.time`. Earlier releases did not record it."""
-        path = self.folder.path / "status.json"
-        return self.stored.updated or (path.stat().st_mtime if path.exists() else None)
+        """Return when the run last wrote its status, as a `time.time()` value."""
+        if self.stored.updated:
+            return self.stored.updated
+        path = self.folder.path / "status.json"  # Earlier releases did not record the time in this file.
+        if path.exists():
+            return path.stat().st_mtime
+        return None
 
     def seconds_left(self) -> float | None:
-        """At the pace of its launch so far."""
+        """Estimate the time until a running run ends, from the speed of its current launch so far."""
         stored = self.stored
-        if self.status != "running" or not stored.updated or stored.step <= stored.launches[-1].step:
+        if self.status != "running" or not stored.updated:
             return None
         launch = stored.launches[-1]
-        pace = (stored.updated - datetime.fromisoformat(launch.time).timestamp()) / (stored.step - launch.step)
-        return round(pace * (stored.steps - stored.step), 1)
+        steps_done = stored.step - launch.step
+        if steps_done <= 0:
+            return None
+        started = datetime.fromisoformat(launch.time).timestamp()
+        seconds_per_step = (stored.updated - started) / steps_done
+        steps_left = stored.steps - stored.step
+        return round(seconds_per_step * steps_left, 1)
 
     @property
     def code_folders(self) -> dict[Path, str]:
-        """Those of its own launches, each with the time of the first launch that used it."""
-        return {self.folder.path / launch.code: launch.time for launch in reversed(self.stored.own_launches)}
+        """Return the `code/` folders of the run's own launches, each with the time at which it was first used."""
+        first_used: dict[Path, str] = {}
+        for launch in self.stored.own_launches:
+            first_used.setdefault(self.folder.path / launch.code, launch.time)
+        return first_used
 
     def value(self, key: str) -> Any:
-        """A swept key's value: a group's option, or a config value."""
+        """Return the option chosen for a config group, or the value of a dotted config key."""
         return self.stored.choices.get(key, self.config.get(key))
 
     def shown(self, key: str) -> Any:
+        """Return `value(key)` with any secret masked."""
         return masked_value(key, self.value(key))
 
     def results(self) -> dict[str, Any]:
-        """The latest metrics, and those of the best step under `best/`."""
-        return {**self.stored.metrics, **{f"best/{name}": value for name, value in self.stored.best.items()}}
+        """Return the latest metrics, and the metrics of the best step with the prefix `best/`."""
+        results = dict(self.stored.metrics)
+        for name, value in self.stored.best.items():
+            results[f"best/{name}"] = value
+        return results
 
 
 def find_runs(roots: Iterable[Path]) -> list[Record]:
-    folders = {folder.path.resolve(): folder for root in roots for folder in _run_folders(root)}  # each once
-    return list(map(Record.read, folders.values()))
+    """Read every run in or below these folders. A run that is reached by several paths is read once."""
+    folders = {}
+    for root in roots:
+        for folder in _run_folders(root):
+            folders[folder.path.resolve()] = folder
+    return [Record.read(folder) for folder in folders.values()]
 
 
 def differing_keys(records: list[Record]) -> list[str]:
+    """Return the config keys, other than `name`, whose values are not the same in all of these runs."""
     configs = [record.config for record in records if record.config]
-    keys = dict.fromkeys(key for config in configs for key in config if key != "name")
-    return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
+    all_keys: dict[str, Any] = {}
+    for config in configs:
+        all_keys |= config
+    all_keys.pop("name", None)
+
+    differing = []
+    for key in all_keys:
+        first_value = configs[0].get(key)
+        if any(config.get(key) != first_value for config in configs):
+            differing.append(key)
+    return differing
 
 
 def _run_folders(root: Path) -> Iterator[RunFolder]:
-    if run := RunFolder.around(root):
-        root = run.path
+    """Yield the run folders in or below `root`. If `root` is a checkpoint, yield the run that it belongs to."""
+    run_of_checkpoint = RunFolder.around(root)
+    if run_of_checkpoint:
+        root = run_of_checkpoint.path
     if not root.is_dir():
         raise Mistake(f"There is no folder {root}.")
-    unreadable: list[OSError] = []
-    for parent, children, files in os.walk(root, onerror=unreadable.append):
-        children[:] = sorted(set(children) - {FETCHING})
-        if "status.json" in files or ("config.yaml" in files and (".lock" in files or "env.txt" in files)):
-            children.clear()
+    errors: list[OSError] = []
+    for parent, subfolders, files in os.walk(root, onerror=errors.append):
+        if _looks_like_run(files):
+            subfolders.clear()
             yield RunFolder(Path(parent))
-    for error in unreadable:
+        else:
+            subfolders[:] = sorted(set(subfolders) - {FETCHING})
+    for error in errors:
         print(f"Cannot read {error.filename}: {error.strerror}.", file=sys.stderr)
 
 
+def _looks_like_run(files: list[str]) -> bool:
+    """Return whether a folder with these files is a run, even one that has lost its status.json."""
+    if "status.json" in files:
+        return True
+    return "config.yaml" in files and (".lock" in files or "env.txt" in files)
+
+
 class CodeVersions:
-    """Numbers each distinct state of the code and the packages, from 1, in the order of the launches."""
+    """This class numbers each distinct state of the code and the packages, from 1, in the order of the launches."""
 
     def __init__(self) -> None:
         self.versions: list[Code] = []
         self._numbers: dict[Path, int] = {}  # by `code/` folder
 
     def add(self, records: list[Record]) -> None:
-        times = {folder: time for record in records for folder, time in record.code_folders.items()}
-        for folder in sorted(times.keys() - self._numbers.keys(), key=lambda folder: (times[folder], folder)):
-            if code := load_code(folder):
+        """Give a number to each `code/` folder of these runs that has none yet."""
+        first_used: dict[Path, str] = {}
+        for record in records:
+            first_used |= record.code_folders
+        new_folders = first_used.keys() - self._numbers.keys()
+        for folder in sorted(new_folders, key=lambda folder: (first_used[folder], folder)):
+            code = load_code(folder)
+            if code:
                 self._numbers[folder] = self._number_of(code)
 
     def column(self, records: list[Record]) -> dict[str, str]:
-        """Such as {"code": "1, 2"}: the versions that these runs have used. It is {} if there is only one in all."""
-        numbers = {self._numbers[path] for record in records for path in record.code_folders if path in self._numbers}
-        return {"code": ", ".join(map(str, sorted(numbers)))} if len(self.versions) > 1 else {}
+        """Return a table cell such as {"code": "1, 2"} with the versions that these runs used.
+
+        Return {} if all the runs added so far used the same version, so that the table has no such column.
+        """
+        if len(self.versions) < 2:
+            return {}
+        numbers = set()
+        for record in records:
+            for folder in record.code_folders:
+                if folder in self._numbers:
+                    numbers.add(self._numbers[folder])
+        return {"code": ", ".join(map(str, sorted(numbers)))}
 
     def warning(self) -> str:
-        changes = [
-            f"Version {number} differs from the one before in {'; '.join(describe_drift(old, new))}."
-            for number, (old, new) in enumerate(pairwise(self.versions), 2)
-        ]
-        return " ".join(["The code changed between the jobs, as the column `code` shows.", *changes]) if changes else ""
+        """Return a message that says how each version differs from the one before, or "" if there is only one."""
+        if len(self.versions) < 2:
+            return ""
+        sentences = ["The code changed between the jobs, as the column `code` shows."]
+        for number, (old, new) in enumerate(pairwise(self.versions), start=2):
+            changes = "; ".join(describe_drift(old, new))
+            sentences.append(f"Version {number} differs from the one before in {changes}.")
+        return " ".join(sentences)
 
     def _number_of(self, code: Code) -> int:
-        for number, known in enumerate(self.versions, 1):
+        """Return the number of this version of the code, and add the version if it is new."""
+        for number, known in enumerate(self.versions, start=1):
             if not describe_drift(known, code):
                 return number
         self.versions.append(code)

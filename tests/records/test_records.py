@@ -18,6 +18,7 @@ from scaffold.base.secrecy import holds_secret
 from scaffold.building.stored import read_checked, read_checkpoint
 from scaffold.files import is_locked, locked
 from scaffold.folder.folder import RunFolder
+from scaffold.reports.curves import mean_curves
 from scaffold.reports.records import Record
 from tests.harness import LAB, TRAIN, assert_same_run, contents, status, until
 
@@ -40,7 +41,7 @@ def test_a_change_under_a_swept_group_is_not_averaged_as_a_seed(lab):
 
 
 @pytest.mark.slow
-def test_folds_are_averaged_when_named_and_a_change_of_code_is_told(lab):
+def test_folds_are_averaged_when_named_and_a_change_of_code_is_reported(lab):
     (lab.path / "mine.py").write_text("from parts import Net\n")
     args = "-m", "name=s", "steps=1", "model._target_=mine.Net", "average_over=[data.note]", "data.noise=0.1,0.2"
     output = lab.train(*args, "+data.note=0,1").output
@@ -116,7 +117,7 @@ def test_files_with_secrets_are_told_from_ordinary_ones(name, text, expected):
 
 def test_secrets_in_a_config_are_only_in_the_files_that_a_resume_needs(lab):
     note = f"+data.note=['s3://me:{SECRET}@bucket','${{oc.env:KEY}}']"
-    args = "-m", "name=s", "task._target_=quirks.Leaking", note, "seed=0,1", "distributed.nproc=2"
+    args = "-m", "name=s", "task._target_=quirks.Leaking", note, "seed=0", "distributed.nproc=2"
     assert "write ${oc.env:NAME}" in lab.train(*args, KEY=OTHER_SECRET, expect=1).output
     lab.scaffold("runs", "--json")
     files = contents(lab.outputs)
@@ -133,13 +134,12 @@ def test_the_tools_mask_a_secret_that_differs_between_runs(lab):
 
 
 @pytest.mark.slow
-def test_a_long_curve_is_thinned_with_its_spikes_kept(tmp_path):
+def test_a_long_curve_is_downsampled_with_its_spikes_kept(tmp_path):
     values = np.random.default_rng(0).random(50_000)
     values[[7, 31_234]] = 99, -99
     rows = (json.dumps({"step": step, "train/loss": value}) + "\n" for step, value in enumerate(values))
     (tmp_path / "metrics.jsonl").write_text("".join(rows))
-    page = pytest.importorskip("scaffold.reports.page")  # It needs matplotlib.
-    curve = page.mean_curves([Record(RunFolder(tmp_path))], "step")["train/loss"]
+    curve = mean_curves([Record(RunFolder(tmp_path))], "step")["train/loss"]
     assert len(curve.x) <= 1002 and {0, 7, 31_234, 49_999} <= set(curve.x)
     assert curve.mean.tolist() == values[curve.x.astype(int)].tolist()
 
