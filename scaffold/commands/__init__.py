@@ -1,1 +1,1 @@
-"""The subcommands of `scaffold`, one in each file. `cli.py` lists them, and calls their `main(arguments)`."""
+"""Each subcommand of `scaffold` has a module here. `cli.py` lists them, and calls their `main(arguments)`."""

@@ -1,4 +1,4 @@
-"""A temporary folder that is removed also after a stop signal, and the programs that write into it."""
+"""Run programs in a temporary folder that is removed afterwards, even if the command gets a stop signal."""
 
 import subprocess
 import sys
@@ -10,12 +10,13 @@ from pathlib import Path
 
 from scaffold.base.signals import Signals, catching
 
-GRACE_SECONDS = 5.0  # for a killed program's children to end. One that the user's code has started may never do so.
+# A killed program's children get this long to exit. A process that the user's code has started may never exit.
+GRACE_SECONDS = 5.0
 
 
 @dataclass
 class Scratch:
-    """Start each program that writes into `path` with `run`, so that none still writes when the folder is removed."""
+    """Use `run` to start each program that writes into `path`, so that none still runs when the folder is removed."""
 
     path: Path
     signals: Signals
@@ -23,36 +24,43 @@ class Scratch:
     def run(
         self, command: Sequence[str], cwd: Path | None = None, env: Mapping[str, str] | None = None
     ) -> subprocess.CompletedProcess[str]:
-        """Run a program to its end, and keep its stderr. A stop signal kills it, and then raises SystemExit."""
-        null = subprocess.DEVNULL
+        """Run a program until it exits, and capture its stderr. On a stop signal, kill it and raise SystemExit."""
         with subprocess.Popen(
-            command, cwd=cwd, env=env, stdin=null, stdout=null, stderr=subprocess.PIPE, errors="replace"
+            command,
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            errors="replace",
         ) as process:
-            errors = None
-            while errors is None and not self.signals.first:
-                errors = _stderr_once_ended(process, timeout=0.1)
-            if errors is None:
+            stderr = None
+            while stderr is None and not self.signals.first:
+                stderr = _wait_for_stderr(process, timeout=0.1)
+            if stderr is None:
                 process.kill()
-                _stderr_once_ended(process, timeout=GRACE_SECONDS)
+                _wait_for_stderr(process, timeout=GRACE_SECONDS)
         _exit_if_signalled(self.signals)
-        return subprocess.CompletedProcess(command, process.returncode, stderr=errors)
+        return subprocess.CompletedProcess(command, process.returncode, stderr=stderr)
 
 
 @contextmanager
 def scratch_folder(prefix: str) -> Iterator[Scratch]:
-    # The handler only notes a signal. An exception from it could come while a program is being started, which nobody
-    # would then end, or halfway through the folder's removal.
+    """Yield a temporary folder, and remove it after the block. If a stop signal came, then raise SystemExit."""
+    # The signal handler only records the signal. If it raised, the exception could come while a program is being
+    # started, so that nobody would kill that program, or halfway through the removal of the folder.
     with catching() as signals, tempfile.TemporaryDirectory(prefix=prefix) as path:
         yield Scratch(Path(path), signals)
     _exit_if_signalled(signals)
 
 
-def _stderr_once_ended(process: subprocess.Popen[str], timeout: float) -> str | None:
-    """Wait for a program, and for its children, which share its stderr. Returns None if any of them still runs."""
+def _wait_for_stderr(process: subprocess.Popen[str], timeout: float) -> str | None:
+    """Return a program's stderr once the program and its children, which share it, have exited. On timeout, None."""
     try:
-        return process.communicate(timeout=timeout)[1]
+        _, stderr = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         return None
+    return stderr
 
 
 def _exit_if_signalled(signals: Signals) -> None:

@@ -23,15 +23,6 @@ def scratch_folders(lab):
     return [*lab.path.glob("temporary/check-*"), *lab.path.glob("temporary/reproduce-*")]
 
 
-@pytest.mark.parametrize("command", ["check", "reproduce"])
-def test_a_command_that_is_told_to_stop_removes_its_scratch_folder(lab, command):
-    process = start(lab, command)
-    until(lambda: any(lab.path.glob(f"temporary/{command}-*/*")), explain=lambda: process.output)
-    process.send(signal.SIGTERM)
-    assert "Traceback" not in process.wait(128 + signal.SIGTERM).output
-    assert scratch_folders(lab) == []
-
-
 @pytest.mark.parametrize(("number", "group"), [(signal.SIGTERM, False), (signal.SIGINT, True)])
 def test_a_stop_during_training_on_two_processes_is_no_failed_promise_and_leaves_nothing(lab, number, group):
     process = start(lab, "check", "distributed.nproc=2")
@@ -51,7 +42,7 @@ def test_the_folder_is_removed_only_when_the_children_of_git_have_ended(lab):
     process = start(lab, "reproduce", STARTED=started, ENDED=ended, **with_hook)
     until(started.exists, explain=lambda: process.output)
     process.send(signal.SIGTERM)
-    process.wait(128 + signal.SIGTERM)
+    assert "Traceback" not in process.wait(128 + signal.SIGTERM).output
     until(ended.exists)
     assert scratch_folders(lab) == []
 
