@@ -173,7 +173,7 @@ def _use_two_processes(experiment: Experiment, reference: Trial) -> Verdict:
 
 def _judge_loss_reduction(reference: Trial) -> Verdict:
     """Report what the reference trial found when it split a batch into micro-batches."""
-    reduction = LossReduction[reference.last["cut"]]
+    reduction = LossReduction[reference.last["loss_reduction"]]
     if reduction is LossReduction.MEAN_OF_SAMPLES:
         return Verdict("ok")
     if reduction is LossReduction.OTHER_WEIGHTS:

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from scaffold.base.patterns import is_within
-from scaffold.checks.verify import TRACE_VARIABLE
+from scaffold.checks.trace import TRACE_VARIABLE
 from scaffold.commands.scratch import Scratch
 from scaffold.errors import comma_list
 from scaffold.folder.folder import RunFolder
 from scaffold.launch.compose import path_override
 from scaffold.runs.job import EXIT_BAD_INPUT
-from scaffold.runs.loop import EXIT_PAUSED
+from scaffold.runs.stopping import EXIT_PAUSED
 
 STEPS = 6
 # A trial keeps the run's length, and so its learning rate schedule, and is ended by `stop_at`. With these settings
