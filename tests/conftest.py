@@ -2,7 +2,11 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side. torch reads this when it is imported.
 
+import compileall
+import fcntl
+import hashlib
 import json
+import shutil
 import signal
 from contextlib import suppress
 
@@ -10,11 +14,18 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.harness import GPU, LAB, ROOT, TRAIN, VISION, Process, assert_same_run, processes_in, status
+from tests.harness import GPU, LAB, ROOT, TRAIN, VISION, WARM, Process, assert_same_run, processes_in, status
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+WARM.set_forkserver_preload(["tests.preload_for_pytest"])
+
+
+def pytest_sessionstart(session):
+    # Under PYTHONDONTWRITEBYTECODE, each new interpreter would otherwise compile the whole package again.
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(ROOT / "scaffold", quiet=2)
 
 
 def pytest_runtest_setup(item):
@@ -43,8 +54,9 @@ class Lab:
         return self.train(f"resume=outputs/{name}", *args, preset=(), **options)
 
     def torchrun(self, flags, *args, script=TRAIN, **env):
+        """Start torchrun from the fork server. It starts its ranks as new interpreters, as it does for a user."""
         launcher = "-m", "torch.distributed.run", *flags.split()
-        return Process(*launcher, script, *LAB, *args, cwd=self.path, env=env, cold=True)
+        return Process(*launcher, script, *LAB, *args, cwd=self.path, env=env)
 
     def scaffold(self, *args, expect=0):
         return Process("-m", "scaffold", *args, cwd=self.path).wait(expect)
@@ -70,16 +82,33 @@ def vision_python():
 
 
 @pytest.fixture(scope="session")
-def reference(tmp_path_factory):
-    """The folder of an uninterrupted run with these overrides. Tests only read it."""
-    done = {}
+def made_once(request, tmp_path_factory):
+    """Returns the folder that `make(folder)` has filled for a key. Only the first xdist worker to ask calls `make`."""
+    shared = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):
+        shared = shared.parent
+
+    def folder_for(key, make):
+        folder = shared / f"shared_{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}"
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)  # Unlike flock, this lock is not inherited by a forked process.
+            if not folder.with_suffix(".done").exists():
+                shutil.rmtree(folder, ignore_errors=True)  # what a failed attempt has left
+                folder.mkdir()
+                make(folder)
+                folder.with_suffix(".done").touch()
+        return folder
+
+    return folder_for
+
+
+@pytest.fixture(scope="session")
+def reference(made_once):
+    """Returns the folder of an uninterrupted run with these overrides. Tests only read it."""
 
     def run(*args, preset=LAB):
-        if (args, preset) not in done:
-            lab = Lab(tmp_path_factory.mktemp("reference"))
-            lab.train("name=reference", *args, preset=preset)
-            done[args, preset] = lab["reference"]
-        return done[args, preset]
+        folder = made_once((*preset, *args), lambda path: Lab(path).train("name=reference", *args, preset=preset))
+        return Lab(folder)["reference"]
 
     return run
 

@@ -34,9 +34,13 @@ WARM.set_forkserver_preload(["tests.preload"])
 
 
 class Process:
-    """`python ARGV…` in a session of its own. A `cold` one is a new interpreter, and may be any command."""
+    """Runs `python ARGV…` in a session of its own.
 
-    def __init__(self, *argv, cwd, env=None, cold=False):
+    A `cold` one is a new interpreter, and may be any command. A warm one imports `scaffold` from the folder `project`,
+    if one is given, and otherwise uses the copy that the fork server has imported.
+    """
+
+    def __init__(self, *argv, cwd, env=None, cold=False, project=None):
         argv = [str(each) for each in argv]
         env = os.environ | {"PYTHONUNBUFFERED": "1"} | {key: str(value) for key, value in (env or {}).items()}
         self.log = tempfile.NamedTemporaryFile("w+", errors="replace")  # noqa: SIM115
@@ -46,7 +50,7 @@ class Process:
             streams = {"stdin": subprocess.DEVNULL, "stdout": self.log, "stderr": self.log}
             self.process = subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True, **streams)
         else:
-            self.process = WARM.Process(target=_become, args=(argv, str(cwd), env, self.log.name))
+            self.process = WARM.Process(target=_become, args=(argv, str(cwd), env, self.log.name, project))
             self.process.start()
         self.pid = self.process.pid
 
@@ -73,7 +77,7 @@ class Process:
             (os.killpg if group and os.getpgid(self.pid) == self.pid else os.kill)(self.pid, number)
 
 
-def _become(argv, cwd, env, log):
+def _become(argv, cwd, env, log, project):
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
@@ -81,6 +85,11 @@ def _become(argv, cwd, env, log):
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(descriptor, stream.fileno())
+    if project:
+        sys.path.insert(0, str(project))
+        for name in list(sys.modules):
+            if name.partition(".")[0] == "scaffold":
+                del sys.modules[name]
     sys.orig_argv = ["python", *argv]
     if argv[0] == "-m":
         sys.argv = argv[1:]

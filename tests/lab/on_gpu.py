@@ -28,7 +28,8 @@ def data_drawn_there(**_):
 
 
 def stream_drawn_there(**_):
-    return {name: parts.StatefulFlow(points, False) for name, points in data_drawn_there().items()}
+    streams = {name: parts.StatefulFlow(points, False) for name, points in data_drawn_there().items()}
+    return streams | {"sharded": False}
 
 
 class Queue:

@@ -77,6 +77,7 @@ class Streams:
     def __init__(self, stateful: bool, self_sharding: bool):
         source, flow = Noisy(100, 101, 0.1), StatefulFlow if stateful else Flow
         self.train, self.val = flow(source.train, self_sharding), flow(source.val, self_sharding)
+        self.sharded = self_sharding
 
 
 class Net(nn.Module):
