@@ -9,6 +9,7 @@ import json
 import shutil
 import signal
 from contextlib import suppress
+from multiprocessing import forkserver
 
 import pytest
 import torch
@@ -67,6 +68,7 @@ class Lab:
 
 @pytest.fixture
 def lab(tmp_path):
+    forkserver.ensure_running()  # If it started after a test's chdir, it would be taken for a leftover below.
     yield Lab(tmp_path)
     for pid in set(processes_in(tmp_path)) - {os.getpid()}:  # what a failed test has left
         with suppress(ProcessLookupError):
@@ -74,10 +76,12 @@ def lab(tmp_path):
 
 
 @pytest.fixture
-def vision_python():
+def vision_python(monkeypatch):
     """The interpreter of the environment that has torchvision and timm."""
     if not (VISION / ".ready").exists():
         pytest.skip("needs the environment that `make test-slow` sets up")
+    # That environment is installed without bytecode, and compiling torch again for each process would take long.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     return VISION / "bin/python"
 
 

@@ -1,5 +1,6 @@
 """Real training processes for tests and benchmarks, and ways to read what they leave."""
 
+import importlib
 import io
 import json
 import multiprocessing
@@ -12,7 +13,8 @@ import sys
 import tempfile
 import time
 import warnings
-from contextlib import suppress
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -25,7 +27,6 @@ TRAIN = str(ROOT / "train.py")
 VISION = ROOT / ".venv/vision"  # the environment with torchvision and timm, which the Makefile sets up
 LAB = ("--config-dir", str(ROOT / "tests/lab/conf"), "experiment=lab")
 SCRIPTS = ROOT / "tests/lab/scripts"
-RELEASES = ("b6bfdcf", "3425254")  # commits
 GPU = "cuda" if torch.cuda.device_count() else "mps" if torch.backends.mps.is_available() else None
 
 # Forked from a server that has imported torch, a process starts in milliseconds instead of seconds.
@@ -99,6 +100,25 @@ def _become(argv, cwd, env, log, project):
         runpy.run_path(argv[0], run_name="__main__")
 
 
+@contextmanager
+def preloaded(*modules, **env):
+    """Yield `call(function, *arguments)`, which runs a function in a process that has imported these modules.
+
+    The warm `Process`es that the function starts are forked from that process. So several launches share one import of
+    a large library, which the fork server of all the other tests never sees.
+    """
+    with ProcessPoolExecutor(1, WARM, _preload, (modules, os.environ | env)) as host:
+        yield lambda function, *arguments: host.submit(function, *arguments).result()
+
+
+def _preload(modules, env):
+    global WARM
+    WARM = multiprocessing.get_context("fork")
+    os.environ.update(env)
+    for module in modules:
+        importlib.import_module(module)
+
+
 def until(condition, timeout=60, explain=lambda: ""):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
@@ -164,6 +184,17 @@ def bits(tree):
     return {str(path): exactly(leaf) for path, leaf in tree_flatten_with_path(tree)[0]}
 
 
+def shards(checkpoint):
+    """Return the sharded tensors of a checkpoint folder, whole and by name."""
+    if not (checkpoint / "shards").exists():
+        return {}
+    index = dcp.FileSystemReader(checkpoint / "shards").read_metadata().state_dict_metadata
+    tensors = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in index.items()}
+    with warnings.catch_warnings(action="ignore"):  # It warns that there is only one process.
+        dcp.load(tensors, checkpoint_id=checkpoint / "shards", no_dist=True)
+    return tensors
+
+
 def changes_in(pieces):
     """The records of a checkpoint's `objects`, with each description left as it is, and the tensors beside them."""
 
@@ -181,7 +212,7 @@ def changes_in(pieces):
     return records, [piece["tensors"] for piece in pieces]
 
 
-def saved_bits(folder, which="latest", with_objects=True):
+def saved_bits(folder, which="latest"):
     """All that a checkpoint holds of the task, read without the library, whichever launch and ranks wrote it."""
     checkpoint = folder / "checkpoints" / which
     state = {path.name: torch.load(path, weights_only=True) for path in checkpoint.glob("*.pt")}
@@ -192,32 +223,25 @@ def saved_bits(folder, which="latest", with_objects=True):
         for rank, own in enumerate(training["ranks"])
     }
     state["ranks"] = {rank: own for rank, own in state["ranks"].items() if own}
-    if with_objects:
-        by_rank = [
-            training["objects"] | {path[1]: piece for path, piece in own if path[0] == "objects"}
-            for own in training["ranks"]
-        ]
-        state["objects"] = [changes_in(pieces) for pieces in (by_rank if any(training["ranks"]) else by_rank[:1])]
-    if (checkpoint / "shards").exists():
-        index = dcp.FileSystemReader(checkpoint / "shards").read_metadata().state_dict_metadata
-        state["shards"] = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in index.items()}
-        with warnings.catch_warnings(action="ignore"):  # It warns that there is only one process.
-            dcp.load(state["shards"], checkpoint_id=checkpoint / "shards", no_dist=True)
+    state["objects"] = []
+    for own in training["ranks"] if any(training["ranks"]) else training["ranks"][:1]:
+        own_objects = {path[1]: piece for path, piece in own if path[0] == "objects"}
+        state["objects"].append(changes_in(training["objects"] | own_objects))
+    state["shards"] = shards(checkpoint)
     return bits(state)
 
 
-def assert_same_run(folder, reference, unverified=(), but_for="no part"):
-    """The saved state, the best score and the logged values agree bit for bit, with each point logged once.
+def assert_same_run(folder, reference, unverified=()):
+    """Assert that the saved state, the best metrics and the logs are bitwise identical, with each point logged once.
 
     Each resume must also have been verified, but for the launches, counted from 1, that `unverified` lists: those that
-    may have had no fingerprint to compare with, or no step to redo. `but_for` is a part of the task to leave out.
+    may have had no fingerprint to compare with, or no step to redo.
     """
     assert status(folder)["status"] == "finished"
     for which in ("latest", "best") if status(reference)["best"] else ("latest",):
-        # The releases stored attributes in another form, so there only the weights that rest on them are compared.
-        with_objects = all("objects" in weights(run, which, "training.pt") for run in (folder, reference))
-        found, expected = (saved_bits(run, which, with_objects).items() for run in (folder, reference))
-        assert [path for path, _ in found ^ expected if f"key='{but_for}'" not in path] == []
+        found, expected = (saved_bits(run, which).items() for run in (folder, reference))
+        differing = sorted({path for path, _ in found ^ expected})
+        assert not differing, f"The {which} checkpoints differ at {differing[:20]}"
     for number, launch in enumerate(status(folder)["launches"], 1):
         assert launch["verified"] is not False, "A faithful resume raised a false alarm."
         assert launch["verified"] or launch["step"] == 0 or number in unverified, f"Launch {number} verified nothing."

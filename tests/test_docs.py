@@ -1,12 +1,13 @@
 """The docs' examples, run as printed."""
 
 import ast
-import importlib
+import importlib.util
 import inspect
 import math
 import os
 import pkgutil
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -19,7 +20,8 @@ import torch
 from PIL import Image
 
 from scaffold.config import schema
-from tests.harness import RELEASES, ROOT, Process, assert_same_run, bits, logged, processes_in, status, until, weights
+from tests.harness import ROOT, Process, assert_same_run, bits, logged, preloaded, processes_in, status, until, weights
+from tests.release.kinds import RELEASES
 
 
 def blocks(page, *languages, section=None):
@@ -42,19 +44,26 @@ def commands(page, section=None):
 
 
 class Project:
-    """A copy of the template, in which commands are typed into a shell."""
+    """A copy of the template, in which the docs' commands are run."""
 
     def __init__(self, path):
         self.path = path
         self.python = Path(sys.executable)
 
-    def start(self, command):
+    def start(self, command, cold=False):
+        """A plain Python command is forked from a process that has imported torch. Any other goes through bash."""
         env = {"PYTHONPATH": self.path, "PATH": f"{self.python.parent}:{os.environ['PATH']}", "TEMPLATE": ROOT}
         env |= {"HF_DATASETS_CACHE": self.path / "cache"}
-        return Process("bash", "-c", command, cwd=self.path, env=env, cold=True)
+        program, *arguments = shlex.split(command)
+        needs_shell = re.search(r"[^\w\s=,./:%+-]", re.sub(r"'[^']*'", "", command))
+        if cold or needs_shell or program not in ("python", "scaffold") or self.python != Path(sys.executable):
+            return Process("bash", "-c", command, cwd=self.path, env=env, cold=True)
+        if program == "scaffold":
+            arguments = ["-m", "scaffold", *arguments]
+        return Process(*arguments, cwd=self.path, env=env, project=self.path)
 
-    def run(self, command):
-        return self.start(command).wait(75 if "stop_at=" in command else 0, timeout=900).output
+    def run(self, command, cold=False):
+        return self.start(command, cold).wait(75 if "stop_at=" in command else 0, timeout=900).output
 
     def follow(self, page, section=None):
         write_files(page, self.path)
@@ -71,13 +80,20 @@ class Project:
         first, second = status(self.path / "outputs" / name)["launches"]
         assert first["step"] < second["step"] < status(self.path / "outputs" / name)["steps"]
 
+    def preloaded(self, *modules):
+        for module in modules:
+            if not importlib.util.find_spec(module.partition(".")[0]):
+                pytest.skip(f"needs {module}")
+        return preloaded(*modules, HF_DATASETS_CACHE=str(self.path / "cache"))
+
     def commit(self):
         self.run("git init -q && git add -A && git -c user.name=t -c user.email=t@example.org commit -qm work")
 
 
 @pytest.fixture
 def project(lab):
-    for name in ("scaffold", "conf", "tests", "benchmarks"):
+    shutil.copytree(ROOT / "scaffold", lab.path / "scaffold")  # with its bytecode
+    for name in ("conf", "tests", "benchmarks"):
         shutil.copytree(ROOT / name, lab.path / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("train.py", "pyproject.toml", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, lab.path)
@@ -175,22 +191,23 @@ def test_the_tutorial_and_then_dropping_the_examples(lab, project):
     ] == []
     assert not list(lab.path.glob("scaffold/models/*.py"))
     project.run("lint-imports --no-cache")
+    assert "mine" in project.run("scaffold runs", cold=True)  # the installed command itself
 
 
 @pytest.mark.slow
 def test_a_clone_of_the_first_release_takes_this_one_and_its_run_goes_on(lab):
-    if subprocess.run(["git", "cat-file", "-e", RELEASES[0]], cwd=ROOT, capture_output=True).returncode:
+    if subprocess.run(["git", "cat-file", "-e", RELEASES["0.1"]], cwd=ROOT, capture_output=True).returncode:
         pytest.skip("needs the git history")
     project = Project(lab.path)
-    project.run(f'git clone -q --no-checkout "$TEMPLATE" . && git checkout -q {RELEASES[0]}')
+    project.run(f'git clone -q --no-checkout "$TEMPLATE" . && git checkout -q {RELEASES["0.1"]}')
     write_files("extending.md", lab.path)
     project.commit()
-    project.run("python train.py experiment=rings epochs=3 name=whole")
-    project.run("python train.py experiment=rings epochs=3 name=a stop_at=15")
+    project.run("python train.py experiment=rings epochs=3 name=a stop_at=15", cold=True)
     listed = re.findall(r"^ (\S+) +\|", project.follow("own-project.md", "Taking a later release"), re.M)
     assert "conf/config.yaml" in listed and not [name for name in listed if "rings" in name]
     assert "Changed since the last launch, code" in project.run("python train.py resume=outputs/a")
-    assert bits(weights(lab["a"])) == bits(weights(lab["whole"]))
+    assert status(lab["a"])["status"] == "finished"  # tests/release checks the weights that such a run ends with.
+    assert [launch["step"] for launch in status(lab["a"])["launches"]] == [0, 15]
     project.run("python train.py name=new max_minutes=5 every.eval=1ep epochs=1")  # with the old examples and conf/
 
 
@@ -257,41 +274,45 @@ def test_the_recipes_for_ppo_and_a_lightning_module_learn_with_no_warning(lab, p
     assert status(lab["lit"])["best"]["val/f1"] > 0.9
 
 
+def bits_in_transformers(folder):
+    from transformers import AutoModelForCausalLM
+
+    return bits(AutoModelForCausalLM.from_pretrained(folder).state_dict())
+
+
 @pytest.mark.slow
 def test_a_language_model_goes_from_text_to_a_folder_that_transformers_loads(lab, project):
-    transformers = pytest.importorskip("transformers")
     (lab.path / "text.txt").write_text("".join(path.read_text("utf-8") for path in sorted(ROOT.glob("docs/*.md"))))
-    assert "warning" not in project.follow("language-model.md").lower()
+    with project.preloaded("transformers.models.llama.modeling_llama") as call:
+        assert "warning" not in call(project.follow, "language-model.md").lower()
+        released = call(bits_in_transformers, lab.path / "released")
     trunk, decayed, tuned = (curve(lab[name], "val/loss") for name in ("trunk", "decayed", "tuned"))
     assert math.log(512) > trunk[30] > trunk[120] > decayed[160]
     assert curve(lab["trunk"], "train/tokens")[120] == (20 * 8 + 40 * 16 + 60 * 32) * 63
     assert tuned[0] > tuned[max(tuned)]
     assert curve(lab["aligned"], "train/loss")[40] < math.log(2)
-    released = transformers.AutoModelForCausalLM.from_pretrained(lab.path / "released")
-    assert bits(dict(sorted(released.state_dict().items()))) == bits(weights(lab["aligned"], "best"))
+    assert released == bits(weights(lab["aligned"], "best"))
 
 
 @pytest.mark.slow
-def test_a_hugging_face_model_is_killed_on_two_ranks_and_resumes_to_the_same_bits(lab, project):
-    pytest.importorskip("transformers")
-    pytest.importorskip("datasets")
-    project.follow("recipes.md", "A Hugging Face model and dataset")
+def test_a_hugging_face_model_is_killed_on_two_ranks_and_resumes_bitwise(lab, project):
     [command] = commands("recipes.md", "A Hugging Face model and dataset")
-    project.kill_and_repeat(f"{command} every.save=3 checkpoint.keep=1", "killed")
+    with project.preloaded("transformers.models.gpt2.modeling_gpt2", "datasets") as call:
+        call(project.follow, "recipes.md", "A Hugging Face model and dataset")
+        call(project.kill_and_repeat, f"{command} every.save=3 checkpoint.keep=1", "killed")
     assert bits(weights(lab["killed"])) == bits(weights(lab["lines"]))
     assert logged(lab["killed"]) == logged(lab["lines"])
 
 
 @pytest.mark.slow
-def test_a_lora_run_has_small_checkpoints_and_resumes_to_the_same_bits(lab, project):
-    pytest.importorskip("peft")
-    pytest.importorskip("datasets")
-    project.follow("recipes.md", "A LoRA fine-tune")
-    project.kill_and_repeat(*commands("recipes.md", "A LoRA fine-tune"), "killed")
+def test_a_lora_run_has_small_checkpoints_and_resumes_bitwise(lab, project):
+    with project.preloaded("peft", "datasets") as call:
+        call(project.follow, "recipes.md", "A LoRA fine-tune")
+        call(project.kill_and_repeat, *commands("recipes.md", "A LoRA fine-tune"), "killed")
+        call(project.run, "scaffold export outputs/lora adapter")
     assert_same_run(lab["killed"], lab["lora"], unverified=[2])
     sizes = {path.stat().st_ino: path.stat().st_size for path in lab["killed"].glob("checkpoints/step_*/*")}
     assert sum(sorted(sizes.values())[:-1]) < 10e6 and max(sizes.values()) > 300e6
-    project.run("scaffold export outputs/lora adapter")
     from safetensors.torch import load_file
 
     adapter = load_file(lab.path / "adapter/adapter_model.safetensors")
@@ -299,7 +320,7 @@ def test_a_lora_run_has_small_checkpoints_and_resumes_to_the_same_bits(lab, proj
 
 
 @pytest.mark.slow
-def test_an_image_folder_with_a_weighted_sampler_and_timm_resumes_to_the_same_bits(lab, project, vision_python):
+def test_an_image_folder_with_a_weighted_sampler_and_timm_resumes_bitwise(lab, project, vision_python):
     rng = np.random.default_rng(0)
     for split, counts in (("train", (60, 14, 6)), ("val", (4, 4, 4))):
         for label, count in enumerate(counts):

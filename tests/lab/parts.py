@@ -112,6 +112,11 @@ class Counter:
         self.draws = state["draws"]
 
 
+class Note:
+    def __init__(self, text):
+        self.text = text
+
+
 class Clock:
     """The latest step of this launch."""
 
@@ -182,3 +187,11 @@ class Tripwire(Task):
             Path(f"hanging{rank()}").touch()
             time.sleep(600)
         return action
+
+
+class Noting(Tripwire):
+    """Keeps the variable NOTE in a new object at each step. No weight or metric depends on it."""
+
+    def train_step(self, batch):
+        self.notes = [Note(os.environ["NOTE"])]
+        return super().train_step(batch)

@@ -1,4 +1,4 @@
-"""Values that stored runs depend on, as the second release computed them. These tests need no git history."""
+"""Values that stored runs depend on, as release 0.2 computed them."""
 
 import enum
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
@@ -16,39 +16,12 @@ from scaffold.seeding import derive
 from scaffold.state.encoding import decode, encode
 from scaffold.state.hashing import hash_of
 from scaffold.training import Mean
-from tests.harness import LAB, RELEASES, ROOT
 
 Pair = namedtuple("Pair", "a b")
-DRAWING = "task._target_=draws.Drawing", "model._target_=draws.Net", "data._target_=draws.make", "seed=7"
-SMALL = "steps=4", "batch={size:2,micro:1,eval:2}", "every.eval=null", "diagnose.eval_batches=2"
-DRAWS = {
-    "shuffle": ["+data.note=shuffle"],
-    "sampler": ["+data.note=sampler"],
-    "mixture": ["+data.note=mixture"],
-    "stream": ["+data.note=stream"],
-    "stream_by_worker": ["+data.note=stream", "batch.workers=2"],
-}
 
 
 class Phase(enum.Enum):
     WARM = 1
-
-
-def pinned_draws(name):
-    return (ROOT / f"tests/release/draws/{name}.txt").read_text()
-
-
-@pytest.mark.parametrize("name", DRAWS)
-def test_each_sample_and_each_random_draw_of_a_run_is_as_pinned(lab, name):
-    lab.train(*DRAWING, *SMALL, *DRAWS[name])
-    assert (lab.path / "draws").read_text() == pinned_draws(name)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", DRAWS)
-def test_the_pinned_draws_are_the_releases_own(release_at, lab, name):
-    release_at(RELEASES[1]).train(lab, *LAB, *DRAWING, *SMALL, *DRAWS[name])
-    assert (lab.path / "draws").read_text() == pinned_draws(name)
 
 
 def test_seeds_and_shuffles():
@@ -57,7 +30,7 @@ def test_seeds_and_shuffles():
     assert shuffled(np.arange(3) + 10**12, 10**9, seed=2**40).tolist() == [448901608, 482228683, 594090895]
 
 
-def test_how_a_batch_is_dealt_and_summed():
+def test_how_a_batch_is_sharded_and_summed():
     def edges(by_rank):
         return [[(span.start, span.stop) for span in spans] for spans in by_rank]
 
@@ -80,7 +53,7 @@ def test_how_a_batch_is_dealt_and_summed():
         ({"loss": Mean(torch.tensor(3.0), 2)}, "ee5d2944de6ac8bb"),
     ],
 )
-def test_digests(value, expected):
+def test_hashes(value, expected):
     assert hash_of(value) == expected
 
 
