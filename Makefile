@@ -30,13 +30,13 @@ docs: $(VENV)/.docs
 bench: $(VENV)/.bench .venv/vision/.ready
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-# .venv/.NAME marks the extra NAME as installed; core is no extra.
+# .venv/.NAME marks the extra NAME as installed; core is no extra. The extra dev contains test and docs.
 $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".$(if $(filter core,$*),,[$*])"
-	@touch $@
+	@touch $@ $(VENV)/.core $(if $(filter dev,$*),$(VENV)/.test $(VENV)/.docs)
 
 # torchvision is tied to one build of torch, so the tests and the benchmark that need it have their own environment.
-.venv/vision/.ready: pyproject.toml | $(BIN)/python
+.venv/vision/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv/vision
 	.venv/vision/bin/pip install --quiet --no-compile torch==2.14.1 torchvision==0.29.1 timm==1.0.32 --editable .
 	@touch $@

@@ -99,12 +99,12 @@ def is_in(run, phase):
         return any(run.glob(AMBUSHES[phase]))
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", metavar="SETTING", help=f"any of {', '.join(SETTINGS)}; default: all")
     parser.add_argument("--kills", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     rng, kills, resumes, runs = random.Random(args.seed), Counter(), Counter(), 0
     moves = 0
     with tempfile.TemporaryDirectory() as scratch:

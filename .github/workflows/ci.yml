@@ -15,7 +15,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0  # Some tests run the first release.
+          fetch-depth: 0  # One test upgrades a clone of the first release.
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

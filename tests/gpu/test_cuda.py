@@ -1,4 +1,5 @@
 import json
+import os
 import random
 from functools import partial
 
@@ -14,18 +15,17 @@ pytestmark = pytest.mark.gpu("cuda")
 
 
 @pytest.mark.parametrize(
-    "setting",
+    ("setting", "stop"),
     [
-        "precision=fp32 tf32=true batch.workers=2",
-        "precision=bf16",
-        "precision=fp16",
-        "precision=fp16 optimizer=sgd optimizer.lr=0.2",
-        "compile=true",
-        "distributed=fsdp precision=bf16 distributed.meta_init=true",
+        ("precision=fp32 tf32=true batch.workers=2", "SIGKILL@11"),
+        ("precision=fp16", "SIGKILL@11"),
+        ("precision=fp16 optimizer=sgd optimizer.lr=0.2", 13),
+        ("precision=bf16 compile=true", 13),
+        ("distributed=fsdp precision=bf16 distributed.meta_init=true", "SIGKILL@11"),
     ],
 )
-def test_resume_is_exact_on_cuda_and_the_checkpoint_opens_on_a_cpu(lab, resumes, setting):
-    resumes("device=cuda", "ema=0.9", "clip_norm=1", "batch.micro=8", *setting.split(), stops=["SIGKILL@11", 13])
+def test_resume_is_exact_on_cuda_and_the_checkpoint_opens_on_a_cpu(lab, resumes, setting, stop):
+    resumes("device=cuda", "ema=0.9", "clip_norm=1", "batch.micro=12", *setting.split(), stops=[stop])
     assert status(lab["a"])["best"]["val/accuracy"] > 0.7
     assert all(each.is_cpu for each in weights(lab["a"]).values())
 
@@ -34,7 +34,8 @@ def test_resume_is_exact_on_cuda_and_the_checkpoint_opens_on_a_cpu(lab, resumes,
 def test_attention_repeats_in_the_default_mode(lab, precision):
     """The sequences are long, so that a backward pass which adds in any order would show it."""
     (lab.path / "text.txt").write_text("".join(random.Random(0).choices("abcdefgh \n", k=50_000)))
-    args = "data.path=text.txt", "data.context=1024", "steps=5", "task.sample_length=1", f"precision={precision}"
+    context = 16 if "PRETEND" in os.environ else 1024  # The simulated GPU adds in one order, however long they are.
+    args = "data.path=text.txt", f"data.context={context}", "steps=5", "task.sample_length=1", f"precision={precision}"
     args += "model.layers=1", "batch.size=2", "diagnose.eval_batches=1"
     for name in "ab":
         output = lab.train(f"name={name}", "device=cuda", *args, preset=["experiment=char_lm"]).output

@@ -11,10 +11,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
+def library(made_once):
     if reason := pretend_gpu.why_unavailable():
         pytest.skip(reason)
-    return pretend_gpu.build(tmp_path_factory.mktemp("pretend_gpu"))
+    [built] = made_once("pretend_gpu", pretend_gpu.build).glob("*.so")
+    return built
 
 
 @pytest.mark.parametrize(("kind", "count"), [("cuda", 2), ("mps", 1)])

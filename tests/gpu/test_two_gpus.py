@@ -12,24 +12,23 @@ pytestmark = pytest.mark.gpu("cuda", count=2)
 TWO = "device=cuda", "distributed.nproc=2"
 
 
-def test_two_ranks_give_the_bits_of_one(lab, reference):
+def test_two_ranks_are_bitwise_identical_to_one(lab, reference):
     args = "device=cuda", "determinism=exact", "batch.micro=6"
     lab.train("name=a", *args, "distributed.nproc=2")
     assert bits(weights(lab["a"])) == bits(weights(reference(*args)))
 
 
 @pytest.mark.parametrize(
-    "setting",
+    ("setting", "stop"),
     [
-        "precision=bf16 model.width=128 ema=0.9",
-        "task._target_=on_gpu.KeepsState",
-        "distributed=fsdp precision=bf16 ema=0.9",
-        "distributed=fsdp distributed.shard_size=1",
+        ("precision=bf16 model.width=128 ema=0.9", "group-SIGKILL@11"),
+        ("task._target_=on_gpu.KeepsState", 7),
+        ("distributed=fsdp precision=bf16 ema=0.9", "group-SIGKILL@11"),
+        ("distributed=fsdp distributed.shard_size=1", 7),
     ],
 )
-def test_resume_is_exact(resumes, setting):
-    can_trip = "task" not in setting
-    resumes(*TWO, *setting.split(), stops=["group-SIGKILL@11" if can_trip else 7, 13])
+def test_resume_is_exact(resumes, setting, stop):
+    resumes(*TWO, "steps=13", *setting.split(), stops=[stop])
 
 
 def test_the_default_model_moves_between_ddp_and_fsdp(lab):

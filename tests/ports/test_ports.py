@@ -1,11 +1,13 @@
 """Ordinary projects on real libraries. Each file here holds a port, and the plain loop that it must equal."""
 
-import importlib
+import importlib.util
+import pickle
+from functools import partial
 
 import pytest
 import torch
 
-from tests.harness import status, verified, weights
+from tests.harness import preloaded, status, verified, weights
 
 pytestmark = pytest.mark.slow
 LIBRARIES = {
@@ -23,27 +25,41 @@ COMMON = (
 
 
 def launch(lab, name, *overrides, task="Port", expect=0):
-    pytest.importorskip(LIBRARIES[name])
     port = importlib.import_module(f"tests.ports.{name}")
     targets = [f"+{key}._target_={port.__name__}.{key.title()}" for key in ("model", "data")]
     args = *COMMON, *targets, f"task._target_={port.__name__}.{task}", *port.OVERRIDES, *overrides
     return lab.train(*args, preset=(), expect=expect).output
 
 
+def plain_loop(name):
+    """Return the weights and the metrics, pickled: a tensor that crosses a pipe would need its sender to stay alive."""
+    return pickle.dumps(importlib.import_module(f"tests.ports.{name}").plain())
+
+
+def with_port(name):
+    if not importlib.util.find_spec(LIBRARIES[name]):
+        pytest.skip(f"needs {LIBRARIES[name]}")
+    return preloaded(f"tests.ports.{name}")
+
+
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_a_port_equals_its_plain_loop_on_one_process_with_a_resume_and_on_two(lab, name):
-    output = launch(lab, name, "name=one", "stop_at=3", expect=75) + launch(lab, name, "name=one")
-    output += launch(lab, name, "name=two", "distributed.nproc=2")
+    with with_port(name) as call:
+        output = call(partial(launch, expect=75), lab, name, "name=one", "stop_at=3")
+        output += call(launch, lab, name, "name=one")
+        output += call(launch, lab, name, "name=two", "distributed.nproc=2")
+        expected_weights, expected_metrics = pickle.loads(call(plain_loop, name))
     assert "warning" not in output.lower()
     assert verified(lab["one"]) == [None, True]
-    expected_weights, expected_scores = importlib.import_module(f"tests.ports.{name}").plain()
     for run in (lab["one"], lab["two"]):
         found = weights(run, file="ema.pt" if name == "ddpm" else "model.pt")
         torch.testing.assert_close(found, expected_weights, atol=2e-5, rtol=1e-4)
-        assert {key: status(run)["metrics"][key] for key in expected_scores} == pytest.approx(expected_scores, rel=1e-4)
+        metrics = {key: status(run)["metrics"][key] for key in expected_metrics}
+        assert metrics == pytest.approx(expected_metrics, rel=1e-4)
 
 
 def test_transformers_own_mean_over_masked_tokens_is_warned_of_with_its_remedy(lab):
-    output = launch(lab, "masked_lm", "steps=1", task="AsUsuallyWritten")
+    with with_port("masked_lm") as call:
+        output = call(partial(launch, task="AsUsuallyWritten"), lab, "masked_lm", "steps=1")
     assert "Warning: The loss is a mean over something other than the samples" in output
     assert "Mean(loss * n, n)" in output
