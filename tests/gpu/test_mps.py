@@ -29,5 +29,5 @@ def test_a_resume_on_the_cpu_names_the_gpu_as_what_has_changed(lab):
 
 
 def test_check_compares_two_processes_with_one_on_the_same_device(lab):
-    args = *LAB, "task._target_=research.Plain", "device=auto", "determinism=exact", "batch.micro=12"
+    args = *LAB, "task._target_=research.Plain", "device=auto", "determinism=exact", "batch.micro=6"
     assert Process("-m", "scaffold", "check", *args, cwd=lab.path).wait(timeout=400).output.count("ok    ") == 6
