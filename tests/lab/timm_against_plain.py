@@ -41,6 +41,6 @@ for step, batch in TrainBatches(data, 8, 12).after():
     task.step(batch)
     if step % 3 == 0:
         rates.append(task.learner.lr)
-        task.learner.observe(1 / step)
+        task.learner.rates.observe(1 / step)
 torch.testing.assert_close(rates, [0.001, 0.0055, 0.01, 0.01])  # The warm-up counts evaluations.
 print("The weights agree.")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from scaffold.distributed.replicated import subtrees_by_rank
-from scaffold.launch.sweep import job_name
+from scaffold.launch.job_names import job_name
 from scaffold.loading.orders import shuffled
 from scaffold.loading.plan import split_batch
 from scaffold.seeding import derive

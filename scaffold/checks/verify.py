@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from scaffold.checks.trace import TRACE_VARIABLE  # noqa: F401
