@@ -1,1 +1,1 @@
-"""Writing and reading checkpoints. Nothing here knows of tasks or configs. Start with `checkpointer.py`."""
+"""Writes and reads checkpoints. Nothing here depends on tasks or configs. Start with `checkpointer.py`."""
