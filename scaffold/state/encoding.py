@@ -1,6 +1,6 @@
-"""Storing the values that `torch.load(weights_only=True)` would refuse, as dicts that it takes.
+"""Converts the values that `torch.load(weights_only=True)` rejects into dicts that it accepts, and back.
 
-Such a dict names its kind under the key `TAG`. Decoding weights imports nothing and calls no code of the user's.
+Such a dict names its type under the key `TAG`. Decoding weights imports nothing, and calls none of the user's code.
 """
 
 import copy
@@ -18,114 +18,148 @@ from torch import Tensor
 
 from scaffold.errors import Failure, Mistake, comma_list, type_name
 from scaffold.state import objects
-from scaffold.state.packing import LARGE, Packer, Unpacker
+from scaffold.state.packing import LARGE_BYTES, Packer
+from scaffold.state.renames import current_name
+from scaffold.state.unpacking import Unpacker
 
 TAG = "__scaffold__"
-PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray, torch.Size, torch.dtype, torch.device)
-MOST_ITEMS = 1000  # of a container that is not packed
-FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, set)}  # of a defaultdict
+SAFE_TYPES = (type(None), bool, int, float, complex, str, bytes, bytearray, torch.Size, torch.dtype, torch.device)
+MAX_UNPACKED_ITEMS = 1000
+DICT_TYPES = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+DEFAULT_FACTORIES = {"int": int, "float": float, "list": list, "dict": dict, "set": set}  # for a defaultdict
 
 
 class Unstorable(Failure):
-    """A value that no checkpoint can hold."""
+    """Raised for a value that no checkpoint can hold."""
 
     def __init__(self, name: str, value: Any) -> None:
         super().__init__(
             f"{name} is a {type_name(value)}, which a checkpoint cannot hold; "
-            "keep its state in tensors, arrays, numbers, text and containers of them."
+            "keep its state in tensors, arrays, numbers, strings and containers of them."
         )
 
 
 def encode(value: Any, name: str, packs: bool = False) -> Any:
-    """`value` in a form that loads safely. Tensors are not copied. `name` is for the message of `Unstorable`.
+    """Return the value in a form that loads safely, without copying tensors. `name` is used in error messages.
 
-    With `packs`, large containers and arrays are packed, which is quick, but is only for what a resume reads.
+    With `packs`, long containers and large arrays go through `packing.py`. That is faster, but only a resume can read
+    the result.
     """
-    kind = type(value)
-    is_long = isinstance(value, list | tuple | dict | deque | set) and len(value) > MOST_ITEMS
-    if packs and (is_long or (kind is np.ndarray and value.nbytes >= LARGE)):
-        packer = Packer()
-        if unstorable := packer.add(value):
-            raise Unstorable(f"An item of {name}", unstorable[0])
-        packer.end_piece(name)
-        return {TAG: "packed", "pieces": packer.pieces, "sharded": packer.sharded}
-    if isinstance(value, Tensor) or kind in PLAIN or _is_allowed_by_user(kind):
+    cls = type(value)
+    if packs and _is_large(value):
+        return _encode_packed(value, name)
+    if isinstance(value, Tensor) or cls in SAFE_TYPES or _is_allowed_by_user(cls):
         return value
-    if kind in (list, tuple):
-        return kind(encode(item, f"{name}.{index}", packs) for index, item in enumerate(value))
-    if kind in (dict, OrderedDict, Counter) and all(type(key) in (str, int) for key in value):
-        return _with_values(value, {key: encode(item, f"{name}.{key}", packs) for key, item in value.items()})
+    if cls in (list, tuple):
+        return cls(encode(item, f"{name}.{index}", packs) for index, item in enumerate(value))
+    if cls in (dict, OrderedDict, Counter, defaultdict):
+        return _encode_dict(value, name, packs)
+    if cls in (deque, set, frozenset):
+        items = encode(list(value), name, packs)
+        return {TAG: cls.__name__, "items": items, "maxlen": getattr(value, "maxlen", None)}
     if isinstance(value, np.number | np.bool_ | np.str_):
         return {TAG: "scalar", "dtype": value.dtype.str, "hex": value.tobytes().hex()}
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         file = io.BytesIO()
         np.save(file, value)
-        data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-        return {TAG: "array", "npy": data}
-    if kind in (dict, OrderedDict, Counter, defaultdict):
-        pairs = [(encode(key, f"A key of {name}"), encode(item, f"{name}.{key}", packs)) for key, item in value.items()]
-        factory = getattr(getattr(value, "default_factory", None), "__name__", None)
-        return {TAG: kind.__name__, "items": pairs, "factory": factory}
-    if kind in (deque, set, frozenset):
-        return {TAG: kind.__name__, "items": encode(list(value), name, packs), "maxlen": getattr(value, "maxlen", None)}
-    class_name = f"{kind.__module__}:{kind.__qualname__}"
-    if isinstance(value, enum.Enum) and _imported_class(class_name) is kind:
+        return {TAG: "array", "npy": torch.frombuffer(file.getbuffer(), dtype=torch.uint8)}
+
+    class_name = f"{cls.__module__}:{cls.__qualname__}"
+    if isinstance(value, enum.Enum) and _imported_class(class_name) is cls:
         return {TAG: "enum", "class": class_name, "name": value.name}
-    if is_record_class(kind) and _imported_class(class_name) is kind:
+    if is_record_class(cls) and _imported_class(class_name) is cls:
         return {TAG: "record", "class": class_name, "fields": encode(fields_of(value), name, packs)}
     raise Unstorable(name, value)
 
 
 def decode(value: Any, device: torch.device | None = None) -> Any:
-    """Only a resume gives a `device`. Without one, packed objects are refused, since they may be of any class."""
+    """Undo `encode`. Only a resume passes `device`. Without it, packed objects raise: they may be of any class."""
     if type(value) in (list, tuple):
         return type(value)(decode(item, device) for item in value)
     if not isinstance(value, dict):
         return value
-    kind = value.get(TAG)
-    if kind is None:
+    tag = value.get(TAG)
+    if tag is None:
         return _with_values(value, {key: decode(item, device) for key, item in value.items()})
-    if kind == "packed":
-        if device is None:
-            raise Mistake("The file holds packed objects, where only weights were expected.")
-        [(unpacked, problem)] = Unpacker(value["pieces"], value["sharded"], device).records()
-        if problem:
-            raise Mistake(f"The checkpoint's {comma_list(value['pieces'])} cannot be restored: {problem}.")
-        return unpacked
-    if kind == "scalar":
+    if tag == "packed":
+        return _decode_packed(value, device)
+    if tag == "scalar":
         return np.ndarray((), value["dtype"], bytes.fromhex(value["hex"]))[()]
-    if kind == "array":
+    if tag == "array":
         return np.load(io.BytesIO(value["npy"].numpy()))
-    if kind in ("enum", "record"):
-        cls = _imported_class(value["class"])
-        if isinstance(cls, enum.EnumMeta):
-            return cls[value["name"]]
-        if not is_record_class(cls):
-            raise Mistake(f"The checkpoint holds a {value['class']}, but the code has no such class now.")
-        return _make_record(cls, decode(value["fields"], device))
+    if tag in ("enum", "record"):
+        return _decode_instance(value, device)
+
     items = decode(value["items"], device)
-    if kind == "deque":
+    if tag == "deque":
         return deque(items, value["maxlen"])
-    if kind == "defaultdict":
-        return defaultdict(FACTORIES.get(value["factory"]), items)
-    if kind in ("set", "frozenset"):
-        return set(items) if kind == "set" else frozenset(items)
-    return {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}[kind](dict(items))
+    if tag == "set":
+        return set(items)
+    if tag == "frozenset":
+        return frozenset(items)
+    if tag == "defaultdict":
+        return defaultdict(DEFAULT_FACTORIES.get(value["factory"]), items)
+    return DICT_TYPES[tag](dict(items))
 
 
 def is_record_class(cls: Any) -> bool:
-    """Whether it is a named tuple, a dataclass or a namespace: nothing but named fields."""
+    """Return whether a class only has named fields: it is a named tuple, a dataclass or a namespace."""
     if not isinstance(cls, type):
         return False
-    return dataclasses.is_dataclass(cls) or cls is SimpleNamespace or (issubclass(cls, tuple) and hasattr(cls, "_make"))
+    is_named_tuple = issubclass(cls, tuple) and hasattr(cls, "_make")
+    return is_named_tuple or dataclasses.is_dataclass(cls) or cls is SimpleNamespace
 
 
 def fields_of(record: Any) -> dict[str, Any]:
-    return record._asdict() if isinstance(record, tuple) else objects.attributes_of(record)  # type: ignore[attr-defined]
+    """Return the fields of a named tuple, a dataclass or a namespace, by name."""
+    if isinstance(record, tuple):
+        return record._asdict()  # type: ignore[attr-defined]
+    return objects.attributes_of(record)
 
 
-def _make_record(cls: Any, fields: dict[str, Any]) -> Any:
-    """Its constructor is not called, since that could compute the fields anew."""
+def _is_large(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict | deque | set):
+        return len(value) > MAX_UNPACKED_ITEMS
+    return type(value) is np.ndarray and value.nbytes >= LARGE_BYTES
+
+
+def _encode_packed(value: Any, name: str) -> dict[str, Any]:
+    packer = Packer()
+    unstorable = packer.add(value)
+    if unstorable:
+        raise Unstorable(f"An item of {name}", unstorable[0])
+    packer.end_piece(name)
+    return {TAG: "packed", "pieces": packer.pieces, "sharded": packer.sharded}
+
+
+def _decode_packed(encoded: dict[str, Any], device: torch.device | None) -> Any:
+    if device is None:
+        raise Mistake("The file holds packed objects, where only weights were expected.")
+    [unpacked] = Unpacker(encoded["pieces"], encoded["sharded"], device).records()
+    if unpacked.problem:
+        raise Mistake(f"The checkpoint's {comma_list(encoded['pieces'])} cannot be restored: {unpacked.problem}.")
+    return unpacked.record
+
+
+def _encode_dict(mapping: dict[Any, Any], name: str, packs: bool) -> dict[Any, Any]:
+    cls = type(mapping)
+    values = {key: encode(item, f"{name}.{key}", packs) for key, item in mapping.items()}
+    has_simple_keys = all(type(key) in (str, int) for key in mapping)
+    if has_simple_keys and cls is not defaultdict:
+        return _with_values(mapping, values)
+    pairs = [(encode(key, f"A key of {name}"), item) for key, item in values.items()]
+    factory = getattr(mapping, "default_factory", None)
+    return {TAG: cls.__name__, "items": pairs, "factory": getattr(factory, "__name__", None)}
+
+
+def _decode_instance(encoded: dict[str, Any], device: torch.device | None) -> Any:
+    """Rebuild an enum member or a record. A record's constructor is not called, since it might recompute fields."""
+    cls = _imported_class(encoded["class"])
+    if isinstance(cls, enum.EnumMeta):
+        return cls[encoded["name"]]
+    if not is_record_class(cls):
+        raise Mistake(f"The checkpoint holds a {encoded['class']}, but the code has no such class now.")
+    fields = decode(encoded["fields"], device)
     if issubclass(cls, tuple):
         return tuple.__new__(cls, fields.values())
     record = objects.base_of(cls).__new__(cls)
@@ -134,20 +168,23 @@ def _make_record(cls: Any, fields: dict[str, Any]) -> Any:
 
 
 def _with_values(mapping: dict[Any, Any], values: dict[Any, Any]) -> dict[Any, Any]:
-    clone = copy.copy(mapping)  # This keeps the `_metadata` of a module's state dict.
+    """Return a copy of a dict with other values. Copying keeps the `_metadata` of a module's state dict."""
+    clone = copy.copy(mapping)
     for key, value in values.items():
         clone[key] = value
     return clone
 
 
-def _imported_class(name: str) -> Any:
-    module, _, qualified_name = name.partition(":")
+def _imported_class(stored_name: str) -> Any:
+    """Return the class with a name such as `module:Outer.Inner`, or None. This imports nothing and runs no code."""
+    module, _, qualified_name = stored_name.partition(":")
+    module, qualified_name = current_name(module, qualified_name)
     found: Any = sys.modules.get(module)
-    for part in qualified_name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
+    for word in qualified_name.split("."):
+        found = getattr(found, "__dict__", {}).get(word)
     return found
 
 
 def _is_allowed_by_user(cls: type) -> bool:
-    """Whether `torch.serialization.add_safe_globals` has been told of the class."""
+    """Return whether the user has passed the class to `torch.serialization.add_safe_globals`."""
     return cls not in (dict, OrderedDict, list, tuple) and cls in torch.serialization.get_safe_globals()

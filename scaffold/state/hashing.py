@@ -1,8 +1,8 @@
-"""A short digest of the exact bits of any structure, to tell whether two are the same without keeping either."""
+"""Hashes any structure, to tell whether two are bitwise identical without keeping either."""
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,59 +12,67 @@ from torch.distributed.tensor import DTensor
 
 from scaffold.nested.tree import split
 
-DEEPEST = 12  # levels of a structure; this also ends a cycle
-ROW_WORDS = 511  # of 8 bytes. It is odd, so that flipping the top bit of every word changes a row's sum.
-CACHED_ROWS = 128  # So many stay in a core's cache between their two sums.
+MAX_DEPTH = 12  # Deeper values count only by their type. This also ends cycles.
+WORD_BYTES = 8
+WORDS_PER_ROW = 511  # This is odd, so that flipping the top bit of every word changes a row's sum.
+ROWS_PER_BLOCK = 128  # A block stays in a core's cache between summing its columns and summing its rows.
 
 
 def hash_of(value: Any) -> str:
-    """16 hex digits. They do not depend on the process, the device or how a tensor is laid out in memory.
+    """Return a hash of 16 hex digits, which does not depend on the process, the device or a tensor's memory layout.
 
-    Of a sharded tensor, only this rank's part counts.
+    For a sharded tensor, only this rank's shard is hashed.
     """
     hasher = hashlib.blake2b(digest_size=8)
-    for piece in _pieces(value, DEEPEST):
-        hasher.update(piece.encode(errors="backslashreplace") if isinstance(piece, str) else piece)
+    for chunk in _chunks(value, MAX_DEPTH):
+        if isinstance(chunk, str):
+            chunk = chunk.encode(errors="backslashreplace")
+        hasher.update(chunk)
     return hasher.hexdigest()
 
 
-def _pieces(value: Any, levels: int) -> Iterator[str | bytes]:
+def _chunks(value: Any, depth_left: int) -> Iterator[str | bytes]:
+    """Yield the text and bytes that go into a value's hash."""
     if isinstance(value, Tensor):
-        yield from _tensor_pieces(value.detach())
+        yield from _tensor_chunks(value.detach())
     elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         yield f"{value.dtype}{value.shape}"
         yield value.tobytes()
     elif value is None or isinstance(value, int | float | complex | str | bytes | range | torch.Size):
         yield f"{value!r},"
-    elif levels == 0:
+    elif depth_left == 0:
         yield type(value).__name__
-    elif isinstance(value, set | frozenset):  # Their order differs from process to process.
+    elif isinstance(value, set | frozenset):  # The order of a set differs between processes.
         yield from sorted(map(hash_of, value))
     else:
         yield f"{type(value).__name__}("
         for key, child in _children(value):
-            yield from _pieces(key, levels - 1)
-            yield from _pieces(child, levels - 1)
+            yield from _chunks(key, depth_left - 1)
+            yield from _chunks(child, depth_left - 1)
         yield ")"
 
 
-def _children(value: Any) -> Any:
-    if isinstance(value, deque | np.ndarray):
-        return enumerate(value.flat if isinstance(value, np.ndarray) else value)
-    if node := split(value):
-        return node.children.items()
+def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, np.ndarray):
+        return enumerate(value.flat)
+    if isinstance(value, deque):
+        return enumerate(value)
+    container = split(value)
+    if container:
+        return container.children.items()
     if callable(value):
         return ()
-    try:  # What pickle would take of it: the arguments that rebuild it, and its state.
-        return enumerate(value.__reduce_ex__(4)[1:3])
-    except Exception:  # An object may refuse in any way, and then only its type counts.
+    try:
+        arguments_and_state = value.__reduce_ex__(4)[1:3]  # This is what pickle would store.
+    except Exception:  # An object that cannot be pickled may raise anything. Then only its type is hashed.
         return ()
+    return enumerate(arguments_and_state)
 
 
-def _tensor_pieces(tensor: Tensor) -> Iterator[str | bytes]:
+def _tensor_chunks(tensor: Tensor) -> Iterator[str | bytes]:
     yield f"{tensor.dtype}"
     if isinstance(tensor, DTensor):
-        yield from _tensor_pieces(tensor.to_local())
+        yield from _tensor_chunks(tensor.to_local())
     elif tensor.is_nested:
         yield from map(hash_of, tensor.unbind())
     elif tensor.layout != torch.strided:
@@ -78,25 +86,31 @@ def _tensor_pieces(tensor: Tensor) -> Iterator[str | bytes]:
 
 
 def _checksums(tensor: Tensor) -> bytes:
-    """The sums of the rows and of the columns of a tensor's bytes, and the bytes left over.
+    """View a tensor's bytes as a matrix, and return its column sums, its row sums and the bytes that are left over.
 
-    Sums run on the tensor's device at the speed of its memory. Hashing every byte would take 20 times as long.
+    The sums run on the tensor's device at the speed of its memory. Hashing every byte would take 20 times as long.
     """
     flat = tensor.reshape(-1)
-    if flat.stride() != (1,) or flat.storage_offset():  # A view as wider words needs packed and aligned memory.
+    if flat.stride() != (1,) or flat.storage_offset():  # A view as int64 needs contiguous and aligned memory.
         flat = flat.clone(memory_format=torch.contiguous_format)
     data = flat.view(torch.uint8)
-    in_rows = len(data) - len(data) % (8 * ROW_WORDS)
-    if in_rows:
-        words = data[:in_rows].view(torch.int64).view(-1, ROW_WORDS)
-        data = torch.cat([_sums_of(words).view(torch.uint8), data[in_rows:]])
+    bytes_in_rows = len(data) - len(data) % (WORD_BYTES * WORDS_PER_ROW)
+    if bytes_in_rows:
+        words = data[:bytes_in_rows].view(torch.int64).view(-1, WORDS_PER_ROW)
+        sums = _column_and_row_sums(words)
+        data = torch.cat([sums.view(torch.uint8), data[bytes_in_rows:]])
     return data.cpu().numpy().tobytes()
 
 
-def _sums_of(words: Tensor) -> Tensor:
+def _column_and_row_sums(words: Tensor) -> Tensor:
     if not words.is_cpu:
         return torch.cat([words.sum(0), words.sum(1)])
-    # NumPy, because torch's threads would keep waiting for each other while a save is being written beside them.
-    blocks = np.split(words.numpy(), range(CACHED_ROWS, len(words), CACHED_ROWS))
-    columns, rows = zip(*((block.sum(0), block.sum(1)) for block in blocks), strict=True)
-    return torch.from_numpy(np.concatenate([np.sum(columns, 0), *rows]))
+    # This uses NumPy, because torch's threads would keep waiting for each other while a checkpoint is being written.
+    matrix = words.numpy()
+    column_sums = []
+    row_sums = []
+    for start in range(0, len(matrix), ROWS_PER_BLOCK):
+        block = matrix[start : start + ROWS_PER_BLOCK]
+        column_sums.append(block.sum(0))
+        row_sums.append(block.sum(1))
+    return torch.from_numpy(np.concatenate([np.sum(column_sums, 0), *row_sums]))

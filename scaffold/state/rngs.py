@@ -1,4 +1,4 @@
-"""Seeding the random generators that a dataset, a transform, a task or a model holds, along with the global ones."""
+"""Seeds the RNGs that a dataset, a transform, a task or a model holds, along with the global RNGs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,65 +10,71 @@ from scaffold.base.markers import Handle
 from scaffold.nested import map_leaves
 from scaffold.seeding import derive, reseed
 from scaffold.state.hashing import hash_of
-from scaffold.state.objects import RNG, is_global_rng, kind_of, rng_state, set_rng_state
+from scaffold.state.objects import RNG, is_global_rng, rng_state, set_rng_state
 from scaffold.state.walk import walk
 
-LARGEST_STATE = 2**16  # elements. A tensor with more is not a generator's state.
+MAX_STATE_ELEMENTS = 2**16  # A larger tensor is not an RNG's state.
 
 
 class RngSet(Handle):
-    """The global generators, and those within reach of an object. They are looked for once, here.
+    """The global RNGs, together with those that an object holds. The constructor searches for the latter once.
 
-    `saved_state` gives what checkpoints hold of the object. A generator whose state is in it is left alone.
+    `saved_state` returns what checkpoints store of the object. An RNG whose state is part of that is never seeded.
     """
 
     def __init__(
         self, holder: Any = None, saved_state: Callable[[], Any] | None = None, stop_at: tuple[type, ...] = ()
     ) -> None:
-        # Each with a name, which goes into its seed. Generators that start alike share a name, so that they stay
-        # alike: that is how the transforms of an image and of its mask are often made to draw the same.
+        # Each RNG has a name, which goes into its seed. RNGs that start in the same state share a name, so that they
+        # stay in step. The transforms of an image and of its mask often rely on that.
         self.own: list[tuple[str, Any]] = []
         names_by_state: dict[str, str] = {}
-        for name, value, _ in walk(holder, stop_at=stop_at):
-            if _is_own_generator(value) and not (saved_state and _shows_in(saved_state, value)):
-                self.own.append((names_by_state.setdefault(hash_of(rng_state(value)), name), value))
+        for node in walk(holder, stop_at=stop_at):
+            if node.kind is not RNG or is_global_rng(node.value):
+                continue
+            if saved_state and _is_part_of(saved_state, node.value):
+                continue
+            state_hash = hash_of(rng_state(node.value))
+            name = names_by_state.setdefault(state_hash, node.name)
+            self.own.append((name, node.value))
 
     def keep_only(self, condition: Callable[[Any], bool]) -> None:
-        self.own = [(name, generator) for name, generator in self.own if condition(generator)]
+        """Stop seeding the object's RNGs for which `condition` is false."""
+        self.own = [(name, rng) for name, rng in self.own if condition(rng)]
 
     def reseed(self, *key: int | str, device: torch.device | None = None) -> None:
-        """Seed every generator from a key such as (seed, purpose, step)."""
+        """Seed every RNG from a key such as (seed, purpose, step)."""
         reseed(*key, device=device)
         self.reseed_own(*key)
 
     def reseed_own(self, *key: int | str) -> None:
-        for name, generator in self.own:
-            _seed(generator, derive(*key, name)[0])
+        """Seed the object's RNGs, and leave the global ones alone."""
+        for name, rng in self.own:
+            _seed(rng, derive(*key, name)[0])
 
 
-def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
+def _seed(rng: Any, seed: int) -> None:
+    if isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = type(rng.bit_generator)(seed).state
+    elif isinstance(rng, torch.Generator):
+        rng.manual_seed(seed)
     else:
-        generator.seed(seed)
+        rng.seed(seed)
 
 
-def _is_own_generator(value: Any) -> bool:
-    return kind_of(type(value)) is RNG and not is_global_rng(value)
-
-
-def _shows_in(saved_state: Callable[[], Any], generator: Any) -> bool:
-    """Whether the saved state changes with the generator's. That holds however its owner has spelled the state."""
-
-    def drop_weights(leaf: Any) -> Any:
-        return None if isinstance(leaf, torch.Tensor) and leaf.numel() > LARGEST_STATE else leaf
-
-    original = rng_state(generator)
-    digests = set()
+def _is_part_of(saved_state: Callable[[], Any], rng: Any) -> bool:
+    """Return whether the saved state changes when the RNG is reseeded. This works in whatever form it is saved."""
+    original = rng_state(rng)
+    hashes = set()
     for seed in (1, 2):
-        _seed(generator, seed)
-        digests.add(hash_of(map_leaves(drop_weights, saved_state())))
-    set_rng_state(generator, original)
-    return len(digests) > 1
+        _seed(rng, seed)
+        without_weights = map_leaves(_none_if_large, saved_state())
+        hashes.add(hash_of(without_weights))
+    set_rng_state(rng, original)
+    return len(hashes) > 1
+
+
+def _none_if_large(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor) and leaf.numel() > MAX_STATE_ELEMENTS:
+        return None
+    return leaf

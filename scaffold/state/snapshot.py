@@ -1,15 +1,15 @@
-"""The objects that a task holds, as they were at one moment: how each differs now, and the way back.
+"""Remembers the objects that a task holds, in order to see later how they have changed, or to roll them back.
 
-A snapshot has a shallow copy of every object that can be reached from the task, and copies of its smaller tensors.
-Handles, such as files and loggers, and the entries that the task lists as `unsaved`, are hidden from it.
+A snapshot has a shallow copy of every object that can be reached from the task, and copies of the smaller tensors.
+It ignores handles, such as files and loggers, and the entries that the task lists in `unsaved`.
 """
 
-import inspect
+import math
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from operator import is_
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,331 +18,351 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from scaffold.base.markers import SavesOwnState
+from scaffold.base.ownership import is_user_code
 from scaffold.errors import Mistake
-from scaffold.state import objects
-from scaffold.state.objects import ARRAY, HANDLE, HOLDER, PLAIN, RNG, VALUE, Items, is_handle, kind_of
-from scaffold.state.walk import is_own_code
+from scaffold.state import edits, objects
+from scaffold.state.edits import Edit, EntryEdit
+from scaffold.state.objects import HOLDER, MODULE_TABLES, PLAIN, RNG, VALUE, Items, kind_of, kind_of_value
+from scaffold.state.walk import traverse
 
-LIBRARY_CACHES = ("_learners_found", "_frozen_until_then", "_generators_found", "_metrics_to_settle")
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # in which a module keeps what looks like attributes
-COPIED_BYTES = 2**26  # of all tensors and arrays together. Those nearest to the task come first.
-MOST_ITEMS_BY_INDEX = 100
-ABSENT: Any = object()
+MAX_COPIED_BYTES = 2**26  # This limits all tensors and arrays together. Those nearest to the task are copied first.
 
-# An attribute's name, a dict's key as a tuple of one, or an item's place. A dict's n-th key is at the place -1 - n.
-Step = str | tuple[Any] | int
-Path = tuple[Step, ...]
-# The entries to set and the keys to remove before that; or else all items of a sequence.
-Edit = tuple[dict[Any, Any], list[Any]] | list[Any]
+# Checkpoints store paths, so this form must not change. A `str` is an attribute's name, a tuple of one is a dict's key,
+# and an `int` is an item's index. The index -1 - n stands for a dict's n-th key itself.
+PathElement = str | tuple[Any] | int
+ObjectPath = tuple[PathElement, ...]
 
 
 @dataclass(slots=True, eq=False)
-class Node:
-    """One object, and what it held."""
+class TrackedObject:
+    """One object, and what it held when the snapshot was taken."""
 
     value: Any
-    parent: "Node | None" = None  # on the shortest way from the task
-    step: Step = ""
-    children: "dict[Step, Node]" = field(default_factory=dict)
-    has_contents: bool = False
+    parent: "TrackedObject | None" = None  # its holder on the shortest path from the task
+    element: PathElement = ""  # where the parent holds it
+    children: "dict[PathElement, TrackedObject]" = field(default_factory=dict)
+    has_contents: bool = False  # whether its attributes and items are tracked
     attributes: dict[str, Any] = field(default_factory=dict)
     items: Items | None = None
-    is_always_edited: bool = False  # It holds something whose changes the snapshot does not follow.
-    copy: Any = None  # of a tensor's values or a generator's state
-    requires_grad: bool | None = None  # of a tensor that is a leaf
-    mark: Any = None  # for the snapshot's owner
+    holds_untracked: bool = False  # whether it holds something that can change without the snapshot seeing it
+    copy: Any = None  # a tensor's values or an RNG's state
+    requires_grad: bool | None = None  # only for a leaf tensor
+    fingerprint: Any = None  # `changes.py` sets this for tensors and opaque objects.
 
     @property
-    def path(self) -> Path:
-        return tuple(reversed([node.step for node in self.lineage() if node.parent]))
+    def path(self) -> ObjectPath:
+        """Return the shortest path from the task to this object."""
+        elements = [tracked.element for tracked in self.lineage() if tracked.parent]
+        return tuple(reversed(elements))
 
-    def lineage(self) -> Iterator["Node"]:
-        node: Node | None = self
-        while node:
-            yield node
-            node = node.parent
+    def lineage(self) -> Iterator["TrackedObject"]:
+        """Yield this object, its parent, and so on up to the task."""
+        tracked: TrackedObject | None = self
+        while tracked:
+            yield tracked
+            tracked = tracked.parent
+
+    def has_toggled_requires_grad(self) -> bool:
+        """Return whether this is a leaf tensor that has been frozen or unfrozen since the snapshot."""
+        return self.requires_grad is not None and self.requires_grad != self.value.requires_grad and self.value.is_leaf
 
 
 class Snapshot:
-    """`needs_copy` chooses among the tensors. The items of a container with more than `most_items` are not followed."""
+    """The objects that a task holds at one moment.
 
-    def __init__(self, task: Any, needs_copy: Callable[[Any], bool], most_items: float = float("inf")) -> None:
+    `needs_copy` selects the tensors and arrays whose values are copied. In a container with more than `most_items`
+    items, the snapshot sees items being added or replaced, but does not look inside them.
+    """
+
+    def __init__(self, task: Any, needs_copy: Callable[[Any], bool], most_items: float = math.inf) -> None:
         self.task = task
-        self.root = Node(task)
-        self.nodes = {id(task): self.root}
-        self.read_lists()
-        room = COPIED_BYTES
-        queue = [self.root]
-        for node in queue:
-            value = node.value
+        self.root = TrackedObject(task)
+        self.tracked = {id(task): self.root}  # by the object's id
+        self.hidden: dict[int, set[Any]] = {}  # the keys to ignore, by the id of their holder
+        self.pickled: dict[int, str] = {}  # the paths in the task's `pickled`, by the id of their object
+        self._max_items = most_items
+        self._class_variables: dict[type, dict[str, Any]] = {}
+        self.resolve_listed_paths()
+
+        bytes_left = MAX_COPIED_BYTES
+        for tracked in traverse(self.root, self._track_contents):
+            value = tracked.value
+            if kind_of(type(value)) is HOLDER:
+                continue
             if isinstance(value, Tensor) and value.is_leaf:
-                node.requires_grad = value.requires_grad
-            if _has_contents(value):
-                node.has_contents = True
-                self._take_contents(node)
-                for step, child in self._held_by(node, most_items):
-                    if id(child) not in self.nodes:
-                        queue.append(self.nodes.setdefault(id(child), Node(child, node, step)))
-                    node.children[step] = self.nodes[id(child)]
-            elif kind_of(type(value)) is RNG and not objects.is_global_rng(value):
-                node.copy = objects.rng_state(value)
-            elif is_dense(value) and value.nbytes <= room and needs_copy(value):
-                room -= value.nbytes
-                node.copy = value.copy() if type(value) is np.ndarray else value.detach().to("cpu", copy=True)
+                tracked.requires_grad = value.requires_grad
+            if kind_of(type(value)) is RNG and not objects.is_global_rng(value):
+                tracked.copy = objects.rng_state(value)
+            elif is_dense(value) and value.nbytes <= bytes_left and needs_copy(value):
+                bytes_left -= value.nbytes
+                tracked.copy = _copy_on_cpu(value)
 
-    def read_lists(self) -> None:
-        """Find what the task's `unsaved` and `pickled` lead to now. Steps may have made it, or replaced it."""
-        self.hidden: dict[int, set[Any]] = {id(self.task): set(LIBRARY_CACHES)}  # keys, by their holder's id
+    def resolve_listed_paths(self) -> None:
+        """Look up the paths in the task's `unsaved` and `pickled`. Steps may have replaced their objects."""
+        self.hidden = {}
         for path in listed_as(self.task, "unsaved"):
-            holder, key, _ = entry_at(self.task, path)
-            self.hidden.setdefault(id(holder), set()).add(key)
-        values = {path: entry_at(self.task, path)[2] for path in listed_as(self.task, "pickled")}
-        self.pickled = {id(value): path for path, value in values.items() if type(value) not in PLAIN}
+            entry = entry_at(self.task, path)
+            self.hide(entry.holder, entry.key)
+        self.pickled = {}
+        for path in listed_as(self.task, "pickled"):
+            value = entry_at(self.task, path).value
+            if type(value) not in PLAIN:
+                self.pickled[id(value)] = path
 
-    def at(self, path: Path) -> Node:
-        node = self.root
-        for step in path:
-            if step not in node.children:
-                raise LookupError(f"the constructor no longer makes {name_of(path)}")
-            node = node.children[step]
-        return node
+    def hide(self, holder: Any, key: Any) -> None:
+        """Ignore one attribute or item, until the next call of `resolve_listed_paths`."""
+        self.hidden.setdefault(id(holder), set()).add(key)
 
-    def edits(self, node: Node) -> tuple[Edit | None, Edit | None]:
-        """What turns the attributes and the items that an object had into those that it has."""
-        attributes = _attributes_in_view(node.value)
-        items = None if node.items is None else objects.items_of(node.value)
-        hidden = self.hidden.get(id(node.value), ())
-        return (
-            _edit(node.attributes, attributes, hidden, self.pickled, node.is_always_edited, is_ordered=False),
-            _edit(node.items, items, hidden, self.pickled, node.is_always_edited),
-        )
+    def hidden_keys(self, holder: Any) -> Collection[Any]:
+        """Return the keys of the holder's attributes and items that are ignored."""
+        return self.hidden.get(id(holder), ())
+
+    def at(self, path: ObjectPath) -> TrackedObject:
+        """Return the object that was at a path when the snapshot was taken, or raise a LookupError."""
+        tracked = self.root
+        for element in path:
+            if element not in tracked.children:
+                raise LookupError(f"the constructor no longer creates {name_of(path)}")
+            tracked = tracked.children[element]
+        return tracked
+
+    def attribute_edit(self, tracked: TrackedObject) -> EntryEdit | None:
+        """Return how an object's attributes have changed since the snapshot, or None if they have not."""
+        current = _tracked_attributes(tracked.value)
+        hidden = self.hidden_keys(tracked.value)
+        return edits.diff_attributes(tracked.attributes, current, hidden, self.pickled, tracked.holds_untracked)
+
+    def item_edit(self, tracked: TrackedObject) -> Edit | None:
+        """Return how a container's items have changed since the snapshot, or None if they have not."""
+        if tracked.items is None:
+            return None
+        current = objects.items_of(tracked.value)
+        hidden = self.hidden_keys(tracked.value)
+        return edits.diff_items(tracked.items, current, hidden, self.pickled, tracked.holds_untracked)
+
+    def indirect_children(self, value: Any) -> dict[str, Any]:
+        """Return what an object leads to besides its attributes. These are tracked inside, but never replaced."""
+        cls = type(value)
+        if cls in self._class_variables:
+            return self._class_variables[cls]
+        if isinstance(value, SavesOwnState):
+            return value.tracked_objects()
+        if isinstance(value, torch.jit.ScriptModule):
+            return dict(value.state_dict(keep_vars=True))
+        self._class_variables[cls] = _user_class_variables(cls)
+        return self._class_variables[cls]
 
     def roll_back(self) -> None:
-        """Give each object what it held. A tensor of which there is no copy stays as it is."""
-        for node in self.nodes.values():
-            value = node.value
-            if node.requires_grad is not None and node.requires_grad != value.requires_grad and value.is_leaf:
-                value.requires_grad_(node.requires_grad)
-            if node.copy is None:
-                hidden = self.hidden.get(id(value), ())
-                if node.has_contents:
-                    edit_attributes(value, _edit(_attributes_in_view(value), node.attributes, hidden, is_ordered=False))
-                if node.items is not None:
-                    edit_items(value, _edit(objects.items_of(value), node.items, hidden))
-            elif kind_of(type(value)) is RNG:
-                objects.set_rng_state(value, node.copy)
-            elif value.shape == node.copy.shape and value.dtype == node.copy.dtype:
-                copy_values(value, node.copy)
-
-    def _take_contents(self, node: Node) -> None:
-        node.attributes = _attributes_in_view(node.value)
-        items = objects.items_of(node.value)
-        node.items = None if items is None else items.copy()
-
-    def _held_by(self, node: Node, most_items: float) -> Iterator[tuple[Step, Any]]:
-        """The values that can change, or that hold something which can."""
-        hidden = self.hidden.get(id(node.value), ())
-        entries: list[tuple[Step, Any]] = list((also_held_by(node.value) | node.attributes).items())
-        items = node.items if node.items and len(node.items) <= most_items else ()
-        if isinstance(node.value, set | frozenset):  # A member has no place by which another launch could find it.
-            node.is_always_edited = any(kind_of(cls) is HOLDER for cls in set(map(type, items)) - {tuple, frozenset})
-        elif isinstance(items, dict):
-            if _may_change(items.values()):
-                # A module numbers its hooks by a count over the whole process.
-                lasting = (str,) if str(node.step).endswith("_hooks") else (str, int)
-                steps = ((key,) if type(key) in lasting else place for place, key in enumerate(items))
-                entries += zip(steps, items.values(), strict=True)
-            if _may_change(items):
-                entries += ((-1 - place, key) for place, key in enumerate(items))
-        elif _may_change(items):
-            entries += enumerate(items)
-        for step, value in entries:
-            cls = type(value)
-            if cls in PLAIN or (cls is tuple and PLAIN.issuperset(map(type, value))):
+        """Give each object the contents that it had. A tensor that was not copied keeps its current values."""
+        for tracked in self.tracked.values():
+            value = tracked.value
+            if tracked.has_toggled_requires_grad():
+                value.requires_grad_(tracked.requires_grad)
+            if tracked.has_contents:
+                self._roll_back_contents(tracked)
+            elif tracked.copy is None:
                 continue
-            if id(value) in self.pickled:
-                node.is_always_edited = True
-            elif kind_of(cls) is not VALUE and not (hidden and key_of(step) in hidden):
-                yield step, value
+            elif kind_of(type(value)) is RNG:
+                objects.set_rng_state(value, tracked.copy)
+            elif value.shape == tracked.copy.shape and value.dtype == tracked.copy.dtype:
+                copy_values(value, tracked.copy)
+
+    def _roll_back_contents(self, tracked: TrackedObject) -> None:
+        value = tracked.value
+        hidden = self.hidden_keys(value)
+        attribute_edit = edits.diff_attributes(_tracked_attributes(value), tracked.attributes, hidden)
+        if attribute_edit is not None:
+            objects.change_attributes(value, attribute_edit.changed, attribute_edit.removed)
+        if tracked.items is not None:
+            item_edit = edits.diff_items(objects.items_of(value), tracked.items, hidden)
+            if item_edit is not None:
+                edits.apply_to_items(value, item_edit)
+
+    def _track_contents(self, tracked: TrackedObject) -> list[TrackedObject]:
+        """Remember what an object holds, and return those of its children that were not tracked yet."""
+        value = tracked.value
+        # A lazy module changes its own class in its first call, which cannot be undone.
+        if kind_of_value(value) is not HOLDER or isinstance(value, nn.modules.lazy.LazyModuleMixin):
+            return []
+        tracked.has_contents = True
+        tracked.attributes = _tracked_attributes(value)
+        items = objects.items_of(value)
+        if items is not None:
+            tracked.items = items.copy()
+
+        new_children = []
+        for element, child in self._mutable_entries(tracked):
+            tracked_child = self.tracked.get(id(child))
+            if tracked_child is None:
+                tracked_child = TrackedObject(child, tracked, element)
+                self.tracked[id(child)] = tracked_child
+                new_children.append(tracked_child)
+            tracked.children[element] = tracked_child
+        return new_children
+
+    def _mutable_entries(self, tracked: TrackedObject) -> Iterator[tuple[PathElement, Any]]:
+        """Yield the entries of an object that can change, or that hold something which can."""
+        attributes = self.indirect_children(tracked.value) | tracked.attributes
+        entries: list[tuple[PathElement, Any]] = list(attributes.items())
+        if tracked.items and len(tracked.items) <= self._max_items:
+            if isinstance(tracked.value, set | frozenset):
+                # A member of a set has no index by which another launch could find it.
+                tracked.holds_untracked = _has_mutable_members(tracked.items)
+            elif isinstance(tracked.items, dict):
+                entries += _dict_entries(tracked.items, tracked.element)
+            elif _any_may_change(tracked.items):
+                entries += enumerate(tracked.items)
+
+        hidden = self.hidden_keys(tracked.value)
+        for element, child in entries:
+            cls = type(child)
+            if cls in PLAIN or (cls is tuple and PLAIN.issuperset(map(type, child))):
+                continue
+            if id(child) in self.pickled:
+                tracked.holds_untracked = True
+            elif kind_of(cls) is not VALUE and not (hidden and key_of(element) in hidden):
+                yield element, child
+
+
+class ListedEntry(NamedTuple):
+    """The place that a path in the task's `unsaved` or `pickled` leads to. What does not exist is None."""
+
+    holder: Any
+    key: Any
+    value: Any
 
 
 def listed_as(task: Any, list_name: str) -> tuple[str, ...]:
+    """Return the paths in the task's `unsaved` or `pickled`, which may also be a single string."""
     paths = getattr(task, list_name)
-    return (paths,) if isinstance(paths, str) else tuple(paths)
+    if isinstance(paths, str):
+        return (paths,)
+    return tuple(paths)
 
 
-def entry_at(task: Any, path: str) -> tuple[Any, Any, Any]:
-    """The holder, the key and the value that a path such as `model.cache` leads to; None for what is not there."""
-    holder: Any = None
-    key: Any = None
-    value = task
+def entry_at(task: Any, path: str) -> ListedEntry:
+    """Follow a path such as `model.cache` from the task."""
+    entry = ListedEntry(None, None, task)
     for word in path.split("."):
-        holder, key = value, word
-        if isinstance(holder, list | tuple) and word.isdecimal():
-            value = holder[int(word)] if int(word) < len(holder) else None
-        elif isinstance(holder, Mapping):
-            key = int(word) if word.isdecimal() and word not in holder else word
-            value = holder.get(key)
-        else:
-            value = getattr(holder, word, None)
-    if isinstance(holder, nn.Module):
-        holder = next((table for table in map(vars(holder).get, MODULE_TABLES) if table and key in table), holder)
-    return holder, key, value
+        entry = _entry_in(entry.value, word)
+    if isinstance(entry.holder, nn.Module):
+        for table_name in MODULE_TABLES:
+            table = vars(entry.holder).get(table_name)
+            if table and entry.key in table:
+                return entry._replace(holder=table)
+    return entry
 
 
-def check_lists(task: Any) -> None:
+def check_listed_paths(task: Any) -> None:
+    """Raise a Mistake if the task's `unsaved` or `pickled` names a single item of a list."""
     for list_name in ("unsaved", "pickled"):
         for path in listed_as(task, list_name):
-            if isinstance(entry_at(task, path)[0], list | tuple):
+            if isinstance(entry_at(task, path).holder, list | tuple):
                 raise Mistake(f"The task's `{list_name}` has {path}, which is an item of a list; name the whole list.")
 
 
-def key_of(step: Step) -> Any:
-    return step[0] if isinstance(step, tuple) else step
+def key_of(element: PathElement) -> Any:
+    """Return the attribute name, dict key or index that a path element stands for."""
+    if isinstance(element, tuple):
+        return element[0]
+    return element
 
 
-def name_of(path: Iterable[Step]) -> str:
-    """A path as a task would list it: `model.blocks.0.cache`."""
-    return ".".join(str(key_of(step)) for step in path if step not in MODULE_TABLES)
+def name_of(path: Iterable[PathElement]) -> str:
+    """Return a path as a task would list it, such as `model.blocks.0.cache`."""
+    return ".".join(str(key_of(element)) for element in path if element not in MODULE_TABLES)
 
 
 def is_dense(value: Any) -> bool:
-    """Whether it is a tensor or an array whose values can be read and written as they lie."""
+    """Return whether a value is a tensor or an array whose memory can be read and written directly."""
     if type(value) is np.ndarray:
         return value.flags.writeable and not value.dtype.hasobject
     return isinstance(value, Tensor) and objects.memory_of(value) != id(value)
 
 
 def copy_values(target: Any, source: Any) -> None:
-    """A tensor that cannot be written to, such as an expanded one, cannot have been changed either."""
+    """Copy values into a tensor or an array. A read-only tensor is skipped, since it cannot have changed either."""
     if type(target) is np.ndarray:
         np.copyto(target, source)
-    elif not (is_dense(target) and 0 in target.stride() and target.numel() > 1) and not target.is_inference():
+        return
+    is_expanded = is_dense(target) and 0 in target.stride() and target.numel() > 1
+    if not is_expanded and not target.is_inference():
         target.detach().copy_(source)
 
 
-def edit_attributes(value: Any, edit: Edit | None) -> None:
-    if isinstance(edit, tuple):
-        objects.change_attributes(value, *edit)
+def _copy_on_cpu(array: Any) -> Any:
+    if type(array) is np.ndarray:
+        return array.copy()
+    return array.detach().to("cpu", copy=True)
 
 
-def edit_items(value: Any, edit: Edit | None) -> None:
-    if isinstance(edit, list):
-        objects.refill(value, edit)
-    elif edit is not None:
-        changed, removed = edit
-        items: Any = objects.items_of(value)
-        items = items.copy()
-        for key in removed:
-            items.pop(key, None)
-        for key, item in changed.items():
-            items[key] = item
-        objects.refill(value, items)
+def _entry_in(holder: Any, word: str) -> ListedEntry:
+    if isinstance(holder, list | tuple | deque) and word.isdecimal():
+        if int(word) >= len(holder):
+            return ListedEntry(holder, word, None)
+        return ListedEntry(holder, word, holder[int(word)])
+    if isinstance(holder, Mapping):
+        key: Any = word
+        if word.isdecimal() and word not in holder:
+            key = int(word)
+        return ListedEntry(holder, key, holder.get(key))
+    return ListedEntry(holder, word, getattr(holder, word, None))
 
 
-def _has_contents(value: Any) -> bool:
-    kind = kind_of(type(value))
-    if kind is ARRAY:
-        return type(value) is np.ndarray and value.dtype == object
-    # A lazy module changes its own class in its first call, which cannot be undone.
-    return kind is HOLDER and not isinstance(value, nn.modules.lazy.LazyModuleMixin)
-
-
-def _attributes_in_view(value: Any) -> dict[str, Any]:
-    """An object's attributes, but for those that are torch's or this library's to keep."""
+def _tracked_attributes(value: Any) -> dict[str, Any]:
+    """Return an object's attributes, except those that torch or this library saves through a `state_dict`."""
     cls = type(value)
     if cls is dict or cls is list or cls is tuple:
         return {}
     attributes = objects.attributes_of(value)
-    if not _keeps_own_books(cls):
+    if not _has_untracked_attributes(cls):
         return attributes
-    if isinstance(value, Optimizer):  # Its `state_dict` lacks a counter such as Lookahead's.
+    if isinstance(value, Optimizer):  # Its `state_dict` may lack a counter, such as Lookahead's.
         return {name: each for name, each in attributes.items() if type(each) in PLAIN and not name.startswith("_")}
-    if inspect.isfunction(value):
-        return attributes if is_own_code(value.__module__) else {}
+    if cls is FunctionType and is_user_code(value.__module__):
+        return attributes
     return {}
 
 
 @objects.once_per_class
-def _keeps_own_books(cls: type) -> bool:
+def _has_untracked_attributes(cls: type) -> bool:
     with_state_dict = (SavesOwnState, Optimizer, LRScheduler, torch.amp.GradScaler, torch.jit.ScriptModule)
-    return issubclass(cls, (*with_state_dict, FunctionType))
+    return cls is FunctionType or issubclass(cls, with_state_dict)
 
 
-def also_held_by(value: Any) -> dict[str, Any]:
-    """What it leads to beside its attributes. A change within these counts, but they are never replaced."""
-    if isinstance(value, SavesOwnState):
-        return value.tracked_objects()
-    if isinstance(value, torch.jit.ScriptModule):
-        return dict(value.state_dict(keep_vars=True))
-    return _class_variables(type(value))
+def _user_class_variables(cls: type) -> dict[str, Any]:
+    """Return the public variables that the user's classes in the MRO define, without methods and properties."""
+    variables = {}
+    for base in reversed(cls.__mro__):
+        if not is_user_code(base.__module__):
+            continue
+        for name, value in vars(base).items():
+            is_descriptor = hasattr(type(value), "__get__")
+            if not name.startswith("_") and not is_descriptor:
+                variables[name] = value
+    return variables
 
 
-@objects.once_per_class
-def _class_variables(cls: type) -> dict[str, Any]:
-    variables = [item for base in reversed(cls.__mro__) if is_own_code(base.__module__) for item in vars(base).items()]
-    return {name: value for name, value in variables if not (name.startswith("_") or hasattr(type(value), "__get__"))}
+def _dict_entries(items: dict[Any, Any], own_element: PathElement) -> Iterator[tuple[PathElement, Any]]:
+    """Yield a dict's values and keys, each with a path element that is the same in another launch."""
+    # A module numbers its hooks with a counter that is global to the process, so those keys differ between launches.
+    ints_are_stable = not str(own_element).endswith("_hooks")
+    if _any_may_change(items.values()):
+        for index, (key, value) in enumerate(items.items()):
+            if type(key) is str or (type(key) is int and ints_are_stable):
+                yield (key,), value
+            else:
+                yield index, value
+    if _any_may_change(items):
+        for index, key in enumerate(items):
+            yield -1 - index, key
 
 
-def _may_change(values: Iterable[Any]) -> bool:
-    return any(kind_of(cls) is not VALUE for cls in set(map(type, values)))
+def _any_may_change(values: Iterable[Any]) -> bool:
+    classes = set(map(type, values)) - PLAIN
+    return bool(classes) and any(kind_of(cls) is not VALUE for cls in classes)
 
 
-def _may_have_handles(values: Iterable[Any]) -> bool:
-    return any(kind_of(cls) is HANDLE or issubclass(cls, Callable) for cls in set(map(type, values)))  # type: ignore[arg-type]
-
-
-def _edit(
-    old: Any,
-    new: Any,
-    hidden: Collection[Any],
-    pickled: Collection[int] = (),
-    is_always_edited: bool = False,
-    is_ordered: bool = True,
-) -> Edit | None:
-    """What turns one object's attributes or items into others; None if they are the same."""
-    if not old and not new:
-        return None
-    is_mapping = isinstance(old, dict)
-    is_same = len(old) == len(new) and all(map(is_, old, new))
-    if is_same and not is_always_edited and (not is_mapping or all(map(is_, old.values(), new.values()))):
-        return None
-    if is_mapping:
-        return _edit_of_mapping(old, new, hidden, pickled, is_ordered)
-    if is_always_edited:
-        return list(new)
-    if _may_have_handles([*old, *new]) and _is_same(_without_handles(old), _without_handles(new), pickled):
-        return None
-    if len(old) == len(new) <= MOST_ITEMS_BY_INDEX:
-        changed = {place: item for place, item in enumerate(new) if not _is_same(old[place], item, pickled)}
-        if len(changed) < len(new):
-            return (changed, []) if changed else None
-    return list(new)
-
-
-def _edit_of_mapping(
-    old: dict[Any, Any], new: dict[Any, Any], hidden: Collection[Any], pickled: Collection[int], is_ordered: bool
-) -> Edit | None:
-    if _may_have_handles([*old.values(), *new.values()]):
-        hidden = {*hidden, *(key for entries in (old, new) for key, value in entries.items() if is_handle(value))}
-    if hidden:
-        old, new = ({key: value for key, value in entries.items() if key not in hidden} for entries in (old, new))
-    kept = [key for key in old if key in new]
-    if not kept or (is_ordered and not all(map(is_, kept, new))):
-        return (dict(new), list(old)) if old or new else None
-    changed = {key: value for key, value in new.items() if not _is_same(old.get(key, ABSENT), value, pickled)}
-    removed = [key for key in old if key not in new]
-    return (changed, removed) if changed or removed else None
-
-
-def _without_handles(items: list[Any]) -> tuple[Any, ...]:
-    return tuple(item for item in items if not is_handle(item))
-
-
-def _is_same(old: Any, new: Any, pickled: Collection[int]) -> bool:
-    cls = type(old)
-    if old is new or cls is not type(new):
-        return old is new and id(new) not in pickled
-    if cls is tuple:
-        return len(old) == len(new) and all(_is_same(*pair, pickled) for pair in zip(old, new, strict=True))
-    return kind_of(cls) is VALUE and bool(old == new) and repr(old) == repr(new)  # -0.0 equals 0.0.
+def _has_mutable_members(members: Iterable[Any]) -> bool:
+    classes = set(map(type, members)) - {tuple, frozenset}
+    return any(kind_of(cls) is HOLDER for cls in classes)

@@ -1,240 +1,319 @@
-"""All that a checkpoint holds of a task.
+"""Saves and restores everything that a task holds.
 
-It is of three kinds. *Parts* have a `state_dict`, which is saved by the part's name. *Objects* are whatever else the
-steps have changed, which `changes.py` finds. *Differences* are the entries of either in which another rank's state is
-not rank 0's, as with a queue.
+A checkpoint stores that in three ways:
+
+- The *parts* are the task's attributes that have a `state_dict`. Each one's is saved under its name.
+- The *objects* are whatever else the steps have changed. `state/changes.py` explains how they are recorded.
+- The *rank differences* are the entries of either in which another rank differs from rank 0 (`checkpoint/ranks.py`).
 """
 
 import copy
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
+from scaffold.base.findings import Finding, report
 from scaffold.base.imports import gc_paused
 from scaffold.base.patterns import is_within
+from scaffold.checkpoint.contents import CheckpointState
+from scaffold.checkpoint.ranks import apply_rank_differences, gather_rank_differences
 from scaffold.checkpoint.upgrade import restore_old_attributes
-from scaffold.distributed.collectives import (
-    all_gather_object,
-    broadcast_object,
-    gather_object,
-    rank,
-    shard_like,
-    world_size,
-)
+from scaffold.distributed.collectives import all_gather_object, shard_like
 from scaffold.errors import Mistake, comma_list, one_line
-from scaffold.nested import detach, map_leaves, to_device
-from scaffold.nested.tree import KeyPath, back_to_device, leaves, paths_on_device
-from scaffold.state import objects
-from scaffold.state.changes import Changes, Elsewhere, Lost, Restored
-from scaffold.state.encoding import MOST_ITEMS, Unstorable, decode, encode
+from scaffold.nested.tree import back_to_device, paths_on_device
+from scaffold.state.changes import Baseline, Lost, SavedSeparately, has_custom_method
+from scaffold.state.encoding import Unstorable, decode, encode
 from scaffold.state.hashing import hash_of
-from scaffold.state.snapshot import LIBRARY_CACHES, entry_at, listed_as
-from scaffold.training.learner import Ema, Learner
-from scaffold.training.metric_objects import settle_metrics
-from scaffold.training.optimizers import load_optimizer
+from scaffold.state.objects import HOLDER, OPAQUE, kind_of, memory_of
+from scaffold.state.recording import record_changes
+from scaffold.state.restoring import RestoreResult, StateToLoad, restore_changes
+from scaffold.state.round_trip import RoundTrip, independent_copy
+from scaffold.state.snapshot import entry_at, listed_as
+from scaffold.training.ema import Ema
+from scaffold.training.learner import Learner
+from scaffold.training.parts import Parts, of_type, parts_by_name
+from scaffold.training.stepper import stepper_of
+from scaffold.training.updater import load_optimizer
 
 log = logging.getLogger(__name__)
-# torch's and this library's own. What the `state_dict` of any other part does is not known.
-KNOWN_PARTS = (nn.Module, Learner, Ema, torch.optim.Optimizer, LRScheduler)
-REMEDIES = 'List "{}" in the task\'s `pickled` to save it with pickle, or in `unsaved` if a resume can do without it.'
-
-Differences = list[tuple[KeyPath, Any]]  # one rank's own values, each with the keys that lead to it
-Parts = dict[str, Any]  # by a name such as `model` or `extras.counters.0`
+# These classes of torch and of this library are trusted to load their state. Any other `load_state_dict` is checked.
+STANDARD_PARTS = (nn.Module, Learner, Ema, torch.optim.Optimizer, LRScheduler)
+PartsByName = dict[str, Any]  # The names are paths such as `model` or `extras.counters.0`.
 
 
 class TaskState:
-    """Make it right after the task, before anything has changed that. Every rank must make the same calls.
+    """Tracks the changes to a task. Create it immediately after the task. Every rank must make the same calls.
 
-    `keeps_constants` is for a constructor that reads what it will not see again, as the weights of `init_from`.
+    Set `keeps_constants` to save large unchanged tensors too. That is needed if the constructor has read something that
+    a resume will not read again, such as the weights of `init_from`.
     """
 
     def __init__(self, task: Any, keeps_constants: bool = False) -> None:
         self.task = task
-        self._named_as_lost: set[str] = set()
+        self._keeps_constants = keeps_constants
+        self._reported_as_lost: set[str] = set()
         parts = saved_parts(task)
-        _check_unsaved_are_no_weights(task, parts)
+        _check_unsaved_has_no_weights(task, parts)
         with gc_paused():
-            self._changes = Changes(task, self._elsewhere(parts), keeps_constants)
+            self._baseline = Baseline(task, _weight_memory(parts))
 
     def check_storable(self) -> None:
+        """Raise a Mistake if a `state_dict` returns something that a checkpoint cannot hold."""
         try:
-            self._own_state(saved_parts(self.task))
+            self._state_of_this_rank(saved_parts(self.task))
         except Unstorable as error:
             raise Mistake(str(error)) from None
 
-    def state_dict(self) -> dict[str, Any]:
-        """All keys of a checkpoint but `data` and `progress`, encoded."""
-        settle_metrics(self.task)
-        parts = saved_parts(self.task)
-        state = self._own_state(parts)
-        state["lost"] = _of_all_ranks(state["lost"])
-        for name in sorted(state["lost"].keys() - self._named_as_lost):
-            self._named_as_lost.add(name)
-            log.warning("task.%s is not saved: %s. %s", name, state["lost"][name], REMEDIES.format(name))
-        trained = {learner.module for learner in of_kind(parts, Learner).values()}
-        kept_alike = {name for name, module in of_kind(parts, nn.Module).items() if module in trained}
+    def state_dict(self, parts: PartsByName | None = None) -> CheckpointState:
+        """Return a checkpoint's contents, except `data` and `progress`. Pass `saved_parts(task)` if you have it."""
+        stepper_of(self.task).settle_metrics()
+        if parts is None:
+            parts = saved_parts(self.task)
+        state = self._state_of_this_rank(parts)
+        state["lost"] = _lost_on_any_rank(state["lost"])
+        self._report_not_saved(state["lost"])
         state["next_hook_id"] = RemovableHandle.next_id
-        return state | {"ranks": _gather_differences(state, kept_alike | of_kind(parts, Learner | Ema).keys())}
+        state["ranks"] = gather_rank_differences(state, _synchronized_parts(parts))
+        return state
 
-    def load_state_dict(self, state: dict[str, Any], follow_config: bool = False) -> list[str]:
-        """Give the task this rank's state. With `follow_config`, a tensor that no step has changed is left as it is.
+    def load_state_dict(self, state: CheckpointState, follow_config: bool = False) -> list[str]:
+        """Give the task this rank's saved state. With `follow_config`, tensors that no step changed are left alone.
 
-        Returns the names of what is not as it was at the save, on any rank, and warns of each.
+        Return the names of the values that could not be restored, on any rank, and report each of them.
         """
         task = self.task
-        settle_metrics(task)
-        _apply_differences(state)
-        restored = self._changes.make(state, follow_config)
-        # A hook that a step has registered comes back under its number, which a new one must not take.
+        stepper_of(task).settle_metrics()
+        apply_rank_differences(state)
+        # The objects come first, because the steps may have added parts, or changed the structure of a module.
+        result = restore_changes(self._baseline, state["objects"], state["sharded"], task.recipe.device, follow_config)
+        # A hook that a step has registered comes back with its id, which a new hook must not reuse.
         RemovableHandle.next_id = max(RemovableHandle.next_id, state.get("next_hook_id", 0))
-        restore_old_attributes(task, state, follow_config)
-        saved = {name: part for name, part in state["task"].items() if not _is_unsaved(task, name)}
-        for name in saved.keys() & state["on_device"].keys():
-            saved[name] = back_to_device(saved[name], state["on_device"][name], task.recipe.device)
-        try:
-            task.load_state_dict(decode(saved, task.recipe.device))
-        except Mistake as error:  # A part that a step has made may be missing for one of these reasons.
-            causes = "".join(f" task.{name} is not restored: {why}." for name, why in restored.lost.items())
-            raise Mistake(f"{error}{causes}") from error
-        for name, holder, holder_state in restored.states:
-            load_parts({name: holder}, {name: holder_state})
-        loaded = [*saved_parts(task).values(), *(holder for _, holder, _ in restored.states)]
-        if not all(isinstance(part, KNOWN_PARTS) for part in loaded) or _overrides_loading(task):
-            self._changes.make(state, follow_config, is_repeat=True)
-        return self._report(restored, state["lost"], follow_config)
+        restore_old_attributes(task, dict(state), follow_config)
+        self._load_state_dicts(self._decode_parts(state), result, follow_config)
+        return self._report_not_restored(result, state["lost"], follow_config)
 
     def weights(self) -> dict[str, dict[str, Any]]:
-        """By part and key, the tensors that a checkpoint can be read straight into."""
+        """Return the tensors that a checkpoint can be read directly into, by part and key."""
         parts = saved_parts(self.task)
-        weights = {name: module.state_dict() for name, module in of_kind(parts, nn.Module).items()}
-        return weights | {name: ema.named_averages() for name, ema in of_kind(parts, Ema).items()}
+        weights = {name: module.state_dict() for name, module in of_type(parts, nn.Module).items()}
+        for name, ema in of_type(parts, Ema).items():
+            weights[name] = ema.named_averages()
+        return weights
 
     def make_room(self) -> None:
-        """Free the gradients and the optimizers' moments, so that a checkpoint's do not stand beside them."""
-        for learner in self.task.parts(Learner).values():
+        """Free the gradients and the optimizers' state, so that they are not in memory alongside a checkpoint's."""
+        for learner in Parts.of(self.task).learners.values():
             learner.module.zero_grad()
             for updater in learner.updaters:
                 updater.free_state()
 
-    def _own_state(self, parts: Parts) -> dict[str, Any]:
-        saved = {
-            name: encode(state, f"task.{name}", packs=not isinstance(parts.get(name), KNOWN_PARTS))
-            for name, state in self.task.state_dict().items()
-        }
-        changes, lost = self._changes.state_dict(self._elsewhere(parts))
-        on_device = {} if self.task.recipe.device.type == "cpu" else _paths_on_device(saved, parts)
-        return {"task": saved, **changes, "lost": lost, "on_device": on_device}
+    def _state_of_this_rank(self, parts: PartsByName) -> CheckpointState:
+        task = self.task
+        encoded = {}
+        for name, state_dict in self._state_dicts(parts).items():
+            is_standard = isinstance(parts.get(name), STANDARD_PARTS)
+            encoded[name] = encode(state_dict, f"task.{name}", packs=not is_standard)
 
-    def _elsewhere(self, parts: Parts) -> Elsewhere:
-        weights = []
-        for module in of_kind(parts, nn.Module).values():
-            weights += module.parameters()
-            weights += (entry for entry in module.state_dict(keep_vars=True).values() if isinstance(entry, Tensor))
-        seeded = getattr(vars(self.task).get("_generators_found"), "own", [])
-        generators = {id(generator) for _, generator in seeded}
-        return Elsewhere(set(map(id, parts.values())), set(map(objects.memory_of, weights)), generators)
+        separate = SavedSeparately(
+            part_ids=set(map(id, parts.values())),
+            weight_memory=_weight_memory(parts),
+            seeded_rng_ids={id(rng) for _, rng in stepper_of(task).rngs.own},
+        )
+        changes = record_changes(self._baseline, separate, self._keeps_constants)
+        on_device = {}
+        if task.recipe.device.type != "cpu":
+            on_device = _paths_on_device(encoded, parts)
+        return CheckpointState(
+            task=encoded, objects=changes.pieces, sharded=changes.sharded, lost=changes.lost, on_device=on_device
+        )
 
-    def _report(self, restored: Restored, lost_at_save: Lost, follow_config: bool) -> list[str]:
-        if restored.rebuilt:
+    def _state_dicts(self, parts: PartsByName) -> dict[str, Any]:
+        if _overrides(self.task, "state_dict"):
+            return self.task.state_dict()
+        return save_parts(parts)  # `Task.state_dict` does the same, but would search for the parts again.
+
+    def _decode_parts(self, state: CheckpointState) -> dict[str, Any]:
+        """Return what to pass to the task's `load_state_dict`, with tensors from the GPU back on the GPU."""
+        device = self.task.recipe.device
+        encoded = {}
+        for name, state_dict in state["task"].items():
+            if not _is_unsaved(self.task, name):
+                encoded[name] = back_to_device(state_dict, state["on_device"].get(name, []), device)
+        return decode(encoded, device)
+
+    def _load_state_dicts(self, task_state: dict[str, Any], result: RestoreResult, follow_config: bool) -> None:
+        """Call the `load_state_dict` of the task, and of the objects inside helper objects, and check the outcome."""
+        inner_states = []
+        for inner in result.states_to_load:
+            if _has_custom_loading(inner.owner):
+                inner = inner._replace(state=independent_copy(inner.state))
+            inner_states.append(inner)
+        round_trips = self._begin_round_trips(task_state, inner_states, result.changed_entries)
+
+        try:
+            self.task.load_state_dict(task_state)
+        except Mistake as error:  # A part that a step had created may be missing for one of these reasons.
+            causes = "".join(f" task.{name} is not restored: {reason}." for name, reason in result.lost.items())
+            raise Mistake(f"{error}{causes}") from error
+        for name, owner, state_dict in inner_states:
+            _load_part(name, owner, state_dict)
+
+        errors = []
+        for round_trip in round_trips:
+            round_trip.finish(follow_config)
+            result.lost.update(round_trip.lost)
+            if round_trip.error:
+                errors.append(round_trip.error)
+        for errors_of_rank in all_gather_object(errors):
+            if errors_of_rank:
+                raise Mistake(errors_of_rank[0])
+
+    def _begin_round_trips(
+        self, task_state: dict[str, Any], inner_states: list[StateToLoad], changed_entries: set[tuple[int, Any]]
+    ) -> list[RoundTrip]:
+        """Return a check for each `load_state_dict` that is not torch's or this library's."""
+        loads = list(inner_states)
+        parts = saved_parts(self.task)
+        for name, part in parts.items():
+            if name in task_state:
+                loads.append(StateToLoad(name, part, task_state[name]))
+        loads = [load for load in loads if _has_custom_loading(load.owner)]
+        if _overrides(self.task, "load_state_dict"):
+            own_entries = {key: value for key, value in task_state.items() if key not in parts}
+            loads.append(StateToLoad("", self.task, own_entries))
+
+        def was_changed(holder: Any, key: str) -> bool:
+            was_created_by_step = id(holder) not in self._baseline.snapshot.tracked
+            return was_created_by_step or (id(holder), key) in changed_entries
+
+        return [RoundTrip(load.name, load.owner, load.state, was_changed) for load in loads]
+
+    def _report_not_saved(self, lost: Lost) -> None:
+        for name in sorted(lost.keys() - self._reported_as_lost):
+            self._reported_as_lost.add(name)
+            message = (
+                f'task.{name} is not saved: {lost[name]}. List "{name}" in the task\'s `pickled` to save it with '
+                "pickle, or in `unsaved` if a resume can do without it."
+            )
+            report(Finding("state_not_saved", message))
+
+    def _report_not_restored(self, result: RestoreResult, lost_at_save: Lost, follow_config: bool) -> list[str]:
+        if result.differing_constants:
+            names = comma_list(f"task.{name}" for name in result.differing_constants)
             source = "the constructor's new value" if follow_config else "the checkpoint's value"
-            names = comma_list(f"task.{name}" for name in restored.rebuilt)
-            log.info("%s is not built as it was before; it takes %s.", names, source)
-        lost = lost_at_save | restored.lost
-        for name, expected in restored.expected.items():
-            if hash_of(entry_at(self.task, name)[2]) != expected:
+            log.info("The constructor now creates %s differently than before; %s is used.", names, source)
+
+        lost = lost_at_save | result.lost
+        for name, expected in result.expected_hashes.items():
+            if hash_of(entry_at(self.task, name).value) != expected:
                 lost[name] = "a checkpoint cannot hold it, and no `load_state_dict` has brought it back"
-        lost = {name: why for name, why in _of_all_ranks(lost).items() if not _is_unsaved(self.task, name)}
-        for name, why in lost.items():
-            log.warning("task.%s is not restored: %s.", name, why)
-        return [f"task.{name}" for name in lost]
+        reported = []
+        for name, reason in _lost_on_any_rank(lost).items():
+            if not _is_unsaved(self.task, name):
+                report(Finding("state_not_restored", f"task.{name} is not restored: {reason}."))
+                reported.append(f"task.{name}")
+        return reported
 
 
-def parts_of(task: Any) -> Parts:
-    parts = dict(
-        _with_state_dict({name: value for name, value in vars(task).items() if name not in LIBRARY_CACHES}, "", ())
-    )
-    held = {inner for module in of_kind(parts, nn.Module).values() for inner in module.modules()}
-    learners = of_kind(parts, Learner).items()
-    return parts | {f"{name}.module": learner.module for name, learner in learners if learner.module not in held}
+def saved_parts(task: Any) -> PartsByName:
+    """Return the task's parts by name, without those that it lists in `unsaved`."""
+    return {name: part for name, part in parts_by_name(task).items() if not _is_unsaved(task, name)}
 
 
-def saved_parts(task: Any) -> Parts:
-    return {name: part for name, part in task.parts().items() if not _is_unsaved(task, name)}
-
-
-def of_kind(parts: Parts, kind: Any) -> Parts:
-    return {name: part for name, part in parts.items() if isinstance(part, kind)}
-
-
-def save_parts(parts: Parts) -> dict[str, Any]:
+def save_parts(parts: PartsByName) -> dict[str, Any]:
+    """Return each part's `state_dict`. A module with a schedule-free optimizer is saved with its evaluation weights."""
     state = {name: part.state_dict() for name, part in parts.items()}
-    for learner in of_kind(parts, Learner).values():
-        if any(updater.is_schedule_free for updater in learner.updaters):
-            with learner.evaluation_weights():
-                for name in (name for name, part in parts.items() if part is learner.module):
-                    state[name] = copy.deepcopy(learner.module.state_dict())
+    for learner in of_type(parts, Learner).values():
+        if not any(updater.is_schedule_free for updater in learner.updaters):
+            continue
+        with learner.evaluation_weights():
+            for name, part in parts.items():
+                if part is learner.module:
+                    state[name] = copy.deepcopy(part.state_dict())
     return state
 
 
-def load_parts(parts: Parts, state: dict[str, Any]) -> None:
-    if unknown := sorted(state.keys() - parts.keys()):
+def load_parts(parts: PartsByName, state: dict[str, Any]) -> None:
+    """Load each part's state, the modules' first. Raise a Mistake unless the names match exactly."""
+    unknown = sorted(state.keys() - parts.keys())
+    if unknown:
         raise Mistake(f"The checkpoint has state for {comma_list(unknown)}, but the task has no such attribute.")
-    if missing := sorted(parts.keys() - state.keys()):
+    missing = sorted(parts.keys() - state.keys())
+    if missing:
         raise Mistake(f"The task has {comma_list(missing)}, but the checkpoint has no state for it.")
-    modules_first = sorted(parts.items(), key=lambda item: not isinstance(item[1], nn.Module))
-    for name, part in modules_first:
-        if isinstance(part, nn.Module):
-            for key, current in part.state_dict().items():
-                if key in state[name]:
-                    state[name][key] = shard_like(state[name][key], current)
-        try:
-            if isinstance(part, torch.optim.Optimizer):
-                load_optimizer(part, state[name])
-            else:
-                part.load_state_dict(state[name])
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise Mistake(f"The checkpoint does not fit {name}: {one_line(error)[:400]}") from error
+    modules_first = of_type(parts, nn.Module) | parts
+    for name, part in modules_first.items():
+        _load_part(name, part, state[name])
 
 
-def _paths_on_device(saved: dict[str, Any], parts: Parts) -> dict[str, list[str]]:
-    """By part, the tensors to hand back on the GPU, as `torch.load` would. Weights are copied into place anyway."""
-    to_place = dict(saved)
-    for name in saved.keys() & of_kind(parts, nn.Module | Ema).keys():
-        to_place[name] = {key: value for key, value in saved[name].items() if key.endswith("_extra_state")}
-    paths = {name: paths_on_device(state) for name, state in to_place.items()}
-    return {name: found for name, found in paths.items() if found}
-
-
-def _with_state_dict(container: Any, prefix: str, outer: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    """A long container is judged by its first item, and one that is within itself is not gone through again."""
-    has_parts = False
-    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
-        if hasattr(value, "state_dict"):
-            found = [(f"{prefix}{key}", value)]
-        elif isinstance(value, dict | list | tuple) and id(value) not in outer:
-            found = list(_with_state_dict(value, f"{prefix}{key}.", (*outer, id(value))))
+def _load_part(name: str, part: Any, state: Any) -> None:
+    if isinstance(part, nn.Module):
+        for key, current in part.state_dict().items():
+            if key in state:
+                state[key] = shard_like(state[key], current)
+    try:
+        if isinstance(part, torch.optim.Optimizer):
+            load_optimizer(part, state)
         else:
-            found = []
-        yield from found
-        has_parts = has_parts or bool(found)
-        if not has_parts and len(container) > MOST_ITEMS:
-            return
+            part.load_state_dict(state)
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise Mistake(f"The checkpoint does not fit {name}: {one_line(error)[:400]}") from error
+
+
+def _has_custom_loading(part: Any) -> bool:
+    """Return whether a part's loading is checked. A dataset's is not, since it may apply a position only later."""
+    return not isinstance(part, STANDARD_PARTS) and kind_of(type(part)) in (HOLDER, OPAQUE)
+
+
+def _overrides(task: Any, method_name: str) -> bool:
+    return method_name in vars(task) or has_custom_method(task, method_name)
+
+
+def _weight_memory(parts: PartsByName) -> set[int]:
+    """Return the `memory_of` of each tensor that is saved as a part of a module."""
+    memory: set[int] = set()
+    for module in of_type(parts, nn.Module).values():
+        memory.update(map(memory_of, module.parameters()))
+        for entry in module.state_dict(keep_vars=True).values():
+            if isinstance(entry, Tensor):
+                memory.add(memory_of(entry))
+    return memory
+
+
+def _synchronized_parts(parts: PartsByName) -> set[str]:
+    """Return the names of the parts whose tensors the library keeps identical on all ranks."""
+    names = set(of_type(parts, Learner | Ema))
+    trained_modules = {learner.module for learner in of_type(parts, Learner).values()}
+    for name, module in of_type(parts, nn.Module).items():
+        if module in trained_modules:
+            names.add(name)
+    return names
+
+
+def _paths_on_device(state_dicts: dict[str, Any], parts: PartsByName) -> dict[str, list[str]]:
+    """Return, by part, the paths of the tensors that must return to the GPU, as they would with `torch.load`."""
+    paths_by_part = {}
+    for name, state_dict in state_dicts.items():
+        if isinstance(parts.get(name), nn.Module | Ema):  # Weights are copied into place, wherever they are loaded.
+            state_dict = {key: value for key, value in state_dict.items() if key.endswith("_extra_state")}
+        paths = paths_on_device(state_dict)
+        if paths:
+            paths_by_part[name] = paths
+    return paths_by_part
 
 
 def _is_unsaved(task: Any, name: str) -> bool:
     return is_within(name, listed_as(task, "unsaved"))
 
 
-def _check_unsaved_are_no_weights(task: Any, parts: Parts) -> None:
+def _check_unsaved_has_no_weights(task: Any, parts: PartsByName) -> None:
     if not listed_as(task, "unsaved"):
         return
-    for name, module in of_kind(parts, nn.Module).items():
+    for name, module in of_type(parts, nn.Module).items():
         for key in module.state_dict():
             if _is_unsaved(task, f"{name}.{key}"):
                 raise Mistake(
@@ -243,62 +322,8 @@ def _check_unsaved_are_no_weights(task: Any, parts: Parts) -> None:
                 )
 
 
-def _overrides_loading(task: Any) -> bool:
-    return sum("load_state_dict" in vars(cls) for cls in type(task).__mro__) > 1
-
-
-def _of_all_ranks(lost: Lost) -> Lost:
-    return {name: why for of_rank in all_gather_object(lost) for name, why in of_rank.items()}
-
-
-def _gather_differences(state: dict[str, Any], kept_alike: set[str]) -> list[Differences]:
-    """On rank 0, each rank's differences from it; elsewhere []. Every rank must call it.
-
-    `kept_alike` names the parts of the task whose tensors the library keeps the same on all ranks.
-    """
-    if world_size() == 1:
-        return [[]]
-    entries: dict[KeyPath, Any] = {
-        (section, name): value for section in ("objects", "task", "on_device") for name, value in state[section].items()
-    }
-    digests = {}
-    for path, value in entries.items():
-        left_out = Tensor if path[0] == "task" and path[1] in kept_alike else DTensor
-        # A state dict is compared key by key, so that one buffer of a large module does not bring the rest along.
-        pieces = value if path[0] == "task" and isinstance(value, dict) else {None: value}
-        digests[path] = {key: _digest_without(left_out, piece) for key, piece in pieces.items()}
-    main_digests = broadcast_object(digests)
-
-    differences: Differences = [(path, None) for path in main_digests.keys() - digests.keys()]
-    for path, own in digests.items():
-        main = main_digests.get(path, {})
-        if own != main and (None in own or own.keys() != main.keys()):
-            differences.append((path, entries[path]))
-        elif own != main:
-            differences += [((*path, key), entries[path][key]) for key in own if own[key] != main[key]]
-    # A sharded tensor cannot be stored for one rank alone, so an entry that holds one stays rank 0's.
-    differences = [entry for entry in differences if not any(type(leaf) is DTensor for leaf in leaves(entry).values())]
-    return gather_object(to_device(detach(differences), "cpu"))
-
-
-def _apply_differences(state: dict[str, Any]) -> None:
-    by_rank: list[Differences] = state["ranks"]
-    if any(by_rank) and len(by_rank) != world_size():
-        names = sorted({".".join(map(str, path[1:])) for differences in by_rank for path, _ in differences})
-        if world_size() < len(by_rank):
-            outcome = f"the state of ranks {world_size()} and up is dropped"
-        else:
-            outcome = f"ranks {len(by_rank)} and up start from copies of theirs"
-        message = "%s differed between the %d ranks that saved it. Of today's %d, each rank gets its own, and %s."
-        log.warning(message, comma_list(names), len(by_rank), world_size(), outcome)
-    for (*parents, key), value in by_rank[rank() % len(by_rank)]:
-        node = state
-        for parent in parents:
-            node = node[parent]
-        node[key] = value
-        if value is None and len(parents) == 1:  # Only rank 0 has this part or attribute.
-            del node[key]
-
-
-def _digest_without(left_out: type, value: Any) -> str:
-    return hash_of(map_leaves(lambda leaf: None if isinstance(leaf, left_out) else leaf, value))
+def _lost_on_any_rank(own_lost: Lost) -> Lost:
+    lost: Lost = {}
+    for lost_on_rank in all_gather_object(own_lost):
+        lost.update(lost_on_rank)
+    return lost
