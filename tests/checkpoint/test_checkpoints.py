@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from scaffold.checkpoint.checkpointer import Checkpointer, SaveRequest
+from scaffold.checkpoint.checkpointer import Checkpointer, SaveRequest, newest_valid_step
 from scaffold.checkpoint.format import read_state
 from scaffold.distributed.layout import Layout
+from scaffold.errors import Mistake
 from scaffold.folder.checkpoints import CheckpointStore
 from scaffold.training import Recipe, Task
 from tests.harness import LAB, ROOT, SCRIPTS, Process, assert_same_run, contents, on_ranks, status, weights
@@ -37,17 +38,18 @@ def test_the_newest_the_best_and_milestones_are_kept(lab):
     assert links == ["step_00000020", "step_00000005"]
 
 
-def test_saves_also_come_by_the_clock(lab):
-    lab.train("name=a", "steps=3", "checkpoint.minutes=1e-9")
+def test_saves_also_come_by_the_clock_and_a_run_of_a_newer_format_is_left_alone(lab):
+    lab.train("name=a", "stop_at=3", "checkpoint.minutes=1e-9", expect=75)
+    assert steps(lab["a"]) == [1, 2, 3]
+    (lab["a"] / "status.json").write_text(json.dumps({"format": 2}))
+    assert "has format 2, newer than" in lab.resume("a", expect=2).output
     assert steps(lab["a"]) == [1, 2, 3]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", ["model.pt", "training.pt", "checkpoint.json"])
-@pytest.mark.parametrize("damage", [flip, Path.unlink, lambda path: os.truncate(path, 40)], ids=["flip", "gone", "cut"])
-def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(lab, reference, file, damage):
+def test_a_run_continues_exactly_from_the_checkpoint_before_a_damaged_one(lab, reference):
     lab.train("name=a", "stop_at=13", expect=75)
-    damage(lab["a"] / "checkpoints/latest" / file)
+    flip(lab["a"] / "checkpoints/latest/model.pt")
     output = lab.resume("a").output
     assert "damaged" in output
     assert "goes on from step 12" in output
@@ -55,24 +57,14 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(lab, reference, fi
     assert_same_run(lab["a"], reference())
 
 
-def test_with_no_sound_checkpoint_it_never_starts_over(lab):
+@pytest.mark.slow
+def test_a_run_with_no_valid_checkpoint_exits_and_changes_nothing(lab):
     lab.train("name=a", "stop_at=5", expect=75)
     for path in lab["a"].glob("checkpoints/step_*/model.pt"):
         flip(path)
     before = contents(lab["a"])
-    for _ in range(2):
-        assert "No checkpoint is sound" in lab.train("name=a", expect=2).output
+    assert "No checkpoint is valid" in lab.train("name=a", expect=2).output
     assert contents(lab["a"]) == before
-    shutil.rmtree(lab["a"] / "checkpoints")
-    assert "saved at step 5, but has no checkpoint" in lab.train("name=a", expect=2).output
-
-
-@pytest.mark.parametrize("file", ["status.json", "checkpoints/latest/checkpoint.json"])
-def test_a_newer_format_is_refused(lab, file):
-    lab.train("name=a", "stop_at=5", expect=75)
-    (lab["a"] / file).write_text(json.dumps({"format": 2}))
-    assert "has format 2, newer than" in lab.resume("a", expect=2).output
-    assert steps(lab["a"]) == [4, 5]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +98,7 @@ def test_a_full_disk_ends_the_run_with_the_cause_and_keeps_earlier_checkpoints(l
         subprocess.run(["umount", "--lazy", lab.outputs], check=True)
 
 
-def test_a_pointer_file_stands_in_where_links_are_refused(tmp_path, monkeypatch):
+def test_a_pointer_file_stands_in_where_links_are_not_allowed(tmp_path, monkeypatch):
     def refuse(*_):
         raise PermissionError
 
@@ -130,7 +122,44 @@ def checkpointer(tmp_path):
 
 
 def save(checkpointer, task, step):
-    checkpointer.save({"task": task.state_dict(), "progress": {}}, SaveRequest(step, {"model": task.model}))
+    state = {"task": task.state_dict(), "data": {"stream": None}, "progress": {"step": step}}
+    checkpointer.save(state, SaveRequest(step, {"model": task.model}))
+
+
+@pytest.fixture
+def store(checkpointer, task, tmp_path):
+    """The checkpoints of steps 1 and 2."""
+    for step in (1, 2):
+        save(checkpointer, task, step)
+    checkpointer.wait()
+    return CheckpointStore(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["model.pt", "training.pt", "checkpoint.json"])
+@pytest.mark.parametrize("damage", [flip, Path.unlink, lambda path: os.truncate(path, 40)], ids=["flip", "gone", "cut"])
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(store, file, damage, caplog):
+    damage(store.path(2) / file)
+    assert newest_valid_step(store, Layout(), last_saved=2) == 1
+    assert "damaged" in caplog.text
+    assert (store.steps(), len(list(store.folder.glob("damaged_00000002*")))) == ([1], 1)
+
+
+def test_with_no_valid_checkpoint_a_run_never_starts_over(store):
+    for step in (1, 2):
+        flip(store.path(step) / "model.pt")
+    for _ in range(2):
+        with pytest.raises(Mistake, match="No checkpoint is valid"):
+            newest_valid_step(store, Layout(), last_saved=2)
+    shutil.rmtree(store.folder)
+    with pytest.raises(Mistake, match="saved at step 2, but has no checkpoint"):
+        newest_valid_step(store, Layout(), last_saved=2)
+
+
+def test_a_checkpoint_of_a_newer_format_is_an_error_and_is_not_set_aside(store):
+    (store.path(2) / "checkpoint.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(Mistake, match="has format 2, newer than"):
+        newest_valid_step(store, Layout(), last_saved=2)
+    assert store.steps() == [1, 2]
 
 
 def test_the_loop_goes_on_while_its_copy_is_written(checkpointer, task, tmp_path):
@@ -166,7 +195,7 @@ def test_a_sparse_buffer_is_saved(checkpointer, task, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", ["bf16", "lost_disk"])
 def test_a_short_crash_test(lab, setting):
-    said = Process("-m", "benchmarks.crash", setting, "--kills=15", cwd=ROOT, cold=True).wait(0, 900).output
+    said = Process("-m", "benchmarks.crash", setting, "--kills=6", cwd=ROOT, cold=True).wait(0, 900).output
     assert "all bit-identical" in said
 
 

@@ -1,4 +1,4 @@
-"""Code as researchers write it: state in plain attributes, generators of its own, and some planted faults."""
+"""Code as researchers write it: state in plain attributes, RNGs of its own, and some planted faults."""
 
 import functools
 import os
@@ -6,6 +6,7 @@ import random
 import time
 from collections import defaultdict, deque, namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import parts
@@ -14,7 +15,7 @@ from torch import nn
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from scaffold.distributed import rank, world_size
-from scaffold.training import Task
+from scaffold.training import Learner, Task
 
 Memory = namedtuple("Memory", "logits step")
 
@@ -70,6 +71,41 @@ class Hoarder(Plain):
         anchor = self.anchor[0].full_tensor() if hasattr(self.anchor[0], "full_tensor") else self.anchor[0]
         factor = self.scale * self.temperature * (1 + anchor.sum() / 9 + self.calls / 99 + self.statistics.count / 99)
         return (logits - shift) * factor
+
+
+class Critic:
+    """A helper with no `state_dict`, which holds a network, its learner and a number."""
+
+    def __init__(self, recipe):
+        self.net = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 3))
+        self.learner = Learner(self.net, recipe, name="critic")
+        self.temperature = 1.0
+
+    def forward(self, batch):
+        logits = self.net(batch["x"]) / self.temperature
+        return {"loss": nn.functional.cross_entropy(logits, batch["y"], reduction="none")}
+
+
+class WithHelpers(Hoarder):
+    """Its evaluation also reads state that lies inside helper objects."""
+
+    def __init__(self, model, recipe):
+        super().__init__(model, recipe)
+        self.critic = Critic(recipe)
+        self.records = SimpleNamespace(logbook=Logbook([]))
+
+    def train_step(self, batch):
+        self.critic.temperature *= 1.1
+        self.records.logbook.content.append(batch.step)
+        return self.critic.learner.update(self.critic.forward, batch) | super().train_step(batch)
+
+    def forward(self, batch):
+        values = super().forward(batch)
+        if not self.model.training:
+            values["critic"] = self.critic.forward(batch)["loss"]
+            values["critic_batches"] = self.critic.net[1].num_batches_tracked.item()
+            values["entries"] = len(self.records.logbook.content)
+        return values
 
 
 class CopiesConfig(Plain):
@@ -137,7 +173,7 @@ class Flip:
 
 
 class Shaken(parts.Points):
-    """Unseeded generators behind a partial, a slot and a global; and two flips that must agree, or it fails."""
+    """Unseeded RNGs behind a partial, a slot and a global; and two flips that must agree, or it fails."""
 
     def __init__(self, length):
         super().__init__(length, 1)
@@ -172,7 +208,7 @@ class ShakenFlow(parts.StatefulFlow):
 
 
 class ShuffledShards(IterableDataset):
-    """The ranks agree on one order through a generator with the same seed, and each takes its part."""
+    """The ranks agree on one order through an RNG with the same seed, and each takes its part."""
 
     def __init__(self):
         self.points, self.rng = parts.Points(96, 1, watched=True), random.Random(0)
@@ -200,7 +236,7 @@ class NoisyNet(parts.Net):
 
 
 class Dice:
-    """Saves its own generator, so its draws are one stream from the seed."""
+    """Saves its own RNG, so its random numbers are one sequence from the seed."""
 
     def __init__(self):
         self.generator = torch.Generator().manual_seed(7)
@@ -274,7 +310,7 @@ class Collects(parts.Tripwire):
 
 
 class ScoresInTrainingMode(Plain):
-    """As a detector's loss is scored. Its `summarize` sets a buffer on purpose."""
+    """It evaluates in training mode, as is usual for a detector's loss. Its `summarize` sets a buffer on purpose."""
 
     def __init__(self, model, recipe):
         model.register_buffer("threshold", torch.zeros(()))

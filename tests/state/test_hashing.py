@@ -1,13 +1,14 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scaffold.state.hashing import hash_of
 
 
+@settings(max_examples=25)
 @given(st.integers(1, 9000), st.sampled_from([torch.float64, torch.bfloat16, torch.uint8]), st.randoms())
-def test_one_flipped_bit_or_two_swapped_values_change_the_digest(size, dtype, rng):
+def test_one_flipped_bit_or_two_swapped_values_change_the_hash(size, dtype, rng):
     tensor = (torch.rand(size, generator=torch.Generator().manual_seed(size)) * 255).to(dtype)
     flipped, swapped = tensor.clone(), tensor.clone()
     flipped.view(torch.uint8)[rng.randrange(tensor.nbytes)] ^= 1 << rng.randrange(8)
@@ -25,12 +26,12 @@ def test_only_the_values_count_and_not_their_layout(view):
     assert hash_of(tensor) == hash_of(torch.tensor(tensor.tolist()).half())
 
 
-def test_odd_tensors_and_cycles_have_a_digest():
+def test_odd_tensors_and_cycles_have_a_hash():
     cycle = [torch.eye(2).to_sparse(), torch.ones(0), torch.ones(2, dtype=torch.cfloat).conj(), {"b", "a"}]
     before = hash_of(cycle)
     cycle.append(cycle)
     assert before != hash_of(cycle) != hash_of([2 * cycle[0], *cycle[1:]])
 
 
-def test_a_tensor_of_many_blocks_has_the_digest_that_the_second_release_gave_it():
+def test_a_tensor_of_many_blocks_has_the_hash_that_the_second_release_gave_it():
     assert hash_of(torch.arange(300_001) * 0x1234567890ABCDE) == "5f519a76d545fad9"

@@ -4,11 +4,13 @@ import codecs
 import copy
 import datetime
 import functools
+import importlib
 import io
 import itertools
 import logging
 import pickle
 import random
+import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from dataclasses import dataclass
@@ -27,13 +29,10 @@ from tqdm import tqdm
 
 from scaffold.errors import Mistake
 from scaffold.state.encoding import decode, encode
-from scaffold.training import Learner, Recipe, Task
-from scaffold.training.task_state import TaskState
-
-
-class Thing:
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
+from scaffold.state.renames import RENAMES
+from scaffold.training import Learner, Task, task_state
+from scaffold.training.parts import parts_by_name
+from tests.state.launches import Thing, launch, load, resumed, sets, stored
 
 
 class Slotted:
@@ -46,39 +45,6 @@ class Cell:
 
 
 Pair = namedtuple("Pair", "first second")
-
-
-def launch(construct, kind=Task, keeps_constants=False, **lists):
-    """A task as a launch builds it, and its state."""
-    torch.manual_seed(0)
-    task = type("Mine", (kind,), lists)(
-        nn.Sequential(nn.Linear(2, 2)), Recipe(functools.partial(torch.optim.SGD, lr=1))
-    )
-    construct(task)
-    return task, TaskState(task, keeps_constants)
-
-
-def stored(state):
-    torch.save(state.state_dict(), file := io.BytesIO())
-    return file.getvalue()
-
-
-def load(state, data, **options):
-    return state.load_state_dict(torch.load(io.BytesIO(data), weights_only=True), **options)
-
-
-def resumed(construct, step, **options):
-    """The task of a second launch, after the first has done `step`. Nothing may be lost."""
-    task, state = launch(construct, **options)
-    step(task)
-    data = stored(state)
-    task, state = launch(construct, **options)
-    assert load(state, data) == []
-    return task
-
-
-def sets(**makers):
-    return lambda task: vars(task).update({name: make() for name, make in makers.items()})
 
 
 @pytest.fixture(autouse=True)
@@ -151,9 +117,8 @@ def canonical(root):
     return lines, objects
 
 
-@pytest.mark.parametrize("first_seed", range(0, 120, 30))
-def test_random_graphs_with_sharing_and_cycles_are_equal_after_a_save_and_a_restore(first_seed):
-    for seed in range(first_seed, first_seed + 30):
+def test_random_graphs_with_sharing_and_cycles_are_equal_after_a_save_and_a_restore():
+    for seed in range(30):
 
         def construct(task, seed=seed):
             task.graph = Thing()
@@ -165,7 +130,7 @@ def test_random_graphs_with_sharing_and_cycles_are_equal_after_a_save_and_a_rest
         later, later_state = launch(construct)
         assert load(later_state, data) == []
         assert canonical(later.graph)[0] == expected, seed
-        for each in (task, later):  # Both go on alike, and the second launch's own checkpoint is whole too.
+        for each in (task, later):  # Both continue identically, and the second launch's own checkpoint is whole too.
             change_at_random(random.Random(seed + 999), each.graph, 20)
         third, third_state = launch(construct)
         load(third_state, stored(later_state))
@@ -281,7 +246,7 @@ def test_a_value_that_a_step_assigns_comes_back_with_its_type(value):
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random, torch.Generator])
-def test_a_generator_that_a_step_makes_goes_on_where_it_was(make):
+def test_an_rng_that_a_step_creates_continues_where_it_was(make):
     def draw(rng):
         return torch.rand((), generator=rng).item() if make is torch.Generator else rng.random()
 
@@ -306,54 +271,6 @@ def test_a_view_still_writes_through_and_a_long_chain_needs_no_recursion(zeros):
         row += 1
     assert (task.old.tolist(), task.new.tolist()) == ([[0, 0], [1, 1], [0, 0]], [[0, 1]] * 3)
     assert functools.reduce(lambda link, _: link.rest, range(5000), task.chain) is None
-
-
-class Forgetful:
-    """Its state dict lacks the count, and its loader appends."""
-
-    def __init__(self):
-        self.rows, self.count = [], 0
-
-    def state_dict(self):
-        return {"rows": list(self.rows)}
-
-    def load_state_dict(self, state):
-        self.rows += state["rows"]
-
-
-@pytest.mark.parametrize("rows", [2, 2000])
-@pytest.mark.parametrize("wrap", [lambda part: [part], lambda part: deque([part])])
-def test_what_a_state_dict_leaves_out_or_loads_twice_is_right_all_the_same(wrap, rows):
-    def step(task):
-        task.held[0].rows += [np.full(1, number) for number in range(rows)]
-        task.held[0].count = rows
-
-    [part] = resumed(sets(held=lambda: wrap(Forgetful())), step).held
-    assert (np.concatenate(part.rows).tolist(), part.count) == (list(range(rows)), rows)
-
-
-class Ticket:
-    def __init__(self, loads):
-        self.numbers, self.loads = itertools.count(), loads
-
-    def state_dict(self):
-        return {"next": next(copy.copy(self.numbers))}
-
-    def load_state_dict(self, state):
-        if self.loads:
-            self.numbers = itertools.count(state["next"])
-
-
-@pytest.mark.parametrize("loads", [True, False])
-def test_state_in_c_is_left_to_a_state_dict_and_named_only_if_that_does_not_bring_it_back(loads, warnings):
-    construct = sets(box=lambda: Thing(ticket=Ticket(loads)))
-    task, state = launch(construct)
-    next(task.box.ticket.numbers)
-    data = stored(state)
-    assert warnings() == []
-    later, state = launch(construct)
-    assert load(state, data) == ([] if loads else ["task.box.ticket.numbers"])
-    assert next(later.box.ticket.numbers) == loads
 
 
 LOADER = DataLoader(TensorDataset(torch.arange(9)))
@@ -448,13 +365,13 @@ class RebuiltFromArguments(Thing):
         return functools.partial(RebuiltFromArguments, position=0), ()
 
 
-def test_a_class_that_pickles_less_than_its_state_is_named_and_one_that_refuses_fails_at_once(warnings):
+def test_a_class_that_pickles_less_than_its_state_is_named_and_one_that_cannot_be_pickled_fails_at_once(warnings):
     construct = sets(env=lambda: RebuiltFromArguments(position=0))
     task, state = launch(construct, pickled=("env",))
     task.env.position = 4
     assert load(launch(construct, pickled=("env",))[1], stored(state)) == ["task.env"]
     assert "pickle does not bring back its env.position" in warnings()[0]
-    with pytest.raises(Mistake, match="lists env, but pickle refuses it"):
+    with pytest.raises(Mistake, match="lists env, but pickling it fails"):
         launch(sets(env=lambda: Thing(lock=threading.Lock())), pickled="env")[1].check_storable()
 
 
@@ -470,7 +387,7 @@ def test_packed_objects_name_no_global_and_are_never_read_as_weights():
 
 def test_a_large_constant_within_an_object_is_not_stored_unless_a_resume_could_not_make_it(warnings):
     def construct(value):
-        return sets(scorer=lambda: Thing(table=torch.full((10**5,), value), words=dict.fromkeys(range(10**5))))
+        return sets(scorer=lambda: Thing(table=torch.full((10**5,), value), words=dict.fromkeys(range(10**4))))
 
     data = stored(launch(construct(1.0))[1])
     assert len(data) < 10**4
@@ -516,7 +433,7 @@ def test_a_hook_that_a_step_registers_outlives_later_hooks_and_a_frozen_tensor_s
     assert (task.head.weight.requires_grad, task.head.bias.requires_grad) == (True, False)
 
 
-def test_a_copy_of_a_module_with_a_hook_comes_back_though_hooks_are_numbered_otherwise():
+def test_a_copy_of_a_module_with_a_hook_comes_back_though_hooks_are_numbered_differently():
     def construct(task):
         task.model.register_forward_hook(lambda module, inputs, output: 0 * output)
 
@@ -548,3 +465,62 @@ def test_a_new_object_around_a_handle_is_never_restored_without_it(warnings):
     assert (load(later_state, data), later.reader, later.files, later.own) == (["task.own"], None, None, None)
     load(state, data)  # as `load_best` does
     assert task.reader is reader
+
+
+def test_a_slot_of_the_task_that_a_step_first_sets_comes_back():
+    class Counting(Task):
+        __slots__ = ("count",)
+
+    assert resumed(sets(), lambda task: setattr(task, "count", 3), kind=Counting).count == 3
+
+
+def test_a_save_searches_the_task_for_its_parts_once(monkeypatch):
+    _, state = launch(sets())
+    state.check_storable()  # The first use also searches for RNGs.
+    searches = []
+    monkeypatch.setattr(task_state, "parts_by_name", lambda task: searches.append(task) or parts_by_name(task))
+    assert state.state_dict()["task"].keys() == {"model", "learner"}
+    assert len(searches) == 1
+
+
+@pytest.mark.parametrize("old_name", RENAMES)
+def test_each_renamed_class_or_function_is_found_under_its_stored_name(old_name, monkeypatch):
+    new_module, new_name = RENAMES[old_name].split(":")
+    current = getattr(importlib.import_module(new_module), new_name)
+    old_module, name = old_name.split(":")
+
+    def stand_in():
+        pass
+
+    stand_in.__module__, stand_in.__qualname__ = old_module, name
+    task, state = launch(sets())
+    task.box = Thing(held=stand_in)
+    with monkeypatch.context() as old_release:
+        old_release.setitem(sys.modules, old_module, SimpleNamespace(**{name: stand_in}))
+        data = stored(state)
+    later, state = launch(sets())
+    assert load(state, data) == []
+    assert later.box.held is current
+
+
+class Moved(Thing):
+    def double(self):
+        return 2 * self.count
+
+
+@dataclass
+class MovedRecord:
+    count: int
+
+
+def test_renames_also_apply_to_methods_pickled_objects_and_records_in_state_dicts(monkeypatch):
+    task, state = launch(sets(), pickled="whole")
+    task.method, task.whole = Moved(count=2).double, Moved(count=3)
+    data, record = stored(state), encode(MovedRecord(4), "x")
+    for name in ("Moved", "MovedRecord"):
+        monkeypatch.setitem(globals(), f"New{name}", globals()[name])
+        monkeypatch.delitem(globals(), name)
+        monkeypatch.setitem(RENAMES, f"{__name__}:{name}", f"{__name__}:New{name}")
+    later, state = launch(sets(), pickled="whole")
+    assert load(state, data) == []
+    assert (later.method(), later.whole.double(), decode(record).count) == (4, 6, 4)

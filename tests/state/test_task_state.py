@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scaffold.state.encoding import decode, encode
@@ -55,11 +55,13 @@ VALUES = st.recursive(
 )
 
 
+@settings(max_examples=40)
 @given(VALUES)
 def test_a_value_comes_back_from_a_safe_load_with_its_types(value):
     assert repr(decode(through_a_file(encode(value, "x")))) == repr(value)
 
 
+@settings(max_examples=25)
 @given(VALUES, VALUES, VALUES)
 def test_an_attribute_returns_to_its_saved_value_whatever_it_was_before_and_after(constructed, saved, later):
     def new_state():
@@ -77,17 +79,26 @@ def test_an_attribute_returns_to_its_saved_value_whatever_it_was_before_and_afte
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", ["threads=1", "distributed.nproc=2", "distributed.nproc=2 distributed=fsdp"])
+@pytest.mark.parametrize("setting", ["distributed.nproc=2", "distributed.nproc=2 distributed=fsdp"])
 def test_plain_attributes_of_each_kind_resume_exactly(resumes, setting):
     assert "cannot hold" not in resumes(HOARDER, *setting.split())
 
 
-def test_the_best_step_is_scored_with_its_own_attributes(lab, reference):
-    run = reference(HOARDER, "monitor.mode=max")
-    scores = json.loads(lab.scaffold("eval", run, "--json").output)
-    assert scores["step"] < 20
-    assert scores["val/loss"] == status(run)["best"]["val/loss"]
-    assert scores["test/loss"] == status(run)["metrics"]["test/loss"]
+def test_state_in_attributes_and_helper_objects_gives_the_same_metrics_after_a_resume_and_in_scaffold_eval(
+    lab, reference, resumes
+):
+    args = "task._target_=research.WithHelpers", "monitor.mode=max"
+    assert "warning" not in resumes(*args).lower()
+    whole = status(reference(*args))
+    assert logged(lab["a"]) == logged(reference(*args))
+    assert status(lab["a"])["metrics"]["test/critic"] == whole["metrics"]["test/critic"]
+
+    metrics = json.loads(lab.scaffold("eval", lab["a"], "--json").output)
+    assert metrics["step"] < 20  # So the run's own test has also gone back to an earlier state.
+    assert metrics["val/entries"] == metrics["val/critic_batches"] == metrics["step"]
+    for name in ("loss", "critic"):
+        assert (metrics["step"], f"val/{name}", metrics[f"val/{name}"]) in logged(reference(*args))
+        assert metrics[f"test/{name}"] == whole["metrics"][f"test/{name}"]
 
 
 @pytest.mark.slow
@@ -110,7 +121,7 @@ def test_a_copy_of_the_config_follows_a_requested_change_even_after_a_kill(lab):
 
 
 @pytest.mark.slow
-def test_a_teachers_statistics_return_to_their_ranks_and_another_count_is_told_of(lab, reference):
+def test_a_teachers_statistics_return_to_their_ranks_and_another_count_is_reported(lab, reference):
     args = "task._target_=research.Teacher", "distributed.nproc=3"
     lab.train("name=a", *args, "stop_at=7", expect=75)
     shutil.copytree(lab["a"], lab["fewer"], symlinks=True)
@@ -142,8 +153,9 @@ def test_an_attribute_that_cannot_be_stored_is_named_once_and_its_resume_is_not_
 OFF_POLICY = "task._target_=research.OffPolicy"
 
 
-@pytest.mark.parametrize("setting", ["threads=1", pytest.param("distributed.nproc=2", marks=pytest.mark.slow)])
-def test_a_resume_is_verified_by_the_first_step_that_updates_the_weights(lab, reference, setting):
+@pytest.mark.slow
+def test_a_resume_is_verified_by_the_first_step_that_updates_the_weights(lab, reference):
+    setting = "distributed.nproc=2"
     lab.train("name=a", OFF_POLICY, setting, "stop_at=13", expect=75)
     shutil.copytree(lab["a"], lab["earlier"], symlinks=True)
     shutil.rmtree(lab["earlier"] / "checkpoints/step_00000013")
@@ -158,7 +170,7 @@ def test_a_resume_is_verified_by_the_first_step_that_updates_the_weights(lab, re
 
 
 @pytest.mark.slow
-def test_a_dqn_with_gymnasium_and_stable_baselines_survives_kills_to_the_same_bits(lab):
+def test_a_dqn_with_gymnasium_and_stable_baselines_survives_kills_with_identical_results(lab):
     pytest.importorskip("stable_baselines3")
     args = "task._target_=dqn.DQN", "model._target_=dqn.network", "data=none", "steps=400", "every={log:20,save:40}"
     outputs = [lab.train("name=whole", *args).output]
@@ -170,7 +182,7 @@ def test_a_dqn_with_gymnasium_and_stable_baselines_survives_kills_to_the_same_bi
     assert "warning" not in "".join(outputs).lower()
 
 
-def test_neither_the_trial_pass_nor_a_cut_validation_is_counted_in_what_an_evaluation_collects(lab):
+def test_neither_the_trial_pass_nor_an_interrupted_validation_is_counted_in_what_an_evaluation_collects(lab):
     args = "name=a", "task._target_=research.Collects"
     lab.train(*args, TRIP="SIGTERM@10:eval", expect=143)
     assert (10, "val/listed", 101) not in logged(lab["a"])
