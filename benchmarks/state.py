@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
-from scaffold.checkpoint.checkpointer import _Buffers
+from scaffold.checkpoint.buffers import SaveBuffers
 from scaffold.training import Recipe, Task
 from scaffold.training.task_state import TaskState
 
@@ -57,7 +57,7 @@ def measure(make, is_constant):
     task.held = value if is_constant else None
     start, state = timed(lambda: TaskState(task))
     task.held = value
-    save, copy = timed(lambda: _Buffers().copy(state.state_dict()))
+    save, copy = timed(lambda: SaveBuffers().copy(state.state_dict()))
     plain, plain_size = timed(lambda: size_of(value))
     return plain, start / plain, save / plain, size_of(copy) / plain_size
 

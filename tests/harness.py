@@ -1,11 +1,9 @@
 """Real training processes for tests and benchmarks, and ways to read what they leave."""
 
 import importlib
-import io
 import json
 import multiprocessing
 import os
-import pickle
 import runpy
 import signal
 import subprocess
@@ -196,24 +194,28 @@ def shards(checkpoint):
 
 
 def changes_in(pieces):
-    """The records of a checkpoint's `objects`, with each description left as it is, and the tensors beside them."""
+    """The changes that a checkpoint's `objects` record, with each object left as its description, and their tensors."""
+    from scaffold.state.changes import Action  # tests/release/store.py imports this module without the package.
+    from scaffold.state.unpacking import Unpacker
 
-    class Reader(pickle.Unpickler):
+    class DescriptionReader(Unpacker):
         def persistent_load(self, description):
             return description
 
-    pieces = sorted(filter(None, pieces.values()), key=lambda piece: piece["place"])
-    data = b"".join(piece["bytes"].numpy().tobytes() for piece in pieces)
-    reader, records = Reader(file := io.BytesIO(data)), []
-    while file.tell() < len(data):
-        records.append(reader.load())
-    # Whether a tensor counts as a constant rests on the last launch's constructor, which `init_from` changes.
-    records = [record[1:] if record and record[0] in ("array", "constant") else record for record in records]
-    return records, [piece["tensors"] for piece in pieces]
+    pieces = {name: piece for name, piece in pieces.items() if piece}
+    reader = DescriptionReader(pieces, [], torch.device("cpu"))
+    records = []
+    with suppress(EOFError):
+        while True:
+            records.append(reader.load())
+    # Whether a tensor counts as a constant depends on the last launch's constructor, which `init_from` affects.
+    either = (Action.FILL_ARRAY, Action.KEEP_CONSTANT)
+    records = [record[1:] if record and record[0] in either else record for record in records]
+    return records, [piece["tensors"] for piece in sorted(pieces.values(), key=lambda piece: piece["place"])]
 
 
 def saved_bits(folder, which="latest"):
-    """All that a checkpoint holds of the task, read without the library, whichever launch and ranks wrote it."""
+    """All that a checkpoint holds of the task, whichever launch and ranks wrote it."""
     checkpoint = folder / "checkpoints" / which
     state = {path.name: torch.load(path, weights_only=True) for path in checkpoint.glob("*.pt")}
     training = state.pop("training.pt")

@@ -13,6 +13,7 @@ from typing import Any
 from scaffold.base.imports import is_installed
 
 THIS_LIBRARY = __name__.partition(".")[0]
+EXAMPLE_FOLDERS = ("tasks", "models", "datasets")  # These lie inside the library, but belong to the user.
 # This lists the packages that the config's `_target_`s name. It is an environment variable so that spawned loader
 # workers inherit it.
 TARGET_PACKAGES_VARIABLE = "SCAFFOLD_TARGET_PACKAGES"
@@ -49,17 +50,10 @@ def is_user_code(module: str | None) -> bool:
 
 
 def is_library_core(module: str) -> bool:
-    """Return whether the module is a part of this library, other than the examples that users edit.
-
-    A folder of examples sets `IS_USER_CODE = True` in its `__init__.py`.
-    """
-    package, *subpackages = module.split(".")
-    if package != THIS_LIBRARY:
-        return False
-    if not subpackages:
-        return True
-    folder = sys.modules.get(f"{package}.{subpackages[0]}")
-    return not getattr(folder, "IS_USER_CODE", False)
+    """Return whether the module is a part of this library, other than the examples that users edit."""
+    package, _, rest = module.partition(".")
+    folder = rest.partition(".")[0]
+    return package == THIS_LIBRARY and folder not in EXAMPLE_FOLDERS
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from scaffold.errors import Mistake
 from scaffold.folder.status import Status
 from scaffold.seeding import generators_kept, reseed
 from scaffold.state.hashing import hash_of
+from scaffold.state.objects import is_object_array
 from scaffold.state.snapshot import is_dense
 from scaffold.state.walk import walk
 
@@ -85,7 +86,9 @@ def hash_of_data(config: DictConfig, source: Any) -> str:
 
     arrays: list[Any] = []
     list_items = []
-    for node in islice(walk(dataset, ""), MAX_OBJECTS):
+    # The hashes of stored runs do not cover what lies inside a NumPy array of objects.
+    nodes = walk(dataset, "", enter=lambda node: not is_object_array(node.value))
+    for node in islice(nodes, MAX_OBJECTS):
         value = node.value
         if type(value) is torch.Tensor and is_dense(value) and value.is_contiguous():
             arrays.append(value.view(-1))

@@ -11,10 +11,12 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
+from scaffold.base.ownership import targets_as_user_code
 from scaffold.building.build import build, build_model, build_task
 from scaffold.building.data import build_source, build_split
 from scaffold.building.device import set_up_torch
 from scaffold.building.resolvers import import_resolvers, require_resolvers
+from scaffold.checkpoint.contents import CheckpointState
 from scaffold.checkpoint.format import read_state, read_weights
 from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys, checked, for_one_process
@@ -185,10 +187,10 @@ def evaluate_checkpoint(
     return CheckpointResults(state["progress"]["step"], evaluations)
 
 
-def read_whole_checkpoint(run: RunFolder, which: str | int | None) -> dict[str, Any]:
+def read_whole_checkpoint(run: RunFolder, which: str | int | None) -> CheckpointState:
     """Return a checkpoint's whole state, still encoded. For a run at a URL, download that checkpoint first."""
 
-    def read(path: Path) -> dict[str, Any]:
+    def read(path: Path) -> CheckpointState:
         fetch_checkpoint(run, path)
         return read_checked(path)
 
@@ -210,7 +212,7 @@ def read_checkpoint(run: RunFolder, which: str | int | None, read: Callable[[Pat
     raise Mistake(f"{run.path} prunes its checkpoints faster than they can be read; raise checkpoint.keep, or wait.")
 
 
-def read_checked(checkpoint: Path) -> dict[str, Any]:
+def read_checked(checkpoint: Path) -> CheckpointState:
     """Verify the checksums of a local checkpoint, and return its state."""
     check_files(checkpoint)
     return read_state(checkpoint)
@@ -225,6 +227,7 @@ def _surroundings_of(run: RunFolder, config: DictConfig) -> Iterator[DictConfig]
     import_resolvers(config)
     folders = {WORKING_FOLDER: str(recorded_working_folder(status)), RUN_FOLDER: str(run.path)}
     with ExitStack() as stack:
+        stack.enter_context(targets_as_user_code(as_written(config)))
         if status.chdir:
             stack.enter_context(chdir(run.path))
         yield with_pins(config, folders)

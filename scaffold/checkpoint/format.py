@@ -15,7 +15,7 @@ from scaffold.checkpoint.upgrade import upgrade_state
 from scaffold.distributed import is_main
 from scaffold.errors import Failure, comma_list
 from scaffold.files import replacing, sync
-from scaffold.folder.checkpoints import (
+from scaffold.folder.checkpoints import (, weight_files
     FROZEN,
     check_files,
     checksum,
@@ -75,9 +75,9 @@ def read_state(folder: Path, mesh: DeviceMesh | None = None, into: Any = None) -
 def read_weights(folder: Path, ema: bool, mesh: DeviceMesh | None = None) -> dict[str, Any]:
     """Return the model's state dict or, with `ema`, the EMA's if there is one. Only the needed files are read."""
     files = read_checksums(folder)
+    check_files(folder, lambda checksums: weight_files(checksums, ema))
     name = "model"
     if "model.pt" not in files:  # The checkpoint is sharded.
-        check_files(folder)
         parts = _load(folder / TRAINING)["task"]
         if ema and "ema" in parts:
             name = "ema"
@@ -85,10 +85,6 @@ def read_weights(folder: Path, ema: bool, mesh: DeviceMesh | None = None) -> dic
 
     if ema and "ema.pt" in files:
         name = "ema"
-    needed = [f"{name}.pt"]
-    if FROZEN in files:
-        needed += [FROZEN, TRAINING]
-    check_files(folder, lambda _: needed)
     weights = _load(folder / f"{name}.pt", memory_mapped=True)
     if FROZEN in files:
         frozen = _read_frozen(_load(folder / TRAINING, memory_mapped=True), folder)

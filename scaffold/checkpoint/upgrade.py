@@ -6,9 +6,10 @@ from torch import Tensor
 
 from scaffold.distributed.collectives import shard_like
 from scaffold.state import objects
+from scaffold.state.edits import ABSENT
 from scaffold.state.encoding import decode, fields_of, is_record_class
 from scaffold.state.hashing import hash_of
-from scaffold.state.snapshot import ABSENT, copy_values
+from scaffold.state.snapshot import copy_values
 
 FINGERPRINT_VERSION = 2  # Releases up to 0.3 wrote no version.
 

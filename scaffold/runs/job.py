@@ -17,6 +17,7 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.base.formats import flatten
+from scaffold.base.ownership import targets_as_user_code
 from scaffold.base.secrecy import masked, remember_secrets
 from scaffold.base.signals import Signals
 from scaffold.base.torch_adapter import preload_compiler
@@ -132,6 +133,7 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
         _report_finished_run(plan, mirror)
         status = plan.status
     else:
+        stack.enter_context(targets_as_user_code(as_written(plan.config)))
         recorder = Recorder(plan.folder, plan.status, plan.history, _describe_nodes(local_rank))
         stack.callback(recorder.close)
         stop_signals = StopSignals(signals, plan.config.checkpoint.minutes, job.deadline)

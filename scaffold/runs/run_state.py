@@ -6,7 +6,6 @@ global RNGs or of a DataLoader, because those follow from the seed and the step.
 
 import logging
 from functools import partial
-from typing import Any
 
 from omegaconf import DictConfig
 from torch import nn
@@ -15,6 +14,7 @@ from scaffold.base.findings import Finding, report
 from scaffold.base.patterns import matches, matches_any
 from scaffold.building.data import Data
 from scaffold.checkpoint.checkpointer import Checkpointer, SaveRequest
+from scaffold.checkpoint.contents import CheckpointState
 from scaffold.checks.resume import Restored
 from scaffold.config.changes import check_past_steps
 from scaffold.config.schema import UNLESS_SCHEDULER, affects_metrics, affects_training, on_resume
@@ -79,15 +79,19 @@ class RunState:
         """Copy the state, and start writing it in the background. Call `synchronize` first."""
         progress = {"step": step, **self.metrics.state_dict(), "launch": self.recorder.history.number}
         data = encode(self.train.state_dict(step), "data.train")
+        parts = saved_parts(self.task)
         request = SaveRequest(
             step,
-            modules=of_type(saved_parts(self.task), nn.Module),
+            modules=of_type(parts, nn.Module),
             best_step=self.metrics.progress.best_step,
             is_milestone=self.is_milestone(step),
             before_commit=self.metrics.writers.sync,
             after_commit=partial(self.recorder.update, Status(saved=step, best=progress["best"])),
         )
-        self.checkpointer.save(self.task_state.state_dict() | {"data": data, "progress": progress}, request)
+        state = self.task_state.state_dict(parts)
+        state["data"] = data
+        state["progress"] = progress
+        self.checkpointer.save(state, request)
 
     def save_baseline(self) -> None:
         """Save step 0, unless this launch has done so."""
@@ -154,11 +158,11 @@ class RunState:
         self._load_task(self.checkpointer.read(best_step, self.task_state.weights()))
         return True
 
-    def _load_data(self, state: dict[str, Any], step: int, changed_keys: list[str]) -> None:
+    def _load_data(self, state: CheckpointState, step: int, changed_keys: list[str]) -> None:
         saved_processes = self.recorder.history.processes_of(state["progress"]["launch"])
         self.train.load_state_dict(decode(state["data"]), step, _changes_data(changed_keys), saved_processes)
 
-    def _load_task(self, state: dict[str, Any]) -> list[str]:
+    def _load_task(self, state: CheckpointState) -> list[str]:
         """Restore the task, and return the names of the objects that could not be restored."""
         # A tensor that no step changes may hold a setting, so after a change of the config the constructor's is used.
         # With `init_from` it may hold a copy of those weights instead, which only the first launch loads.
@@ -169,7 +173,7 @@ class RunState:
         follow_config = setup_changed and self.config.init_from is None
         return self.task_state.load_state_dict(state, follow_config)
 
-    def _load_branch_point(self, state: dict[str, Any], step: int, changed_keys: list[str]) -> list[str]:
+    def _load_branch_point(self, state: CheckpointState, step: int, changed_keys: list[str]) -> list[str]:
         """Load the checkpoint that a branch begins from. A branch may have other data and another schedule."""
         if _changes_data(changed_keys) and not self.train.source.could_continue(state["data"]):
             log.info("data.train is other data than before, so it is read from its start.")
@@ -194,7 +198,7 @@ class RunState:
             progress.stale = 0
         return lost
 
-    def _report_jump_in_learning_rate(self, state: dict[str, Any], step: int, is_branch_point: bool) -> None:
+    def _report_jump_in_learning_rate(self, state: CheckpointState, step: int, is_branch_point: bool) -> None:
         """Compare the last step's learning rate with what the schedule gives it now, relative to `optimizer.lr`."""
         changed_keys = self.recorder.history.changed_keys_since(state["progress"]["launch"])
         schedule_changed = any(matches_any(key, ("schedule", "steps", "epochs")) for key in changed_keys)

@@ -7,6 +7,7 @@ as a hook. Add an entry here whenever one of those is moved or renamed.
 # The keys are the names in earlier releases. Both sides have the form `module:name`.
 RENAMES = {
     "scaffold.loading.batches:Batch": "scaffold.loading.batch:Batch",
+    "scaffold.loading.orders:Mixture": "scaffold.loading.mixture:Mixture",
     "scaffold.runs.stored:load_model": "scaffold.building.stored:load_model",
     "scaffold.training.learner:Ema": "scaffold.training.ema:Ema",
     # A copy of a compiled module has this function as its `forward`.

@@ -22,7 +22,6 @@ from scaffold.errors import Failure, Mistake
 from scaffold.loading.batch import Batch, StepRecord
 from scaffold.loading.reading import MicroBatch
 from scaffold.seeding import generators_kept, reseed
-from scaffold.training.ema import Ema  # noqa: F401  # SHIM
 from scaffold.training.metrics import SKIPPED_UPDATES, Mean, TokenMean, as_means
 from scaffold.training.module_setup import prepare_module
 from scaffold.training.rates import LearningRates

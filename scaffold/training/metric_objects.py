@@ -200,9 +200,3 @@ def _copied(attributes: Attributes) -> Attributes:
         if type(value) is list:
             copied[name] = list(value)
     return copied
-
-
-def settle_metrics(task: Any) -> None:  # SHIM
-    from scaffold.training.stepper import stepper_of
-
-    stepper_of(task).settle_metrics()

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from scaffold.base.findings import Finding, report
 from scaffold.base.patterns import matches, matches_any
 from scaffold.errors import Mistake, comma_list
-from scaffold.training.updater import Updater, load_optimizer  # noqa: F401
+from scaffold.training.updater import Updater
 
 # A factory that has one of these arguments is given the module instead of its parameters. timm uses the second.
 MODULE_ARGUMENTS = ("model", "model_or_params")

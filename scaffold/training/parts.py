@@ -37,7 +37,7 @@ class Parts:
             is_part = isinstance(node.value, nn.Module | Learner | Optimizer)
             return node.value is task or (node.kind is Kind.HOLDER and not is_part)
 
-        for node in walk(task, enter=may_hold_parts, follow_globals=False, max_items=MAX_ITEMS):
+        for node in walk(task, enter=may_hold_parts, follow_globals=False, follow_sets=True, max_items=MAX_ITEMS):
             if node.value is task:
                 continue
             if isinstance(node.value, nn.Module):

@@ -83,11 +83,6 @@ class Task:
         """Return a context with eval mode, no gradients, the chosen precision, and the EMA weights if there are any."""
         return stepper_of(self).evaluating()
 
-    def parts(self, kind: Any = object) -> dict[str, Any]:  # SHIM
-        from scaffold.training.parts import of_type, parts_by_name
-
-        return of_type(parts_by_name(self), kind)
-
     def state_dict(self) -> dict[str, Any]:
         """Return the state of each attribute that has a `state_dict`, also inside lists and dicts, by its path."""
         return save_parts(saved_parts(self))
@@ -135,7 +130,3 @@ def _check_reserved_name(name: str, value: Any) -> None:
 
 def _name_is_reserved(name: str, what: str) -> Mistake:
     return Mistake(f"A task's `{name}` is taken, so rename this {what}. The reserved names are {', '.join(RESERVED)}.")
-
-
-def generators_of(task: Task) -> Any:  # SHIM
-    return stepper_of(task).find_rngs()

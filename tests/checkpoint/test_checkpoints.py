@@ -11,13 +11,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import crash
 from scaffold.checkpoint.checkpointer import Checkpointer, SaveRequest, newest_valid_step
 from scaffold.checkpoint.format import read_state
 from scaffold.distributed.layout import Layout
 from scaffold.errors import Mistake
 from scaffold.folder.checkpoints import CheckpointStore
 from scaffold.training import Recipe, Task
-from tests.harness import LAB, ROOT, SCRIPTS, Process, assert_same_run, contents, on_ranks, status, weights
+from tests.harness import LAB, SCRIPTS, Process, assert_same_run, contents, on_ranks, status, weights
 
 
 def steps(run):
@@ -194,9 +195,9 @@ def test_a_sparse_buffer_is_saved(checkpointer, task, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", ["bf16", "lost_disk"])
-def test_a_short_crash_test(lab, setting):
-    said = Process("-m", "benchmarks.crash", setting, "--kills=6", cwd=ROOT, cold=True).wait(0, 900).output
-    assert "all bit-identical" in said
+def test_a_short_crash_test(capsys, setting):
+    crash.main([setting, "--kills=8"])
+    assert "all bit-identical" in capsys.readouterr().out
 
 
 def threads_around_a_save(folder):

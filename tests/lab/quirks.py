@@ -4,14 +4,13 @@ import ast
 import copy
 import logging
 import os
-import socket
 import time
 from pathlib import Path
 
 import parts
 import torch
 from hydra.utils import instantiate
-from parts import Net, Points
+from parts import Points
 from torch import nn
 
 from scaffold.training import Task
@@ -86,15 +85,6 @@ class NotingNet(parts.Net):
             print(note, Path.cwd(), file=file)
 
 
-def hub_net(**options):
-    import transformers
-
-    if Path("offline").exists():
-        socket.socket.connect = lambda *_: os._exit(9)
-    transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
-    return parts.Net(**options)
-
-
 def lazy(**_):
     return torch.nn.LazyLinear(3)
 
@@ -140,9 +130,3 @@ class FromFile:
 
     def __init__(self, **_):
         self.train, self.val = Points(48, int(Path("version").read_text())), Points(9, 0)
-
-
-def net_that_imports_datasets(**arguments):
-    import datasets  # noqa: F401
-
-    return Net(**arguments)

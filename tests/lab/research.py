@@ -223,7 +223,7 @@ def shaken_stream(**_):
 
 
 def shuffled_shards(**_):
-    return {"train": ShuffledShards(), "val": parts.Points(20, 2)}
+    return {"train": ShuffledShards(), "val": parts.Points(20, 2), "sharded": True}
 
 
 class NoisyNet(parts.Net):

@@ -36,13 +36,6 @@ class EditsWeights(research.Plain):
         return super().train_step(batch)
 
 
-class GrowsAHead(research.Plain):
-    def train_step(self, batch):
-        if batch.step == 2:
-            self.model.head = torch.nn.Linear(16, 3)
-        return super().train_step(batch)
-
-
 class AddsAGroup(research.Plain):
     def train_step(self, batch):
         self.learner.optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
@@ -94,17 +87,6 @@ class CountsSteps(research.Plain):
         self.step = batch.step
 
 
-class HasItsOwnParts(research.Plain):
-    def parts(self):
-        return []
-
-
-class Named(research.Plain):
-    def __init__(self, model, recipe, text: str, by_default="base", length=0):
-        super().__init__(model, recipe)
-        print("given", repr((text, by_default, length)))
-
-
 class KnowsItsSplit(Task):
     def forward(self, batch, split):
         return {"loss": self.model(batch["x"]) ** 2, "letters": len(split)}
@@ -122,39 +104,6 @@ class Scored(Task):
 
     def summarize(self, outputs):
         return {"error": (self.model(torch.rand(9, 8)) - 1).abs().mean()}
-
-
-class Packed:
-    """Sequences of any length, which a batch lays end to end."""
-
-    def __init__(self, **_):
-        generator = torch.Generator().manual_seed(0)
-        self.train = self.val = [torch.randn(1 + number**2 % 7, 8, generator=generator) for number in range(30)]
-        self.collate_fn = lambda rows: (torch.cat(rows), torch.tensor([0, *map(len, rows)]).cumsum(0))
-
-
-class OverPacked(Task):
-    def __init__(self, model, recipe, kind):
-        super().__init__(model, recipe)
-        self.kind = kind
-
-    def forward(self, batch):
-        tokens, edges = batch
-        losses = self.model(tokens).square().mean(1)
-        if self.kind == "none":
-            return None
-        by_sample = torch.stack([part.mean() for part in losses.split(edges.diff().tolist())])
-        return {"loss": (losses if self.kind == "tokens" else by_sample).mean()}
-
-
-class WithACopy(Task):
-    def __init__(self, model, recipe, is_used):
-        super().__init__(model, recipe)
-        self.other, self.is_used = torch.nn.Linear(8, 3), is_used
-
-    def forward(self, batch):
-        logits = self.model(batch["x"]) + (self.other(batch["x"]) if self.is_used else 0)
-        return {"loss": logits.square()}
 
 
 class Collects(Task):

@@ -1,7 +1,6 @@
 """Branches, frozen weights, time limits, and tasks without data."""
 
 import csv
-import json
 
 import pytest
 
