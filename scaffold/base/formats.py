@@ -14,8 +14,8 @@ from tabulate import tabulate
 from scaffold.errors import Mistake, one_line
 
 FORMAT = 1  # the version of the files in a run folder
-MOST_VALUES = 100_000  # the limit for a config, once every alias and interpolation is expanded
-DEEPEST_NESTING = 32
+MAX_VALUES = 100_000  # the limit for a config, once every alias and interpolation is expanded
+MAX_NESTING = 32
 ConfigChanges = dict[str, list[Any]]  # [old value, new value] by dotted config key
 
 
@@ -66,13 +66,13 @@ def check_yaml_expansion(text: str | bytes, path: Path) -> None:
             sizes[collection.anchor] = values - collection.values_before
         elif isinstance(event, yaml.AliasEvent):
             size = sizes.get(event.anchor, 1)
-            values += int(min(size, MOST_VALUES + 1))
+            values += int(min(size, MAX_VALUES + 1))
         elif isinstance(event, yaml.ScalarEvent):
             values += 1
-        if len(unclosed) > DEEPEST_NESTING:
-            raise Mistake(f"{path} nests deeper than the limit of {DEEPEST_NESTING} levels.")
-        if values > MOST_VALUES:
-            raise Mistake(f"{path} has more than the limit of {MOST_VALUES:,} values, with its aliases written out.")
+        if len(unclosed) > MAX_NESTING:
+            raise Mistake(f"{path} nests deeper than the limit of {MAX_NESTING} levels.")
+        if values > MAX_VALUES:
+            raise Mistake(f"{path} has more than the limit of {MAX_VALUES:,} values, with its aliases written out.")
 
 
 def check_format(record: dict[str, Any], path: Path | str) -> None:

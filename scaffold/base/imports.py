@@ -38,10 +38,10 @@ def _installation_folders(search_path: tuple[str, ...]) -> tuple[str, ...]:
 
 
 @contextmanager
-def gc_paused(objects_stay: bool = True) -> Iterator[None]:
+def gc_paused(promote: bool = True) -> Iterator[None]:
     """Disable garbage collection within the block. Repeated collections add a second to importing torch.
 
-    With `objects_stay`, all objects then move to the oldest generation, so that the next collections skip them.
+    With `promote`, all objects then move to the oldest generation, so that the next collections skip them.
     Garbage among them may stay for a long time, so turn that off in code that runs often.
     """
     was_enabled = gc.isenabled()
@@ -49,7 +49,7 @@ def gc_paused(objects_stay: bool = True) -> Iterator[None]:
     try:
         yield
     finally:
-        if objects_stay:
+        if promote:
             # Together, these calls move every object to the oldest generation without examining it.
             gc.freeze()
             gc.unfreeze()

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
-from scaffold.base.secrecy import masked, masked_by_form
+from scaffold.base.secrecy import masked, masked_by_format
 from scaffold.errors import Failure, Mistake, missing_extra, one_line
 from scaffold.files import replacing
 
@@ -61,8 +61,8 @@ class Remote:
         import fsspec  # Imported late, because most launches need no store.
 
         self.url = url.rstrip("/")
-        if masked_by_form(url) != url:
-            raise Mistake(f"{masked_by_form(url)} holds a credential. Set it in the store's environment variables.")
+        if masked_by_format(url) != url:
+            raise Mistake(f"{masked_by_format(url)} holds a credential. Set it in the store's environment variables.")
         if is_url(url) and "://" not in url:
             raise Mistake(f"{url} needs two slashes after its colon.")
         try:

@@ -72,10 +72,10 @@ def masked(text: str) -> str:
     for secret in sorted(_known_secrets, key=len, reverse=True):
         if len(secret) >= SHORTEST_SECRET:
             text = text.replace(secret, MASK)
-    return masked_by_form(text)
+    return masked_by_format(text)
 
 
-def masked_by_form(text: str) -> str:
+def masked_by_format(text: str) -> str:
     """Replace by *** only the secrets that can be recognized by their format, such as a password in a URL."""
     for form in SECRET_FORMS:
         text = form.sub(_mask_group, text)
@@ -91,7 +91,7 @@ def masked_value(key: str, value: Any) -> Any:
     if _is_secret_value(key, value):
         return MASK
     if isinstance(value, str):
-        return masked_by_form(value)
+        return masked_by_format(value)
     return value
 
 

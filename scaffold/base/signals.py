@@ -32,7 +32,9 @@ class Signals:
 
 
 @contextmanager
-def catching(exit_on_second_ctrl_c: bool = True, on_signal: Callable[[int], None] | None = None) -> Iterator[Signals]:
+def catch_stop_signals(
+    exit_on_second_ctrl_c: bool = True, on_signal: Callable[[int], None] | None = None
+) -> Iterator[Signals]:
     """Record stop signals within the block, instead of letting them end the process.
 
     `on_signal` is called with a signal's number the first time that signal arrives.
@@ -108,7 +110,7 @@ def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def outlast_signals(_worker: int) -> None:
+def ignore_stop_signals_in_worker(_worker: int) -> None:
     """Make a loader worker ignore stop signals.
 
     A signal is often sent to the whole process group, and the run still needs its workers until it has saved.

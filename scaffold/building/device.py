@@ -46,7 +46,7 @@ def set_up_torch(config: DictConfig, threads: int, local_rank: int = 0, processe
 
 
 @contextmanager
-def torch_settings_kept() -> Iterator[None]:
+def restoring_torch_settings() -> Iterator[None]:
     """Restore torch's global settings after the block, for a process that outlives the run, such as a notebook."""
     cudnn = torch.backends.cudnn
     threads = torch.get_num_threads()

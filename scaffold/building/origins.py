@@ -21,8 +21,8 @@ from torch.utils.data import IterableDataset
 from scaffold.base.formats import flatten
 from scaffold.base.remote import Location
 from scaffold.base.secrecy import environment_variables
-from scaffold.building.pretrained import found_weights, hash_of_weights
-from scaffold.config.resolve import as_written, typed_address, with_stand_in_lengths
+from scaffold.building.pretrained import hash_of_weights, open_weights
+from scaffold.config.resolve import absolute_address, as_written, with_stand_in_lengths
 from scaffold.config.schema import affects_training
 from scaffold.errors import Mistake
 from scaffold.folder.status import Status
@@ -51,15 +51,15 @@ def initial_weights(config: DictConfig, status: Status) -> Iterator[Location | N
     if config.init_from is None:
         yield None
         return
-    named = typed_address(config.init_from)
+    named = absolute_address(config.init_from)
     address = named
     if status.initial.get("named") == named:
         address = status.initial["loaded"]
     with ExitStack() as stack:
         try:
-            weights = stack.enter_context(found_weights(address))
+            weights = stack.enter_context(open_weights(address))
         except Mistake:
-            weights = stack.enter_context(found_weights(named))
+            weights = stack.enter_context(open_weights(named))
             log.warning("%s, from which this run began before, is gone.", address)
         yield weights
 
@@ -68,7 +68,7 @@ def record_of_weights(config: DictConfig, weights: Location | None) -> dict[str,
     """Return what `status.json` records about the initial weights: where they came from, and their hash."""
     if weights is None:
         return {}
-    named = typed_address(config.init_from)
+    named = absolute_address(config.init_from)
     return {"named": named, "loaded": weights.address, "digest": hash_of_weights(weights)}
 
 

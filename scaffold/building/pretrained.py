@@ -46,7 +46,7 @@ WRAPPER_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "modul
 
 
 @contextmanager
-def found_weights(address: str) -> Iterator[Location]:
+def open_weights(address: str) -> Iterator[Location]:
     """Yield the weight file or checkpoint at a path or URL. A run stands for its best checkpoint.
 
     Every rank must call this.
@@ -61,7 +61,7 @@ def _find_weights(location: Location) -> Path:
     path = location.path
     # Resolve `best` and `latest` through the run, because those links may be text files, or absent from a mirror.
     for checkpoint in (path, path.parent):
-        run = RunFolder.around(checkpoint)
+        run = RunFolder.of_checkpoint(checkpoint)
         if run:
             path = run.checkpoint(checkpoint.name) / path.relative_to(checkpoint)
 
@@ -84,7 +84,7 @@ def _find_weights(location: Location) -> Path:
 
 
 def hash_of_weights(source: Location) -> str:
-    """Return a hash that identifies the weights from `found_weights`, wherever they are stored."""
+    """Return a hash that identifies the weights from `open_weights`, wherever they are stored."""
     if not source.path.is_dir():
         files = _fetch_weight_files(source)
         return hash_of([checksum(file) for file in files])
@@ -97,7 +97,7 @@ def hash_of_weights(source: Location) -> str:
 
 
 def load_initial_weights(model: nn.Module, source: Location, skip: list[str]) -> None:
-    """Load the weights from `found_weights` into a model. Every key must fit, unless a pattern in `skip` matches it."""
+    """Load the weights from `open_weights` into a model. Every key must fit, unless a pattern in `skip` matches it."""
     model_state = model.state_dict(keep_vars=True)
     given = _with_fitting_prefix(_read_source(source, _mesh_of(model)), model_state)
     all_keys = [*given, *model_state]

@@ -21,7 +21,7 @@ from scaffold.checkpoint.format import read_state, read_weights
 from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys, checked, for_one_process
 from scaffold.config.resolve import RUN_FOLDER, WORKING_FOLDER, as_written, resolve_lengths, with_pins
-from scaffold.config.schema import BUILT, DEFAULTS
+from scaffold.config.schema import BUILT_SECTIONS, DEFAULTS
 from scaffold.errors import Mistake, comma_list
 from scaffold.folder.checkpoints import Damaged, check_files
 from scaffold.folder.download import fetch_checkpoint, fetch_weights
@@ -39,7 +39,7 @@ T = TypeVar("T")
 READ_ATTEMPTS = 5
 # These keys say where a run begins and where its output goes, so they do not matter once it is trained.
 UNUSED_AFTER_TRAINING = {"name", "mirror", "writers", "every", "checkpoint", "average_over", "init_from", "branch_from"}
-NEEDED_BY_TASK = {*BUILT, *DEFAULTS} - UNUSED_AFTER_TRAINING
+NEEDED_BY_TASK = {*BUILT_SECTIONS, *DEFAULTS} - UNUSED_AFTER_TRAINING
 
 
 class CheckpointResults(NamedTuple):

@@ -172,7 +172,7 @@ class Checkpointer:
         if is_main():
             self._store.update_links(self.saved_step, best_step)
 
-    def tidy(self, best_step: int | None) -> None:
+    def remove_leftovers(self, best_step: int | None) -> None:
         """Remove what a killed launch left half written or not yet pruned. Call it on rank 0, before the first save."""
         self._store.clear_leftovers()
         if self.saved_step:

@@ -15,13 +15,14 @@ from scaffold.checkpoint.upgrade import upgrade_state
 from scaffold.distributed import is_main
 from scaffold.errors import Failure, comma_list
 from scaffold.files import replacing, sync
-from scaffold.folder.checkpoints import (, weight_files
+from scaffold.folder.checkpoints import (
     FROZEN,
     check_files,
     checksum,
     file_of,
     link_or_copy,
     read_checksums,
+    weight_files,
     write_manifest,
 )
 
@@ -75,7 +76,7 @@ def read_state(folder: Path, mesh: DeviceMesh | None = None, into: Any = None) -
 def read_weights(folder: Path, ema: bool, mesh: DeviceMesh | None = None) -> dict[str, Any]:
     """Return the model's state dict or, with `ema`, the EMA's if there is one. Only the needed files are read."""
     files = read_checksums(folder)
-    check_files(folder, lambda checksums: weight_files(checksums, ema))
+    check_files(folder, lambda _: weight_files(files, ema))
     name = "model"
     if "model.pt" not in files:  # The checkpoint is sharded.
         parts = _load(folder / TRAINING)["task"]

@@ -78,7 +78,7 @@ class ResumeCheck(Check):
     def before_first_step(self, batch: Batch) -> Iterator[Finding]:
         lost = self.restored.lost
         if lost:
-            self.recorder.record_verdict(Launch(verified=False, lost=lost))
+            self.recorder.record_verification(Launch(verified=False, lost=lost))
             message = f"The run may not be bitwise identical from here on, because it has lost {comma_list(lost)}."
             yield Finding("state_lost", message)
 
@@ -143,17 +143,17 @@ class ResumeCheck(Check):
         elif not broken:
             same_batch = "" if "batch" in differing else "has the same batch as before, but "
             log.info("Step %d %sis not expected to repeat its result, given %s.", step, same_batch, comma_list(reasons))
-            self.recorder.record_verdict(Launch(verified=None))
+            self.recorder.record_verification(Launch(verified=None))
         else:
-            self.recorder.record_verdict(Launch(verified=False))
+            self.recorder.record_verification(Launch(verified=False))
             yield Finding("resume_differs", self._explain_difference(step, broken))
 
     def _record_match(self, step: int, differing: list[str], redone: Fingerprint) -> Iterator[Finding]:
         if redone["weights"] == self._restored_weights:
             log.info("Step %d was redone with the same result, but it updates no weights, so it proves little.", step)
-            self.recorder.record_verdict(Launch(verified=None))
+            self.recorder.record_verification(Launch(verified=None))
         elif "buffers" in differing:
-            self.recorder.record_verdict(Launch(verified=True, buffers_differ=True))
+            self.recorder.record_verification(Launch(verified=True, buffers_differ=True))
             yield Finding(
                 "buffers_differ",
                 f"Step {step} was redone with the same weights, but the buffers differ. Buffers, such as BatchNorm's "
@@ -163,7 +163,7 @@ class ResumeCheck(Check):
         else:
             same = "weights and buffers" if "loss" in differing else "loss, weights and buffers"
             log.info("Verified: the saved state is restored, and step %d was redone with the same %s.", step, same)
-            self.recorder.record_verdict(Launch(verified=True))
+            self.recorder.record_verification(Launch(verified=True))
 
     def _what_must_match(self, redone: Fingerprint) -> tuple[set[str], list[str]]:
         """Return the keys of the fingerprint that must be unchanged, and the reasons why the others may change."""

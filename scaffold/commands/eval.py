@@ -12,7 +12,7 @@ from scaffold.base.remote import local_path
 from scaffold.building.stored import evaluate_checkpoint
 from scaffold.errors import Mistake
 from scaffold.files import replacing, strict_json
-from scaffold.launch.compose import Composer, as_job, path_override
+from scaffold.launch.compose import Composer, enter_job_config, path_override
 from scaffold.nested import map_leaves, to_device, to_tensor
 from scaffold.reports.opening import open_one_run
 from scaffold.training.evaluation import Evaluation
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> int:
         composer = Composer()
         composer.asks_mirrors = False
         composed = composer.compose([*args.overrides, path_override("resume", run.path)])
-        config = as_job(composed, run.path)
+        config = enter_job_config(composed, run.path)
         checkpoint = args.checkpoint or checkpoint_in_path
         step, evaluations = evaluate_checkpoint(run, config, composer.own_keys, checkpoint, splits)
     if not evaluations:

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from scaffold.base.formats import read_record
 from scaffold.base.imports import is_installed
-from scaffold.building.pretrained import found_weights, hash_of_weights
+from scaffold.building.pretrained import hash_of_weights, open_weights
 from scaffold.building.stored import read_whole_checkpoint
 from scaffold.checkpoint.format import read_state
 from scaffold.commands.scratch import Scratch, scratch_folder
@@ -153,7 +153,7 @@ def _check_initial_weights(run: RunFolder) -> None:
     if not initial:
         return
     try:
-        with found_weights(initial["loaded"]) as weights:
+        with open_weights(initial["loaded"]) as weights:
             is_unchanged = hash_of_weights(weights) == initial["digest"]
     except Mistake:
         is_unchanged = False

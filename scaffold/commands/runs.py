@@ -61,7 +61,7 @@ def main(arguments: list[str]) -> int:
 def _row(record: Record, config_keys: list[str]) -> Row:
     stored = record.stored
     row: Row = {"run": record.folder.address, "status": record.status, "step": record.step}
-    if stored.has_unfaithful_resume:
+    if stored.has_failed_verification:
         row["verified"] = False
     for key in config_keys:
         row[key] = masked_value(key, record.config.get(key))

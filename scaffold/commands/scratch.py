@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from scaffold.base.signals import Signals, catching
+from scaffold.base.signals import Signals, catch_stop_signals
 
 # A killed program's children get this long to exit. A process that the user's code has started may never exit.
 GRACE_SECONDS = 5.0
@@ -49,7 +49,7 @@ def scratch_folder(prefix: str) -> Iterator[Scratch]:
     """Yield a temporary folder, and remove it after the block. If a stop signal came, then raise SystemExit."""
     # The signal handler only records the signal. If it raised, the exception could come while a program is being
     # started, so that nobody would kill that program, or halfway through the removal of the folder.
-    with catching() as signals, tempfile.TemporaryDirectory(prefix=prefix) as path:
+    with catch_stop_signals() as signals, tempfile.TemporaryDirectory(prefix=prefix) as path:
         yield Scratch(Path(path), signals)
     _exit_if_signalled(signals)
 

@@ -99,7 +99,7 @@ def _reject(changes: ConfigChanges, config: DictConfig, folder: Path, starts_bra
     raise Mistake(f"A {launch} cannot change {describe(changes)}. Start a new run with {remedy}=.")
 
 
-def asks_for_more(changes: ConfigChanges) -> bool:
+def gives_more_work(changes: ConfigChanges) -> bool:
     """Return whether these changes give a finished run more work to do."""
     return any(on_resume(key) is not FREE for key in changes)
 

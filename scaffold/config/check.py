@@ -6,7 +6,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
-from scaffold.base.formats import MOST_VALUES, flatten
+from scaffold.base.formats import MAX_VALUES, flatten
 from scaffold.base.patterns import is_within
 from scaffold.base.remote import local_path
 from scaffold.config.lengths import check_lengths_are_declared
@@ -20,7 +20,7 @@ from scaffold.config.resolve import (
     with_stand_in_lengths,
     writable_copy,
 )
-from scaffold.config.schema import ARGUMENT_TYPES, BUILT, DEFAULTS, KEYS, WITH_TARGET
+from scaffold.config.schema import ARGUMENT_TYPES, BUILT_SECTIONS, DEFAULTS, KEYS, SECTIONS_WITH_TARGET
 from scaffold.config.targets import check_targets
 from scaffold.errors import Mistake, comma_list, did_you_mean
 
@@ -88,7 +88,7 @@ def check_sections(tree: dict[str, Any], may_lack_groups: bool = False) -> None:
     for preset in PRESETS:
         if isinstance(tree.get(preset), dict):
             raise Mistake(f"The {preset} file needs `# @package _global_` as its first line.")
-    absent = [section for section in BUILT if not isinstance(tree.get(section), dict)]
+    absent = [section for section in BUILT_SECTIONS if not isinstance(tree.get(section), dict)]
     if absent and not may_lack_groups:
         raise Mistake(f"The config has no {comma_list(absent)}; choose each, or start from a copy of conf/config.yaml.")
     for key, default in DEFAULTS.items():
@@ -102,7 +102,7 @@ def check_sections(tree: dict[str, Any], may_lack_groups: bool = False) -> None:
 
 
 def check_interpolations(tree: dict[str, Any]) -> None:
-    """Raise a Mistake if resolving a key's interpolations would give more than `MOST_VALUES` values."""
+    """Raise a Mistake if resolving a key's interpolations would give more than `MAX_VALUES` values."""
     sizes: dict[KeyPath, int] = {}
 
     def size_of(path: KeyPath) -> int:
@@ -112,8 +112,8 @@ def check_interpolations(tree: dict[str, Any]) -> None:
         return sizes[path]
 
     for key in tree:
-        if size_of((str(key),)) > MOST_VALUES:
-            raise Mistake(f"{key} has more than the limit of {MOST_VALUES:,} values, with interpolations written out.")
+        if size_of((str(key),)) > MAX_VALUES:
+            raise Mistake(f"{key} has more than the limit of {MAX_VALUES:,} values, with interpolations written out.")
 
 
 def _expansion_of(tree: dict[str, Any], path: KeyPath) -> list[KeyPath]:
@@ -166,7 +166,7 @@ def _copy_conversions(
 def _check_targets_are_named(tree: dict[str, Any]) -> None:
     if "_target_" in tree["writers"]:
         raise Mistake("A writer's YAML file must nest its keys under a name, as conf/writers/local.yaml does.")
-    nodes = {section: tree[section] for section in WITH_TARGET}
+    nodes = {section: tree[section] for section in SECTIONS_WITH_TARGET}
     for name, node in tree["writers"].items():
         nodes[f"writers.{name}"] = node
     for key, node in nodes.items():
@@ -175,7 +175,7 @@ def _check_targets_are_named(tree: dict[str, Any]) -> None:
 
 
 def _check_key_names(tree: dict[str, Any], own_keys: OwnKeys) -> None:
-    known = {*KEYS, *BUILT, *flatten(own_keys.defaults), *own_keys.sections}
+    known = {*KEYS, *BUILT_SECTIONS, *flatten(own_keys.defaults), *own_keys.sections}
     values = flatten(tree)
     for key, value in values.items():
         if is_within(key, known):

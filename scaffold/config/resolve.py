@@ -277,7 +277,7 @@ def working_folder() -> Path:
     return Path.cwd()
 
 
-def typed_address(text: Any) -> str:
+def absolute_address(text: Any) -> str:
     """Return a URL unchanged, or a path made absolute from the folder in which the command was typed."""
     address = str(text).replace(r"\${", "${")
     if is_url(address):

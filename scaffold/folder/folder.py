@@ -12,7 +12,7 @@ from typing import Any
 
 from scaffold.base.formats import read_record
 from scaffold.base.remote import Download, Location, Remote, is_url
-from scaffold.config.schema import BUILT, WITH_TARGET, with_defaults
+from scaffold.config.schema import BUILT_SECTIONS, SECTIONS_WITH_TARGET, with_defaults
 from scaffold.errors import Mistake, comma_list
 from scaffold.files import is_locked, locked, strict_json, write_text
 from scaffold.folder.checkpoints import CheckpointStore
@@ -112,7 +112,7 @@ class RunFolder(Location):
     def with_checkpoint(cls, location: Location) -> "tuple[RunFolder, str | None]":
         """Return the run at a location from `open_run`, and the checkpoint's name if the location is a checkpoint."""
         path = location.path.absolute()
-        enclosing = cls.around(path)
+        enclosing = cls.of_checkpoint(path)
         if enclosing:
             return cls(enclosing.path, location.download), path.name
         run = cls(path, location.download)
@@ -128,7 +128,7 @@ class RunFolder(Location):
         raise Mistake(f"{location.path} is not a run folder: {hint}.")
 
     @classmethod
-    def around(cls, checkpoint: Path) -> "RunFolder | None":
+    def of_checkpoint(cls, checkpoint: Path) -> "RunFolder | None":
         """Return the run that a checkpoint belongs to, or None if the path is not a checkpoint of a run."""
         run = cls(checkpoint.parent.parent)
         if checkpoint.parent.name == "checkpoints" and run.holds_run():
@@ -248,8 +248,8 @@ class RunFolder(Location):
 def _check_stored_config(config: dict[str, Any], path: Path) -> None:
     if not config:
         raise Mistake(f"{path} is missing.")
-    invalid = [section for section in BUILT if not isinstance(config.get(section), dict)]
-    for section in WITH_TARGET:
+    invalid = [section for section in BUILT_SECTIONS if not isinstance(config.get(section), dict)]
+    for section in SECTIONS_WITH_TARGET:
         if section not in invalid and "_target_" not in config[section]:
             invalid.append(section)
     if invalid:

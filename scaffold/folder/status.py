@@ -204,7 +204,7 @@ class Status(_Fields):
         return self.launches[-1].code
 
     @property
-    def has_unfaithful_resume(self) -> bool:
+    def has_failed_verification(self) -> bool:
         """Return whether the results include steps from a resume that failed its verification.
 
         Such a resume is ignored if a later launch went back to its checkpoint, or further, and redid its steps.
@@ -264,7 +264,7 @@ class Status(_Fields):
         salt = self.salt or self.id
         return type(self)(**inherited, salt=salt, launches=self.launches[:launches], parent=parent)
 
-    def identified(self, folder: Path) -> Self:
+    def with_id(self, folder: Path) -> Self:
         """Return the status with an id for the run in `folder`.
 
         A new run gets a new id. So does a copy of a run, which is a folder whose path and inode have both changed.

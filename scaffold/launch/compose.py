@@ -24,7 +24,7 @@ from scaffold.base.formats import fill_missing, flatten, unflatten
 from scaffold.base.remote import local_path
 from scaffold.config.check import PRESETS, OwnKeys
 from scaffold.config.resolve import as_written, escaped
-from scaffold.config.schema import BUILT
+from scaffold.config.schema import BUILT_SECTIONS
 from scaffold.env import project_folder
 from scaffold.errors import Mistake, comma_list, did_you_mean, missing_extra, one_line
 from scaffold.launch.hydra_adapter import BaseConfig, make_hydra, read_checked_yaml
@@ -32,7 +32,7 @@ from scaffold.launch.stored_run import StoredRun, read_parent, read_run_to_resum
 
 # A run writes its own config and log, and only once its config has passed the checks. So Hydra must write neither.
 QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
-LIBRARY_GROUPS = (*BUILT, *PRESETS, "hydra", "distributed", "launcher", "search")
+LIBRARY_GROUPS = (*BUILT_SECTIONS, *PRESETS, "hydra", "distributed", "launcher", "search")
 EXTRA_BY_PLUGIN = {"joblib": "joblib", "submitit_slurm": "submitit", "submitit_local": "submitit", "optuna": "optuna"}
 
 
@@ -226,7 +226,7 @@ class Composer:
         values = as_written(without_hydra(config))
         known = {*flatten(values), *self.loader.list_groups("")}
         message = f"Unknown key {key}.{did_you_mean(key, known)}"
-        if key.split(".")[0] in BUILT:
+        if key.split(".")[0] in BUILT_SECTIONS:
             message += f" To pass it to the _target_, write +{key}=…"
         return message
 
@@ -237,7 +237,7 @@ def without_hydra(config: DictConfig) -> DictConfig:
     return OmegaConf.masked_copy(config, keys)
 
 
-def as_job(config: DictConfig, folder: Path, number: int = 0) -> DictConfig:
+def enter_job_config(config: DictConfig, folder: Path, number: int = 0) -> DictConfig:
     """Return the config that Hydra would give to a job in `folder`, and make `${hydra:…}` resolve as in that job.
 
     This fills in the `hydra` section of the composed `config`, in place.

@@ -29,7 +29,7 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from scaffold.base.formats import DEEPEST_NESTING, check_yaml_expansion
+from scaffold.base.formats import MAX_NESTING, check_yaml_expansion
 from scaffold.base.imports import patched
 from scaffold.config.check import check_interpolations
 from scaffold.config.resolve import as_written, convert_literals
@@ -129,7 +129,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
         try:
             config = copy.deepcopy(_load_cached(path, text))
         except RecursionError:  # Aliases can nest deeper than the text does.
-            raise Mistake(f"{path} nests deeper than the limit of {DEEPEST_NESTING} levels.") from None
+            raise Mistake(f"{path} nests deeper than the limit of {MAX_NESTING} levels.") from None
         location = f"{self.scheme()}://{self.path}"
         return ConfigResult(self.provider, location, config, header={"package": _find_package(text)})
 

@@ -20,8 +20,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from scaffold import _PARENT_ON_IMPORT
-from scaffold.base.signals import catching, die_with_parent
-from scaffold.building.device import torch_settings_kept
+from scaffold.base.signals import catch_stop_signals, die_with_parent
+from scaffold.building.device import restoring_torch_settings
 from scaffold.building.stored import add_import_paths
 from scaffold.config.check import check_sections
 from scaffold.config.resolve import as_written
@@ -89,7 +89,7 @@ def _launch_and_return(train: Callable[[Run], None], overrides: Sequence[str]) -
         raise Mistake(f"Give the overrides as a list, such as {overrides.split()}.")
     args = parse_command_line(project_folder() / "conf", list(overrides))
     try:
-        with torch_settings_kept():
+        with restoring_torch_settings():
             outcome, folder = _launch(train, args, is_command=False)
     finally:
         HydraConfig.instance().cfg = None
@@ -212,6 +212,6 @@ def _run_single_job(launcher: JobLauncher, composer: Composer, overrides: list[s
         return outcome
 
     job_number = ["hydra.job.num=0", "hydra.job.id=0"]  # Hydra numbers only the jobs of a sweep.
-    with catching() as signals:
+    with catch_stop_signals() as signals:
         job_return = composer.hydra.run(composer.name, run_job, QUIET + job_number + overrides)
     return job_return.return_value

@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from scaffold.base.remote import local_path
 from scaffold.distributed.rendezvous import RankInfo
 from scaffold.errors import Mistake
-from scaffold.launch.compose import as_job
+from scaffold.launch.compose import enter_job_config
 from scaffold.launch.hydra_adapter import register_resolver
 from scaffold.launch.slurm import folder_before_requeue
 from scaffold.writers.console import say
@@ -30,7 +30,7 @@ def output_folder(
     As a side effect, this sets what `${hydra:…}` and `${name_or_time:…}` resolve to.
     """
     config = _with_swept_values_hidden(config, swept_keys)
-    as_job(config, Path.cwd())
+    enter_job_config(config, Path.cwd())
     OmegaConf.clear_cache(config)  # Afterwards, the cache shows whether resolving the folder has used `${now:…}`.
     timestamp = f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{secrets.token_hex(2)}"
 

@@ -23,7 +23,7 @@ from scaffold.checks.trial_evaluation import check_before_training
 from scaffold.config.check import checked, for_one_process
 from scaffold.errors import Mistake
 from scaffold.folder.status import Status
-from scaffold.launch.compose import Composer, as_job
+from scaffold.launch.compose import Composer, enter_job_config
 from scaffold.launch.hydra_adapter import grid_points
 from scaffold.launch.job_launcher import JobLauncher
 from scaffold.launch.job_names import job_name
@@ -124,7 +124,7 @@ def _check_points(
     already_built = set()
     for number, point in enumerate(points):
         try:
-            config = as_job(composer.compose_job(sweep, point), Path.cwd(), number)
+            config = enter_job_config(composer.compose_job(sweep, point), Path.cwd(), number)
             processes = launcher.processes(config)
             config = checked(config, launcher.own_keys, processes)
             check_batch_fits_processes(config, processes)

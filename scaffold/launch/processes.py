@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import imageio.v3 as imageio
 import numpy as np
 
-from scaffold.base.signals import Signals, blocked, catching, die_with_parent, unblock
+from scaffold.base.signals import Signals, blocked, catch_stop_signals, die_with_parent, unblock
 from scaffold.base.torch_adapter import fork_breaks_cuda, preload_compiler
 from scaffold.distributed.rendezvous import RankInfo
 from scaffold.env import packages
@@ -165,7 +165,7 @@ def _child_main(work: Work, rank_info: RankInfo | None, pipe: Any, parent_pid: i
         os.environ["WORLD_SIZE"] = str(rank_info.world_size)
         os.environ["LOCAL_RANK"] = str(rank_info.local_rank)
     # One Ctrl-C arrives twice, from the terminal and from the supervisor, so a second one must not end the child.
-    with catching(exit_on_second_ctrl_c=False) as signals:
+    with catch_stop_signals(exit_on_second_ctrl_c=False) as signals:
         unblock()
         outcome = work(rank_info, signals)
         order = 1

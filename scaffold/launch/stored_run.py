@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from scaffold.base.remote import is_url
 from scaffold.building.stored import recorded_working_folder
-from scaffold.config.resolve import as_written, escaped, typed_address
+from scaffold.config.resolve import absolute_address, as_written, escaped
 from scaffold.errors import Mistake
 from scaffold.folder.folder import RunFolder, open_run
 from scaffold.folder.status import Status
@@ -51,7 +51,7 @@ def read_run_to_resume(resume: Any, mirror_override: dict[str, Any], asks_mirror
 
     `mirror_override` is `{"mirror": value}` if the command line sets that key, and otherwise empty.
     """
-    address = typed_address(resume)
+    address = absolute_address(resume)
     if is_url(address):
         return _read_run_at_url(address)
     folder = Path(address)
@@ -71,7 +71,7 @@ def _read_run_at_url(address: str) -> StoredRun:
     if not url.endswith(f"/{name}"):
         name = url.rpartition("/")[2]
     mirror_override = {"mirror": escaped(url.removesuffix(f"/{name}"))}
-    folder = Path(typed_address("outputs"), name)
+    folder = Path(absolute_address("outputs"), name)
     if RunFolder(folder).holds_run():
         run = _read_folder_or_mirror(folder, mirror_override)
     return StoredRun(run.config | mirror_override, run.status, resume_folder=folder)
@@ -103,7 +103,7 @@ def _read_run(address: str) -> StoredRun:
 
 def read_parent(branch_from: Any) -> StoredRun:
     """Read the run that `branch_from=` names, by its folder or by one of its checkpoints."""
-    with open_run(typed_address(branch_from)) as location:
+    with open_run(absolute_address(branch_from)) as location:
         folder, _ = RunFolder.with_checkpoint(location)
         return StoredRun(folder.whole_config(), folder.status_or_recovered())
 

@@ -22,8 +22,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from scaffold.base.formats import read_record
 from scaffold.base.remote import Remote, StoreError
-from scaffold.base.secrecy import masked_by_form, masked_value
-from scaffold.base.signals import Signals, catching, die_with_parent
+from scaffold.base.secrecy import masked_by_format, masked_value
+from scaffold.base.signals import Signals, catch_stop_signals, die_with_parent
 from scaffold.config.resolve import as_written
 from scaffold.distributed.rendezvous import external_world_size, rendezvous
 from scaffold.errors import Failure, Mistake
@@ -75,7 +75,7 @@ def run_sweep(
     with ExitStack() as stack:
         if launcher.is_main:
             stack.enter_context(lock_folder(folder))
-        signals = stack.enter_context(catching(on_signal=sweep.halt))
+        signals = stack.enter_context(catch_stop_signals(on_signal=sweep.halt))
         if launcher.is_main:
             sweep.summary.add_keys([*swept_keys, *mirrored_keys], list(config.average_over))
         if remote is not None:
@@ -180,7 +180,7 @@ class Sweep:
         if launcher.is_main:
             _mask_secrets(self.folder / "multirun.yaml")
             say(f"\nJob {number + 1}: {job.folder.name}")
-        with catching() as signals, ExitStack() as stack:
+        with catch_stop_signals() as signals, ExitStack() as stack:
             if in_joblib_worker and launcher.processes(config) == 1:
                 stack.enter_context(_one_gpu_visible(self.folder))
             outcome = launcher.run_in_children(job, f"job{number}", lambda: signals.first or self.halt_signal())
@@ -277,6 +277,6 @@ def _mask_secrets(multirun_file: Path) -> None:
     if not multirun_file.exists():
         return
     text = multirun_file.read_text(encoding="utf-8")
-    if masked_by_form(text) != text:
+    if masked_by_format(text) != text:
         masked_config = masked_value("", read_record(multirun_file))
         write_text(multirun_file, OmegaConf.to_yaml(masked_config))

@@ -282,7 +282,7 @@ def _set_up_worker(
 ) -> None:
     """Set a worker's signal handling, and make `get_worker_info()` give what it would in the user's own DataLoader."""
     signals.die_with_parent(parent_pid)  # torch would mistake the process that adopts an orphan for its parent.
-    signals.outlast_signals(worker)
+    signals.ignore_stop_signals_in_worker(worker)
     info: Any = get_worker_info()
     number, workers = reported_id or (worker, info.num_workers)
     seed = info.seed + number - worker

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scaffold.base.remote import Remote, StoreError
-from scaffold.config.resolve import typed_address
+from scaffold.config.resolve import absolute_address
 from scaffold.errors import Mistake, one_line
 from scaffold.folder.checkpoints import KEEP
 from scaffold.folder.folder import RunFolder
@@ -38,7 +38,7 @@ def mirror_name(folder: Path) -> str:
 
 def mirror_url(mirror: str, folder: Path) -> str:
     """Return the URL at which a run is kept, given the config's `mirror`."""
-    root = typed_address(mirror).removesuffix("/")
+    root = absolute_address(mirror).removesuffix("/")
     return f"{root}/{mirror_name(folder)}"
 
 

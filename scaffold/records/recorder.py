@@ -93,7 +93,7 @@ class Recorder:
             self._thread.submit(self._write, change)
 
     @main_only
-    def record_verdict(self, verdict: Launch) -> None:
+    def record_verification(self, verdict: Launch) -> None:
         """Add the result of verifying the resume to this launch's entry in `status.json`."""
         this_launch = self.status.launches[-1] | verdict
         self.update(Status(launches=[*self.history.earlier, this_launch]))

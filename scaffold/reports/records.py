@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from scaffold.base.formats import flatten
-from scaffold.base.secrecy import masked_by_form, masked_value
+from scaffold.base.secrecy import masked_by_format, masked_value
 from scaffold.errors import Mistake
 from scaffold.folder.folder import FETCHING, Code, RunFolder, describe_drift, load_code
 from scaffold.folder.status import Status
@@ -45,7 +45,7 @@ class Record:
         stored = stored.replace(step=max(stored.step, stored.saved))
         if stored.status == "running" and not in_use:
             return cls(folder, "interrupted", KILLED, config, stored)
-        return cls(folder, stored.status, masked_by_form(stored.error), config, stored)
+        return cls(folder, stored.status, masked_by_format(stored.error), config, stored)
 
     @property
     def state(self) -> str:
@@ -145,7 +145,7 @@ def differing_keys(records: list[Record]) -> list[str]:
 
 def _run_folders(root: Path) -> Iterator[RunFolder]:
     """Yield the run folders in or below `root`. If `root` is a checkpoint, yield the run that it belongs to."""
-    run_of_checkpoint = RunFolder.around(root)
+    run_of_checkpoint = RunFolder.of_checkpoint(root)
     if run_of_checkpoint:
         root = run_of_checkpoint.path
     if not root.is_dir():

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from scaffold.base.formats import read_record
 from scaffold.checkpoint.format import read_progress
-from scaffold.config.resolve import typed_address
+from scaffold.config.resolve import absolute_address
 from scaffold.config.schema import with_defaults
 from scaffold.errors import Mistake
 from scaffold.files import sync
@@ -62,7 +62,7 @@ class Parent:
 
         A parent at a URL stays readable until `stack` is closed.
         """
-        location = stack.enter_context(open_run(typed_address(branch_from), "*"))
+        location = stack.enter_context(open_run(absolute_address(branch_from), "*"))
         folder, checkpoint_name = RunFolder.with_checkpoint(location)
         checkpoint = folder.checkpoint(checkpoint_name or "latest")
         fetch_checkpoint(folder, checkpoint, ["training.pt"])

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from scaffold.base.remote import Remote, is_url
 from scaffold.building.device import layout_of
 from scaffold.checkpoint.checkpointer import check_disk_is_shared, newest_valid_step
-from scaffold.config.changes import accepted_changes, asks_for_more
+from scaffold.config.changes import accepted_changes, gives_more_work
 from scaffold.config.check import OwnKeys
 from scaffold.config.resolve import as_written, find_pins, pinned, timestamped_keys, with_pins
 from scaffold.config.schema import FREE, UNLESS_SCHEDULER, WITH_RESUME, OnResume, affects_metrics
@@ -118,12 +118,12 @@ def plan_from_records(
 
     # If the user's loop ended early with `break`, only `resume=` trains on. Repeating the command does not.
     continues_after_break = status.loop_left_at is not None and config.resume is not None
-    has_more_to_do = asks_for_more(changes) or continues_after_break
+    has_more_to_do = gives_more_work(changes) or continues_after_break
     batch_sizes = _batch_sizes_so_far(status, stored)
     return LaunchPlan(
         folder=folder,
         config=config,
-        status=(status | origin).identified(folder.path),
+        status=(status | origin).with_id(folder.path),
         history=History(status.launches, changes, world_size(), batch_sizes),
         parent=parent,
         is_finished=status.status == "finished" and not has_more_to_do,

@@ -264,7 +264,7 @@ class Run(Handle):
         self._recorder.begin_launch(written, self.device, status, batch_sizes)
         if self.step:
             state.point_to_best()
-        state.checkpointer.tidy(progress.best_step)
+        state.checkpointer.remove_leftovers(progress.best_step)
         if self.step:
             log.info("Continuing after step %d in %s", self.step, self.folder)
         else:

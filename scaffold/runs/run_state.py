@@ -154,7 +154,7 @@ class RunState:
             message = f"The weights of step {best_step} are lost, so they cannot be evaluated: {damage}"
             report(Finding("best_is_damaged", message))
             return False
-        self.task_state.make_room()
+        self.task_state.free_optimizer_state()
         self._load_task(self.checkpointer.read(best_step, self.task_state.weights()))
         return True
 

@@ -39,23 +39,23 @@ class Unstorable(Failure):
         )
 
 
-def encode(value: Any, name: str, packs: bool = False) -> Any:
+def encode(value: Any, name: str, pack_large: bool = False) -> Any:
     """Return the value in a form that loads safely, without copying tensors. `name` is used in error messages.
 
-    With `packs`, long containers and large arrays go through `packing.py`. That is faster, but only a resume can read
-    the result.
+    With `pack_large`, long containers and large arrays go through `packing.py`. That is faster, but only a resume can
+    read the result.
     """
     cls = type(value)
-    if packs and _is_large(value):
+    if pack_large and _is_large(value):
         return _encode_packed(value, name)
     if isinstance(value, Tensor) or cls in SAFE_TYPES or _is_allowed_by_user(cls):
         return value
     if cls in (list, tuple):
-        return cls(encode(item, f"{name}.{index}", packs) for index, item in enumerate(value))
+        return cls(encode(item, f"{name}.{index}", pack_large) for index, item in enumerate(value))
     if cls in (dict, OrderedDict, Counter, defaultdict):
-        return _encode_dict(value, name, packs)
+        return _encode_dict(value, name, pack_large)
     if cls in (deque, set, frozenset):
-        items = encode(list(value), name, packs)
+        items = encode(list(value), name, pack_large)
         return {TAG: cls.__name__, "items": items, "maxlen": getattr(value, "maxlen", None)}
     if isinstance(value, np.number | np.bool_ | np.str_):
         return {TAG: "scalar", "dtype": value.dtype.str, "hex": value.tobytes().hex()}
@@ -68,7 +68,7 @@ def encode(value: Any, name: str, packs: bool = False) -> Any:
     if isinstance(value, enum.Enum) and _imported_class(class_name) is cls:
         return {TAG: "enum", "class": class_name, "name": value.name}
     if is_record_class(cls) and _imported_class(class_name) is cls:
-        return {TAG: "record", "class": class_name, "fields": encode(fields_of(value), name, packs)}
+        return {TAG: "record", "class": class_name, "fields": encode(fields_of(value), name, pack_large)}
     raise Unstorable(name, value)
 
 
@@ -141,9 +141,9 @@ def _decode_packed(encoded: dict[str, Any], device: torch.device | None) -> Any:
     return unpacked.record
 
 
-def _encode_dict(mapping: dict[Any, Any], name: str, packs: bool) -> dict[Any, Any]:
+def _encode_dict(mapping: dict[Any, Any], name: str, pack_large: bool) -> dict[Any, Any]:
     cls = type(mapping)
-    values = {key: encode(item, f"{name}.{key}", packs) for key, item in mapping.items()}
+    values = {key: encode(item, f"{name}.{key}", pack_large) for key, item in mapping.items()}
     has_simple_keys = all(type(key) in (str, int) for key in mapping)
     if has_simple_keys and cls is not defaultdict:
         return _with_values(mapping, values)

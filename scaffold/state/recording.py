@@ -33,7 +33,7 @@ class RecordedChanges(NamedTuple):
 def record_changes(baseline: Baseline, separate: SavedSeparately, keeps_constants: bool) -> RecordedChanges:
     """Pack what has changed since the baseline. With `keeps_constants`, large unchanged tensors are stored too."""
     baseline.snapshot.resolve_listed_paths()
-    with gc_paused(objects_stay=False):
+    with gc_paused(promote=False):
         return _ChangeRecorder(baseline, separate, keeps_constants).record_task()
 
 

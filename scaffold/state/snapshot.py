@@ -70,17 +70,17 @@ class TrackedObject:
 class Snapshot:
     """The objects that a task holds at one moment.
 
-    `needs_copy` selects the tensors and arrays whose values are copied. In a container with more than `most_items`
+    `needs_copy` selects the tensors and arrays whose values are copied. In a container with more than `max_items`
     items, the snapshot sees items being added or replaced, but does not look inside them.
     """
 
-    def __init__(self, task: Any, needs_copy: Callable[[Any], bool], most_items: float = math.inf) -> None:
+    def __init__(self, task: Any, needs_copy: Callable[[Any], bool], max_items: float = math.inf) -> None:
         self.task = task
         self.root = TrackedObject(task)
         self.tracked = {id(task): self.root}  # by the object's id
         self.hidden: dict[int, set[Any]] = {}  # the keys to ignore, by the id of their holder
         self.pickled: dict[int, str] = {}  # the paths in the task's `pickled`, by the id of their object
-        self._max_items = most_items
+        self._max_items = max_items
         self._class_variables: dict[type, dict[str, Any]] = {}
         self.resolve_listed_paths()
 

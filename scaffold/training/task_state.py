@@ -104,7 +104,7 @@ class TaskState:
             weights[name] = ema.named_averages()
         return weights
 
-    def make_room(self) -> None:
+    def free_optimizer_state(self) -> None:
         """Free the gradients and the optimizers' state, so that they are not in memory alongside a checkpoint's."""
         for learner in Parts.of(self.task).learners.values():
             learner.module.zero_grad()
@@ -116,7 +116,7 @@ class TaskState:
         encoded = {}
         for name, state_dict in self._state_dicts(parts).items():
             is_standard = isinstance(parts.get(name), STANDARD_PARTS)
-            encoded[name] = encode(state_dict, f"task.{name}", packs=not is_standard)
+            encoded[name] = encode(state_dict, f"task.{name}", pack_large=not is_standard)
 
         separate = SavedSeparately(
             part_ids=set(map(id, parts.values())),

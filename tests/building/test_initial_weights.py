@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from scaffold.building.pretrained import found_weights, load_initial_weights
+from scaffold.building.pretrained import load_initial_weights, open_weights
 from scaffold.errors import Mistake
 from tests.harness import bits
 from tests.lab.parts import Net
@@ -19,7 +19,7 @@ def net():
 
 
 def load(model, address):
-    with found_weights(str(address)) as source:
+    with open_weights(str(address)) as source:
         load_initial_weights(model, source, skip=[])
 
 

@@ -14,7 +14,7 @@ import yaml
 
 from scaffold import load_model
 from scaffold.base.formats import flatten
-from scaffold.building.device import torch_settings_kept
+from scaffold.building.device import restoring_torch_settings
 from scaffold.commands import cli
 from scaffold.errors import Mistake
 from scaffold.launch import launch
@@ -64,7 +64,7 @@ def tool(*arguments):
         Path("printed").open("w") as file,
         redirect_stdout(file),
         pytest.raises(SystemExit) as exit,
-        torch_settings_kept(),
+        restoring_torch_settings(),
     ):
         cli.main()
     print(printed := Path("printed").read_text())

@@ -8,7 +8,7 @@ import pytest
 
 import scaffold
 from scaffold.base.remote import Remote
-from scaffold.building.pretrained import found_weights, hash_of_weights
+from scaffold.building.pretrained import hash_of_weights, open_weights
 from scaffold.building.stored import read_whole_checkpoint
 from scaffold.commands import runs, table
 from scaffold.errors import Mistake
@@ -68,7 +68,7 @@ def test_a_checkpoint_is_downloaded_when_it_is_asked_for_and_no_other(lab, url, 
 
 def test_the_hash_of_a_checkpoint_needs_only_its_manifest(lab, url, downloaded):
     best = f"checkpoints/step_{status(lab['a'])['best']['step']:08d}"
-    with found_weights(url) as remote, found_weights(str(lab["a"])) as local:
+    with open_weights(url) as remote, open_weights(str(lab["a"])) as local:
         assert remote.address == f"{url}/{best}"
         assert hash_of_weights(remote) == hash_of_weights(local)
     assert in_checkpoints(downloaded) == [f"{best}/checkpoint.json"]

@@ -376,7 +376,7 @@ def test_a_class_that_pickles_less_than_its_state_is_named_and_one_that_cannot_b
 
 
 def test_packed_objects_name_no_global_and_are_never_read_as_weights():
-    packed = encode(list(range(2000)), "x", packs=True)
+    packed = encode(list(range(2000)), "x", pack_large=True)
     assert decode(packed, torch.device("cpu")) == list(range(2000))
     with pytest.raises(Mistake, match="only weights were expected"):
         decode(packed)
