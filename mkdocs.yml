@@ -1,5 +1,5 @@
 site_name: scaffold
-site_description: "A PyTorch experiment template: kill a run at any moment, repeat the command, get the same bits."
+site_description: "A PyTorch experiment template: kill a run at any moment, repeat the command, get a bitwise identical result."
 
 nav:
   - Home: index.md
@@ -23,7 +23,6 @@ nav:
       - Known limits: limits.md
       - Utilities: utilities.md
       - API: api.md
-      - Upgrading: upgrading.md
       - Speed: speed.md
       - Internals: internals.md
 

@@ -171,7 +171,10 @@ def _arguments_from_data(config: DictConfig, section: str, source: Any) -> dict[
 
 
 def _place_untrained_modules(task: Task, device: torch.device) -> None:
-    """Move the modules that no learner trains, such as a teacher or a metric, to the device."""
+    """Move the modules that no learner trains, such as a teacher or a metric, to the device.
+
+    A module inside a helper object stays where it is, because the helper may feed it tensors on the CPU.
+    """
     parts = Parts.of(task).by_name
     learners = of_type(parts, Learner).values()
     for module in of_type(parts, nn.Module).values():

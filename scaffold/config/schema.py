@@ -258,12 +258,8 @@ KEYS = {
 
 # The keys in these sections are the arguments of a `_target_`, so its signature decides which keys are valid.
 BUILT_SECTIONS = ("task", "model", "data", "optimizer", "schedule", "writers")
-SECTIONS_WITH_TARGET = (
-    "task",
-    "model",
-    "optimizer",
-    "schedule",
-)  # `data` may be a dict of splits, and `writers` is a dict.
+# `data` may be a dict of splits, and `writers` is a dict.
+SECTIONS_WITH_TARGET = ("task", "model", "optimizer", "schedule")
 
 # The types of some common arguments. They are checked for any target that is given them.
 ARGUMENT_TYPES: dict[str, Type] = {

@@ -91,6 +91,8 @@ def test_a_stored_run_opens_and_resumes_to_where_its_release_got_without_stoppin
             continue  # The stored fingerprint is a hash of another machine's floats.
         if release == "0.1":  # It stored no fingerprint.
             assert verified(job)[-1] is None
+        elif (release, name) == ("0.3", "objects_and_mixture"):  # Its fingerprint omits the helper object's module.
+            assert verified(job)[-1] is None
         elif name == "unfrozen_and_sampler":  # Its fingerprint may hash the optimizer's state in an older order.
             assert verified(job)[-1] is not False
         else:
