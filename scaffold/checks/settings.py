@@ -109,7 +109,7 @@ class StartupNotes(Check):
 
     def _note_seeded_rngs(self) -> None:
         names = list(self.data.train.source.seeded_rng_names())
-        for name, _ in stepper_of(self.task).rngs.own:
+        for name, _ in stepper_of(self.task).rngs.held:
             names.append(short_name(f"task{name}"))
         if names:
             shown = comma_list(dict.fromkeys(names), 4)

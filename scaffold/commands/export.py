@@ -68,7 +68,6 @@ def _write_folder(module: nn.Module, out: Path, part: str) -> None:
                 advice = f"use --part {name}"
                 break
         raise Mistake(f"A {type(module).__name__} has no `save_pretrained` to write a folder with; {advice}.")
-    out.mkdir(
-        parents=True, exist_ok=True
-    )  # This raises if `out` is a file, where transformers would only log an error.
+    # This raises if `out` is a file, where transformers would only log an error.
+    out.mkdir(parents=True, exist_ok=True)
     module.save_pretrained(str(out))  # type: ignore[operator]

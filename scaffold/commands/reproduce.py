@@ -29,16 +29,8 @@ from scaffold.records.library import requirement, version_in
 from scaffold.reports.opening import open_one_run
 from scaffold.runs.stopping import EXIT_PAUSED
 
-MACHINE_ROWS = (
-    "Platform",
-    "Python",
-    "CPU",
-    "GPU",
-    "CUDA",
-    "cuDNN",
-    "Threads",
-    "ATEN",
-)  # the rows of env.txt to compare
+# the rows of env.txt to compare
+MACHINE_ROWS = ("Platform", "Python", "CPU", "GPU", "CUDA", "cuDNN", "Threads", "ATEN")
 
 
 class Segment(NamedTuple):

@@ -89,7 +89,7 @@ class IndexedSource:
         # The reader looks for RNGs in the list [dataset, collate_fn], so their names begin with a list index.
         holders = {".0": "data.train", ".1": "data.collate_fn"}
         names = []
-        for name, _ in self.loader.reader.rngs.own:
+        for name, _ in self.loader.reader.rngs.held:
             prefix = name[:2]
             names.append(holders.get(prefix, prefix) + name[2:])
         return names + self.order.seeded_rng_names()

@@ -40,7 +40,7 @@ class BaseSamplerOrder(Order):
         super().__init__(len(self._pass(0)), seed)
 
     def seeded_rng_names(self) -> list[str]:
-        return [f"data.sampler{name}" for name, _ in self.rngs.own]
+        return [f"data.sampler{name}" for name, _ in self.rngs.held]
 
     def _pass(self, epoch: int) -> Any:
         """Return what the sampler gives in an epoch. Only the latest pass is kept."""

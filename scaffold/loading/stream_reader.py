@@ -145,7 +145,7 @@ class StreamReader(Dataset):
 
     def seeded_rng_names(self) -> list[str]:
         """Return the names of the dataset's and the collate function's RNGs that get seeded."""
-        seeded = self.sample_rngs.own + self.pass_rngs.own
+        seeded = self.sample_rngs.held + self.pass_rngs.held
         return [name for name, _ in seeded]
 
     def rng_hashes(self) -> set[str]:
@@ -177,7 +177,7 @@ class StreamReader(Dataset):
 
     def _open(self, epoch: int, state: Any = None) -> Iterator[Any]:
         """Return an iterator over the pass `epoch`, from its start or from a `state_dict` of the dataset."""
-        self.pass_rngs.reseed_own(self.seed, "pass", epoch)
+        self.pass_rngs.reseed_held(self.seed, "pass", epoch)
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         if self.stateful:
@@ -190,10 +190,10 @@ class StreamReader(Dataset):
         """Find the RNGs that the dataset and the collate function hold, and decide when to seed each."""
         saved_state = self.dataset.state_dict if self.stateful else None
         found = RngSet(self.dataset, saved_state)
-        if found.own:
+        if found.held:
             self._classify_rngs(found)
-        for name, rng in RngSet(self.collate_fn).own:
-            self.sample_rngs.own.append((f"collate{name}", rng))
+        for name, rng in RngSet(self.collate_fn).held:
+            self.sample_rngs.held.append((f"collate{name}", rng))
 
     def _classify_rngs(self, found: RngSet) -> None:
         """Read a few samples to see when the dataset uses each of its RNGs.
@@ -213,16 +213,16 @@ class StreamReader(Dataset):
         list(islice(samples, 8))
         after_more = list(map(_hash_of_rng, rngs))
 
-        for index, named_rng in enumerate(found.own):
+        for index, named_rng in enumerate(found.held):
             set_rng_state(rngs[index], original_states[index])
             if after_more[index] != after_first[index]:
-                self.sample_rngs.own.append(named_rng)
+                self.sample_rngs.held.append(named_rng)
             elif after_first[index] != at_start[index]:
-                self.pass_rngs.own.append(named_rng)
+                self.pass_rngs.held.append(named_rng)
 
 
 def _rngs_in(rng_set: RngSet) -> list[Any]:
-    return [rng for _, rng in rng_set.own]
+    return [rng for _, rng in rng_set.held]
 
 
 def _hash_of_rng(rng: Any) -> str:

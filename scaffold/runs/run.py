@@ -1,4 +1,4 @@
-"""`Run`, the object that `train.py` calls. `start` connects its parts, and most other methods go on to `loop.py`."""
+"""`Run`, the object that `train.py` calls. `start` connects its parts, and most other methods call `loop.py`."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping

@@ -110,7 +110,7 @@ def array_fingerprint(array: Any) -> Any:
 
 
 def opaque_fingerprint(value: Any) -> Any:
-    """Return something that stays equal while a dataset or an opaque object is unchanged, as far as that can be told.
+    """Return something that stays equal while a dataset or an opaque object is unchanged, as far as one can see.
 
     An iterator or a connection exists to be advanced. So in doubt it gets a new `object()`, which equals nothing.
     """

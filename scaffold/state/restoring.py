@@ -32,9 +32,8 @@ class RestoreResult:
 
     states_to_load: list[StateToLoad] = field(default_factory=list)
     expected_hashes: dict[str, str] = field(default_factory=dict)  # of what a `load_state_dict` should bring back
-    differing_constants: list[str] = field(
-        default_factory=list
-    )  # unchanged tensors that are now constructed differently
+    # unchanged tensors that are now constructed differently
+    differing_constants: list[str] = field(default_factory=list)
     changed_entries: set[tuple[int, Any]] = field(default_factory=set)  # (holder's id, key) on the way to each change
     lost: Lost = field(default_factory=dict)
 
@@ -86,9 +85,8 @@ class _ChangeRestorer:
                 usable.append(change)
                 continue
             path = change.path
-            if (
-                change.action == Action.SET_ATTRIBUTE
-            ):  # Do not roll the attribute back, since the script may have set it.
+            if change.action == Action.SET_ATTRIBUTE:
+                # Do not roll the attribute back, since the script may have set it.
                 self.snapshot.hide(target.value, change.key)
             if change.key:
                 path = (*path, change.key)

@@ -27,7 +27,7 @@ class RngSet(Handle):
     ) -> None:
         # Each RNG has a name, which goes into its seed. RNGs that start in the same state share a name, so that they
         # stay in step. The transforms of an image and of its mask often rely on that.
-        self.own: list[tuple[str, Any]] = []
+        self.held: list[tuple[str, Any]] = []
         names_by_state: dict[str, str] = {}
         for node in walk(holder, stop_at=stop_at):
             if node.kind is not RNG or is_global_rng(node.value):
@@ -36,20 +36,20 @@ class RngSet(Handle):
                 continue
             state_hash = hash_of(rng_state(node.value))
             name = names_by_state.setdefault(state_hash, node.name)
-            self.own.append((name, node.value))
+            self.held.append((name, node.value))
 
     def keep_only(self, condition: Callable[[Any], bool]) -> None:
         """Stop seeding the object's RNGs for which `condition` is false."""
-        self.own = [(name, rng) for name, rng in self.own if condition(rng)]
+        self.held = [(name, rng) for name, rng in self.held if condition(rng)]
 
     def reseed(self, *key: int | str, device: torch.device | None = None) -> None:
         """Seed every RNG from a key such as (seed, purpose, step)."""
         reseed(*key, device=device)
-        self.reseed_own(*key)
+        self.reseed_held(*key)
 
-    def reseed_own(self, *key: int | str) -> None:
+    def reseed_held(self, *key: int | str) -> None:
         """Seed the object's RNGs, and leave the global ones alone."""
-        for name, rng in self.own:
+        for name, rng in self.held:
             _seed(rng, derive(*key, name)[0])
 
 

@@ -74,7 +74,7 @@ class Unpacker(pickle.Unpickler):
             contents = []
             for more_contents in iter(self.load, None):  # None marks the end of the record.
                 contents += more_contents
-            _fill_blanks(contents)
+            self._problems += _fill_blanks(contents)
             if self._problems:
                 yield Unpacked(record, self._problems[0])
             else:
@@ -132,14 +132,21 @@ class Unpacker(pickle.Unpickler):
         return rng
 
 
-def _fill_blanks(contents: list[Any]) -> None:
-    """Fill in blank instances. `contents` has three entries for each: the instance, its attributes and its items."""
+def _fill_blanks(contents: list[Any]) -> list[str]:
+    """Fill in blank instances, and return a reason for each that could not be filled.
+
+    `contents` has three entries for each: the instance, its attributes and its items.
+    """
+    problems = []
     dicts_and_sets = []
     for blank, attributes, items in zip(contents[::3], contents[1::3], contents[2::3], strict=True):
         if blank is None:  # It could not be built.
             continue
         if attributes:
-            objects.change_attributes(blank, attributes)
+            try:
+                objects.change_attributes(blank, attributes)
+            except AttributeError:  # The class has `__slots__` now.
+                problems.append(f"the class {type(blank).__name__} no longer has all the attributes that were saved")
         if isinstance(blank, dict | set):
             dicts_and_sets.append((blank, items))
         elif items:
@@ -151,6 +158,7 @@ def _fill_blanks(contents: list[Any]) -> None:
             count = len(items) // 2
             items = dict(zip(items[:count], items[count:], strict=True))
         objects.refill(blank, items)
+    return problems
 
 
 def _import_named(module: str, name: str) -> Any:

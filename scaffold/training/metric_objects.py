@@ -31,7 +31,7 @@ class EvaluatedMetric(NamedTuple):
 
 
 class MetricsInEvaluation:
-    """Manages a task's torchmetrics during one evaluation. Creating it resets them. Every rank must use it alike."""
+    """Manages a task's torchmetrics during one evaluation. Creating it resets them. All ranks make the same calls."""
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts

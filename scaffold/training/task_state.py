@@ -91,7 +91,7 @@ class TaskState:
         # The objects come first, because the steps may have added parts, or changed the structure of a module.
         result = restore_changes(self._baseline, state["objects"], state["sharded"], task.recipe.device, follow_config)
         # A hook that a step has registered comes back with its id, which a new hook must not reuse.
-        RemovableHandle.next_id = max(RemovableHandle.next_id, state.get("next_hook_id", 0))
+        RemovableHandle.next_id = max(RemovableHandle.next_id, state["next_hook_id"])
         restore_old_attributes(task, dict(state), follow_config)
         self._load_state_dicts(self._decode_parts(state), result, follow_config)
         return self._report_not_restored(result, state["lost"], follow_config)
@@ -121,7 +121,7 @@ class TaskState:
         separate = SavedSeparately(
             part_ids=set(map(id, parts.values())),
             weight_memory=_weight_memory(parts),
-            seeded_rng_ids={id(rng) for _, rng in stepper_of(task).rngs.own},
+            seeded_rng_ids={id(rng) for _, rng in stepper_of(task).rngs.held},
         )
         changes = record_changes(self._baseline, separate, self._keeps_constants)
         on_device = {}

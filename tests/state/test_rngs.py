@@ -59,7 +59,7 @@ def test_ranks_that_shard_a_stream_by_one_seed_still_get_disjoint_samples(lab):
 
 def test_the_global_rngs_keep_the_seeds_that_they_had():
     holder = [np.random.rand, random.choice, torch.default_generator, random.SystemRandom()]
-    assert RngSet(holder).own == []
+    assert RngSet(holder).held == []
 
 
 @pytest.mark.slow

@@ -418,6 +418,17 @@ def test_a_class_or_an_attribute_that_the_code_has_dropped_is_named_and_the_rest
     assert any("the code has no" in warning for warning in warnings())
 
 
+def test_an_object_whose_class_has_lost_a_slot_is_named_and_the_rest_comes_back(monkeypatch, warnings):
+    task, state = launch(sets(kept=list))
+    task.kept.append(2)
+    task.cell = Cell(1)
+    data = stored(state)
+    monkeypatch.setitem(globals(), "Cell", type("Cell", (), {"__slots__": ("column",)}))
+    later, state = launch(sets(kept=list))
+    assert (load(state, data), later.kept, hasattr(later, "cell")) == (["task.cell"], [2], False)
+    assert any("Cell no longer has all the attributes" in warning for warning in warnings())
+
+
 def test_a_hook_that_a_step_registers_outlives_later_hooks_and_a_frozen_tensor_stays_frozen(monkeypatch):
     def construct(task):
         monkeypatch.setattr(RemovableHandle, "next_id", 0)  # as in a new process

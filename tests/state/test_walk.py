@@ -50,7 +50,7 @@ def holder_of_rngs():
 
 
 def test_rngs_are_found_in_the_order_and_under_the_names_that_the_seeds_of_stored_runs_use():
-    assert [name for name, _ in RngSet(holder_of_rngs()).own] == [
+    assert [name for name, _ in RngSet(holder_of_rngs()).held] == [
         *(".shared", ".slot", f"{__name__}.GLOBAL_RNG", ".table.name", ".closure.enclosed", ".method.__self__"),
         *(".net.0.rng", ".table.1.0", ".call.args.0", ".call.keywords.end", ".closure.__defaults__.0"),
     ]
@@ -126,16 +126,16 @@ def installed_project(tmp_path, monkeypatch):
 
 def test_an_installed_package_is_the_users_while_a_target_names_it_also_in_a_new_process(installed_project):
     dataset = installed_project.Data()
-    assert RngSet(dataset).own == []
+    assert RngSet(dataset).held == []
     with targets_as_user_code({"data": {"transforms": [{"_target_": "installed_project.Data"}]}}):
-        assert [name for name, _ in RngSet(dataset).own] == ["installed_project.noise.RNG"]
+        assert [name for name, _ in RngSet(dataset).held] == ["installed_project.noise.RNG"]
         # Like a spawned loader worker, this process inherits only the environment and the search path.
         script = (
             f"import sys; sys.path = {sys.path!r}; import installed_project\n"
             "from scaffold.base.ownership import is_user_code; print(is_user_code('installed_project.noise'))"
         )
         assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
-    assert RngSet(dataset).own == []
+    assert RngSet(dataset).held == []
     assert not any(name.startswith("SCAFFOLD_TARGET") for name in os.environ)
 
 
