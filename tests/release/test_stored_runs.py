@@ -89,9 +89,8 @@ def test_a_stored_run_opens_and_resumes_to_where_its_release_got_without_stoppin
         assert_ends_as_expected(job, expected["jobs"][job_name])
         if rounding() != expected["rounding"]:
             continue  # The stored fingerprint is a hash of another machine's floats.
-        if release == "0.1":  # It stored no fingerprint.
-            assert verified(job)[-1] is None
-        elif (release, name) == ("0.3", "objects_and_mixture"):  # Its fingerprint omits the helper object's module.
+        # 0.1 stored no fingerprint, and that of 0.3 leaves out a module inside a helper object.
+        if release == "0.1" or (release, name) == ("0.3", "objects_and_mixture"):
             assert verified(job)[-1] is None
         elif name == "unfrozen_and_sampler":  # Its fingerprint may hash the optimizer's state in an older order.
             assert verified(job)[-1] is not False
