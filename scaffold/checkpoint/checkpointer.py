@@ -3,6 +3,9 @@
 The training loop only waits for the state to be copied in memory, and for the previous save. A thread then runs
 `_write`, whose steps are ordered so that a kill at any point leaves a folder that can be resumed. Only rank 0 writes,
 unless the model is sharded: then each rank's thread writes its shards, and rank 0's commits once all have finished.
+
+The files are written into a staging folder (`format.py`). To *commit* is to rename that folder to its final name, such
+as `step_00000600` (`folder/checkpoints.py`). A *milestone* is a checkpoint that `checkpoint.keep_every` asks for.
 """
 
 import secrets
@@ -64,7 +67,8 @@ class Checkpointer:
         self._layout = layout
         self._device = device
         self._keep = keep
-        self._retained = store.steps()  # the candidates for pruning. Milestones drop out, so they do not slow it down.
+        # These are the steps that `_prune` considers. Old milestones leave the list, so they do not slow pruning down.
+        self._retained = store.steps()
         self._thread = _single_core_thread()
         self._pending: Future[None] | None = None
         self._buffers = SaveBuffers()
@@ -155,7 +159,7 @@ class Checkpointer:
         return broadcast_state(state, place)
 
     def continue_from(self, step: int, weights: dict[str, Any]) -> CheckpointState:
-        """Read a checkpoint like `read`, and make it the one that the next save follows."""
+        """Read a checkpoint like `read`, and record it as the newest saved one."""
         state = self.read(step, weights)
         self.saved_step = step
         if self._frozen:
@@ -229,8 +233,9 @@ class Checkpointer:
 def newest_valid_step(store: CheckpointStore, layout: Layout, last_saved: int) -> int:
     """Return the step to continue after, or 0 for a new run. Every rank must call this.
 
-    Newer checkpoints that are damaged are set aside. The folders' names decide, so a copy of a run that has lost its
-    links still resumes. A run that has saved before never starts over: that raises a Mistake.
+    Newer checkpoints that are damaged are set aside by renaming them. The steps are read from the folders' names, so a
+    copy of a run that has lost its `latest` link still resumes. If a run has saved before but has no valid checkpoint,
+    this raises a Mistake instead of starting over.
     """
     damages: dict[int, str] = {}
     for step in reversed(broadcast_object(store.steps())):
@@ -246,7 +251,7 @@ def newest_valid_step(store: CheckpointStore, layout: Layout, last_saved: int) -
         return step
 
     advice = "To start over, choose another name."
-    if damages:  # They keep their names, so that the next launch raises this too.
+    if damages:  # These checkpoints are not set aside, so that the next launch raises this error too.
         raise Mistake(f"No checkpoint is valid: {damages[max(damages)]} {advice}")
     if last_saved:
         raise Mistake(f"{store.folder.parent} was saved at step {last_saved}, but has no checkpoint. {advice}")

@@ -1,7 +1,8 @@
 """Checks that a resumed run is bitwise identical to one that was never stopped.
 
-The step after each checkpoint leaves its fingerprint in that checkpoint. A resume redoes that step, and compares. If
-the step does not update the weights, as most of a DQN's do not, the first step that does overwrites the fingerprint.
+A step's *fingerprint* is a set of hashes of its batch, loss, weights and buffers (`fingerprint.py`). The step after
+each checkpoint adds its fingerprint to that checkpoint. A resume redoes that step, and compares the two fingerprints.
+If the step does not update the weights, like most steps of a DQN, the first step that does overwrites the fingerprint.
 """
 
 import logging

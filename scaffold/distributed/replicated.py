@@ -32,7 +32,7 @@ class Passes(Protocol):
     """The forward and backward passes of one update. A strategy decides the order in which they run."""
 
     micros: list[Any]  # this rank's micro-batches, without those whose samples were all None
-    starts: tuple[tuple[int, ...], ...]  # for each rank, the `start` of each of its micro-batches, including those
+    starts: tuple[tuple[int, ...], ...]  # for each rank, the `start` of each of its micro-batches, even empty ones
     size: int  # Each summed loss is divided by this, because the true count is known only after the last micro-batch.
 
     @property
@@ -69,7 +69,7 @@ class Alone(Handle):
 
     def compute_gradients(self, passes: Passes) -> None:
         """Run the passes, and leave in each `.grad` the gradient of the mean loss over all ranks."""
-        self._take_gradients()
+        self._take_gradients()  # This takes the place of `zero_grad`.
         if self.exact:
             sums = self._sum_subtrees(passes, passes.forward, _subtrees_of(passes)[rank()])
             for parameter, gradient in zip(self.parameters, sums[0], strict=True):
@@ -150,7 +150,7 @@ class Alone(Handle):
 
 
 class Replicated(Alone):
-    """The strategy in which each rank has a copy of the module, and the gradients are summed once a step."""
+    """The strategy in which each rank has a copy of the module, and gradients are summed once per update."""
 
     _backward_hooks: Sequence[RemovableHandle] = ()
     _is_average_queued = False

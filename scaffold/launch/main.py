@@ -1,8 +1,11 @@
 """Define `launch`, which `train.py` calls with its command line, and a notebook with a list of overrides.
 
 A launch composes the config (`compose.py`), picks the folder (`output_folder.py`), and starts either one job
-(`job_launcher.py`) or a sweep of jobs (`sweep.py`). In each job, `plan_launch` in `runs/plan.py` then decides what
-the launch continues. For `resume=` and `branch_from=`, the config is composed on top of a stored one (`stored_run.py`).
+(`job_launcher.py`) or a sweep of jobs (`sweep.py`). Each job runs `execute` in `runs/job.py`. There, `plan_launch` from
+`runs/plan.py` decides what the launch continues, and `train` is called with the `Run`.
+
+A repeated command with the same `name=` resumes because it picks the same folder, in which `plan_launch` finds the
+checkpoint. For `resume=` and `branch_from=`, the config is composed on top of a stored one (`stored_run.py`).
 """
 
 import argparse

@@ -12,8 +12,8 @@ GLOBAL_RNGS = RngSet()
 class StepRecord:
     """What has been done with a batch so far. All learners that update on the batch share one record."""
 
-    rngs: RngSet = GLOBAL_RNGS  # the RNGs to seed before each forward pass; `Stepper.begin` adds the task's own
-    updates: int = 0  # The count goes into the seed, so that each update gets different random numbers.
+    rngs: RngSet = GLOBAL_RNGS  # the RNGs to seed before each forward pass; `Stepper.begin` adds the task's RNGs
+    updates: int = 0  # optimizer steps so far. The count goes into the seed, so each gets different random numbers.
     skipped_updates: int = 0
     is_in_update: bool = False  # whether a `Learner.update` is running
     has_scalar_loss: bool = False  # whether `forward` returned its loss as one number, which is assumed to be a mean

@@ -2,6 +2,9 @@
 
 `TrainBatches` gets each step's samples from a source: `IndexedSource` for a map-style dataset, or `StreamSource` for an
 IterableDataset. The samples depend only on the seed and the step's number. `EvalBatches` reads a split in order.
+
+Throughout `loading/`, `done` is the number of steps that are finished, and `micro` is short for a micro-batch or for
+its size. A *stream* is an IterableDataset.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -83,13 +86,13 @@ class TrainBatches(Handle):
             yield step, batch
 
     def state_dict(self, done: int = 0) -> dict[str, Any]:
-        """Return the place in the data after step `done`. Every rank must call it."""
+        """Return the position in the data after step `done`. Every rank must call it."""
         return self.source.state_dict(done)
 
     def load_state_dict(
         self, state: dict[str, Any], done: int = 0, data_changed: bool = False, saved_processes: int = 1
     ) -> None:
-        """Continue after step `done` from a saved place, or raise if the dataset's length has changed.
+        """Continue after step `done` from a saved position, or raise if the dataset's length has changed.
 
         `data_changed` says whether the config's `data` keys have changed since the save, and `saved_processes` is the
         number of processes that saved the state.

@@ -147,7 +147,7 @@ class IndexedSource:
             spans = stage.spans[rank()]
             first_offset = spans[0].start
             offsets = np.arange(first_offset, spans[-1].stop)
-            steps = self._steps_to_order_together(done, last, len(offsets))
+            steps = self._steps_to_index_together(done, last, len(offsets))
 
             # These arrays have a row for each step, and a column for each of this rank's samples.
             step_positions = self._position(done) + stage.size * np.arange(len(steps))
@@ -163,7 +163,7 @@ class IndexedSource:
                     yield ReadRequest(seed_key, span.start, indices[row, columns], epochs[row, columns])
             done = steps[-1]
 
-    def _steps_to_order_together(self, done: int, last: int, samples_per_step: int) -> range:
+    def _steps_to_index_together(self, done: int, last: int, samples_per_step: int) -> range:
         """Return the steps after `done` whose indices are computed in one call. They are all in one stage."""
         # A sampler is not run before its pass is needed, because its weights may still change.
         if isinstance(self.order, SamplerOrder) or self._leaps:

@@ -41,7 +41,10 @@ class Step(int):
     epoch = 0  # the epoch of the step's first sample, counted from 0
 
     def due(self, every: int | None) -> bool:
-        """Return whether something that happens once in `every` steps is due now. Everything is due at the last."""
+        """Return whether something that happens once in `every` steps is due now.
+
+        At the run's last step the result is always True, even if `every` is None.
+        """
         if self.last:
             return True
         if every is None:

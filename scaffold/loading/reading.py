@@ -42,10 +42,10 @@ class StepRead(NamedTuple):
     """What a training source has read for one step."""
 
     step: int
-    epoch: int  # of the step's first sample
+    epoch: int  # the epoch of the step's first sample
     size: int  # the number of samples on all ranks together
     starts: Starts
-    micros: list[MicroBatch]  # this rank's, on the CPU
+    micros: list[MicroBatch]  # this rank's micro-batches, not yet moved to the device
 
 
 class ReadRequest(NamedTuple):
@@ -201,6 +201,9 @@ class LoaderOptions(NamedTuple):
 
 class Loader:
     """Answers requests with `reader[request]`, in order. Its workers live across epochs, until `close`.
+
+    With workers, it wraps a torch DataLoader, whose sampler yields the requests. Without workers, it calls the reader
+    directly.
 
     Each worker of an IterableDataset has a Loader to itself. `reported_id` is then the `id` and the `num_workers` that
     `get_worker_info()` gives in that worker.

@@ -1,6 +1,7 @@
 """Hands the steps to the user's loop, and decides when to stop.
 
-The loop in `train.py` is the user's, so `Loop` infers where it is, its *phase*, from the calls that it makes.
+The `for` loop in `train.py` belongs to the user. `Loop` infers that loop's position, called its *phase*, from the calls
+that the user makes on `run`.
 
 | Phase | The user's loop | What a stop signal does |
 |---|---|---|
@@ -8,7 +9,7 @@ The loop in `train.py` is the user's, so `Loop` infers where it is, its *phase*,
 | IN_STEP | has a batch whose step is not done | Nothing, until a later phase. |
 | AFTER_STEP | has done the step, and logs, evaluates or saves | A validation ends early; anything else waits. |
 | LEFT | was left with `break` or `return` | An evaluation ends early; otherwise the run just finishes. |
-| ENDED | is over, and its last step is saved | The same. |
+| ENDED | is over, and its last step is saved | The same as in LEFT. |
 | STOPPING | runs on while the last save is written | Nothing more. |
 
 A step is done once `Task.step` has returned, or the loop calls `track` or `save`. The RNGs are seeded before the loop,
@@ -17,8 +18,9 @@ before each step and after the last, so the loop's own random numbers are the sa
 A signal handler only records the signal. The ranks agree on it between steps, and inside an evaluation that was given
 `stop=run.stopping`. A validation ends early only if a resume will redo it.
 
-After a stop between steps, the loop runs one extra step while the save is written. Its result is discarded, but its
-fingerprint is kept, so that the resume can check itself. The loop's next call on `run` then raises `Interrupted`, and
+After a stop between steps, the loop runs one extra step while the save is written. That step's update is discarded, but
+its *fingerprint*, the hashes of its batch and its results, is added to the checkpoint. The resume redoes the step and
+compares the hashes (`checks/resume.py`). After the extra step, the loop's next call on `run` raises `Interrupted`, and
 the process exits with 128 + the signal's number. `stop_at` and `max_minutes` stop in the same way, with `EXIT_PAUSED`.
 """
 
@@ -77,9 +79,12 @@ class Loop:
         self._current = Step(self.step)
         self._unchecked: Batch | None = None  # the current batch, until the checks have seen the end of its step
         self._reported: list[str] = []  # the splits that the loop has reported in this step
-        self._only_validates: bool | None = None  # None until the loop has reported anything
-        self._updates_at_save = math.inf  # if the loop saved before the step was known to be done
-        # If the loop was left with `break` at this step, repeating the command does not train on. `resume=` does.
+        # This is True if each step that has reported anything has reported only "val", and when `every.eval` was due.
+        # It is None until a step has reported.
+        self._only_validates: bool | None = None
+        # If the loop saves before its step is known to be done, this is the number of updates that the step had made.
+        self._updates_at_save = math.inf
+        # If the loop was left with `break` at this step, only `resume=` trains further; a repeated command does not.
         self.was_left_here = 0 < self.step == self._recorder.status.loop_left_at and state.config.resume is None
 
     @property
@@ -100,7 +105,7 @@ class Loop:
 
     @property
     def wants_save(self) -> bool:
-        """Whether this step is the best so far or a milestone, or it is time for a save."""
+        """Whether this step is the best so far, or `checkpoint.keep_every` or `checkpoint.minutes` asks for a save."""
         is_best = self._metrics.progress.best_step == self.step
         return is_best or self._state.is_milestone(self.step) or self._signals.save_due
 
@@ -120,32 +125,33 @@ class Loop:
             is_first = self.step == self._state.restored.step
             if self._should_stop(is_first):
                 stop = self._begin_stop()
-                if is_first:  # There is no new checkpoint, so no fingerprint is needed.
+                # The extra step follows, except before a launch's first step: no new checkpoint needs a fingerprint.
+                if is_first:
                     raise stop
             elif self.step % SYNCHRONIZE_EVERY == 0:
                 self._state.synchronize()
             step, batch = self._metrics.next_batch(batches)
             if is_first:
                 self._checks.run("before_first_step", batch)
-            yield from self._hand_out(step, batch)
+            yield from self._yield_step(step, batch)
             if is_first:
                 self._checks.run("after_first_step", batch)
                 self._state.prepare_to_save()
         if self._metrics.is_out_of_patience:
             log.info("Stopping early, with no improvement since step %s.", self._metrics.progress.best_step)
         else:
-            next(batches, None)  # This lets a profile that reaches the last step be written.
+            next(batches, None)  # Exhausting the iterator writes a profile that reaches the last step.
         self.end()
 
     def track(self, values: Mapping[str, Any]) -> None:
         """Add a step's values to the running means. The step then counts as done, even if the loop is left."""
         self._metrics.track(values, self.step)
-        self._check_ended_step()
-        self._count_step()
+        self._run_checks_if_step_ended()
+        self._mark_step_done()
 
     def log(self) -> None:
         """Write the training means since the last call."""
-        self._check_ended_step()
+        self._run_checks_if_step_ended()
         if self.phase is STOPPING:
             return
         self._state.synchronize()
@@ -154,7 +160,7 @@ class Loop:
 
     def report(self, split: str, results: Mapping[str, Any] | None) -> None:
         """Write an evaluation's results. None means that a signal interrupted it, and stops the run."""
-        self._check_ended_step()
+        self._run_checks_if_step_ended()
         self._raise_if_stopping()
         self._state.synchronize()
         if results is None:
@@ -170,8 +176,8 @@ class Loop:
             self._state.point_to_best()
 
     def save_on_request(self) -> None:
-        """Save because the user's loop asks for it, perhaps right after a change that it wants saved."""
-        self._check_ended_step()
+        """Carry out `run.save()`. If the step is already saved, only warn about what has changed since that save."""
+        self._run_checks_if_step_ended()
         if self.phase not in (BETWEEN_STEPS, STOPPING) and self.step and self._state.is_saved(self.step):
             self._state.report_changes_since_save(self.step)
         if self.phase is IN_STEP and self._unchecked is not None:
@@ -196,10 +202,10 @@ class Loop:
 
     def end(self) -> None:
         """End the training, and save its last step."""
-        self._check_ended_step()
+        self._run_checks_if_step_ended()
         self._raise_if_stopping()
         self._leave()
-        self._record_early_end()  # It comes before the save, so that a repeat of the command does not train on.
+        self._record_early_end()  # This precedes the save, so that a repeated command never trains past a `break`.
         self._enter(ENDED)
         self._save()
         if self._state.train.steps == 0:
@@ -229,7 +235,7 @@ class Loop:
         is_out_of_time = self._signals.out_of_time and not is_first  # Each launch does at least one step.
         return bool(self._signals.agreed_signal) or self.step == self._stop_at or is_out_of_time
 
-    def _hand_out(self, step: Step, batch: Batch) -> Iterator[tuple[Step, Batch]]:
+    def _yield_step(self, step: Step, batch: Batch) -> Iterator[tuple[Step, Batch]]:
         """Begin a step, yield it to the user's loop, and finish it when the loop asks for the next."""
         self._checks.run("before_step", batch)
         self.step = batch.step
@@ -246,14 +252,17 @@ class Loop:
             raise
         if self._stepper.batch is not None:
             self._stepper.end_manual_step()
-        self._check_ended_step()
+        self._run_checks_if_step_ended()
         self._raise_if_stopping()
         if self._reported and self._only_validates is not False:
             self._only_validates = self._reported == ["val"] and step.due(self._eval_every)
         self._enter(BETWEEN_STEPS)
 
-    def _check_ended_step(self) -> None:
-        """If the step has ended since the loop's last call, show it to the checks. After a stop, leave the loop."""
+    def _run_checks_if_step_ended(self) -> None:
+        """Run the `after_step` checks if the step has ended since the loop's last call on `run`.
+
+        If that was the extra step after a stop, raise `Interrupted` to leave the user's loop.
+        """
         batch = self._unchecked
         if batch is None or self._stepper.batch is not None:
             return
@@ -268,15 +277,15 @@ class Loop:
         self._checks.run("after_step", batch, self._stepper.last_values)
         self._raise_if_stopping()
 
-    def _count_step(self) -> None:
+    def _mark_step_done(self) -> None:
         if self._phase is IN_STEP:
             self._phase = AFTER_STEP
 
     def _save(self) -> None:
         if self.phase is STOPPING or self._state.is_saved(self.step):
             return
-        self._count_step()
-        self._state.synchronize()  # A loss that is not finite is the better cause to report, so it comes first.
+        self._mark_step_done()
+        self._state.synchronize()  # This comes first, because a non-finite loss is the more useful error to raise.
         self._checks.run("before_save", self.step)
         self._state.save(self.step)
         self._signals.restart_save_clock()
@@ -295,7 +304,11 @@ class Loop:
             log.info("%s", describe_early_end(self._recorder.folder.path, self.step, last_step))
 
     def _stop_in_evaluation(self, split: str) -> Interrupted:
-        """A resume redoes a step's validation. For any other evaluation, it must go back to the last checkpoint."""
+        """Begin the stop after a signal has interrupted an evaluation, and return the exception to raise.
+
+        A resume can redo a step's validation, so that step is saved. After any other evaluation nothing is saved, and
+        the resume goes back to the last checkpoint.
+        """
         self._signals.poll()
         is_in_loop = self.phase in (IN_STEP, AFTER_STEP)
         if is_in_loop and self._state.is_saved(self.step):

@@ -58,7 +58,7 @@ def plan_launch(
     plan = None
     if is_main():
         plan_for = partial(plan_from_records, config=config, own_keys=own_keys, origin=origin, stack=stack)
-        mirrored_step = _fetch_if_further_on(folder, config, check=plan_for)
+        mirrored_step = _fetch_if_remote_is_ahead(folder, config, check=plan_for)
         plan = plan_for(folder)
         if plan.parent is not None:
             metrics_are_comparable = not any(affects_metrics(key) for key in plan.history.changes)
@@ -116,7 +116,7 @@ def plan_from_records(
             allowed = _allowed_changes(stored, config, starts_branch)
         changes = accepted_changes(stored, config, own_keys, folder.path, starts_branch, allowed)
 
-    # If the user's loop ended early with `break`, only `resume=` trains on. Repeating the command does not.
+    # If the user's loop ended early with `break`, only `resume=` trains further. Repeating the command does not.
     continues_after_break = status.loop_left_at is not None and config.resume is not None
     has_more_to_do = gives_more_work(changes) or continues_after_break
     batch_sizes = _batch_sizes_so_far(status, stored)
@@ -130,7 +130,7 @@ def plan_from_records(
     )
 
 
-def _fetch_if_further_on(folder: RunFolder, config: DictConfig, check: Callable[[RunFolder], object]) -> int:
+def _fetch_if_remote_is_ahead(folder: RunFolder, config: DictConfig, check: Callable[[RunFolder], object]) -> int:
     """Download the run from the URLs in `resume=` and `mirror=`, if it is further on there than in `folder`.
 
     Returns the newest step in the mirror, or 0. `check` is given each remote copy before it replaces anything.
@@ -160,7 +160,10 @@ def _check_nothing_is_overwritten(folder: RunFolder, config: DictConfig) -> None
 
 
 def _config_of_last_launch(folder: RunFolder, status: Status) -> dict[str, Any]:
-    """Prefer the launch's own copy to the top-level `config.yaml`, so that an edit of that file counts as a change."""
+    """Return the config that the last launch ran with.
+
+    The launch's own copy is preferred to the top-level `config.yaml`, so that an edit of that file counts as a change.
+    """
     last_launch = len(status.launches)
     if folder.config(last_launch):
         return folder.whole_config(last_launch)
@@ -168,7 +171,10 @@ def _config_of_last_launch(folder: RunFolder, status: Status) -> dict[str, Any]:
 
 
 def _with_pins_recorded(status: Status, config: DictConfig, stored: dict[str, Any]) -> Status:
-    """Add the value of each `${now:…}` and `${hydra:…}` to the status. A continued run keeps its earlier values."""
+    """Add the *pins* to the status: the value of each `${now:…}` and `${hydra:…}` in the config.
+
+    A continued run keeps its earlier values.
+    """
     earlier_pins = {}
     if stored:
         earlier_pins = status.pins

@@ -1,4 +1,8 @@
-"""`Run`, the object that `train.py` calls. `start` connects its parts, and most other methods call `loop.py`."""
+"""`Run`, the object that `train.py` calls.
+
+`Run.start` builds the task and the data, and restores the checkpoint. Most other methods forward to `Loop` in
+`loop.py`, which yields the steps and saves through `RunState` in `run_state.py`.
+"""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -63,14 +67,14 @@ class Run(Handle):
         self.device = device
         """This process's device."""
         self.every = SimpleNamespace()
-        """The periods under `every` in the config, for `step.due`. Reading them here is faster."""
+        """The intervals under `every` in the config, for `step.due`. These are faster to read than the config."""
         for name in config.every:
             setattr(self.every, name, OmegaConf.select(config.every, name, throw_on_resolution_failure=False))
         self._signals = signals
         self._recorder = recorder
         self._open_log_file = open_log_file
         self._mirror = mirror
-        self._start_step = start_step  # of the checkpoint to restore, or 0
+        self._start_step = start_step  # the step of the checkpoint to restore, or 0 for a new run
         self._cleanup = ExitStack()
         self._started: tuple[RunState, Loop] | None = None
 
@@ -79,14 +83,15 @@ class Run(Handle):
         written = as_stored(self.config)
         config, task, data = self._build()
         self._cleanup.callback(data.close)
-        self._publish(config, data)
+        self._expose_resolved_config(config, data)
 
         state = RunState(config, task, data, self._recorder)
         if self._start_step:
             state.restore(self._start_step)
         else:
             state.task_state.check_storable()
-        for stream in data.streams():  # This comes after the restore, since a checkpoint can supply the answer.
+        # This comes after the restore, because a checkpoint can tell whether an IterableDataset shards itself.
+        for stream in data.streams():
             stream.require_sharded()
         stop_at = config.stop_at
         if is_trace_requested():
@@ -95,7 +100,7 @@ class Run(Handle):
         checks.run("at_start")
         self._started = state, Loop(state, checks, self._signals, self.every.eval, stop_at)
 
-        # Up to here, a mistake leaves the folder untouched.
+        # Nothing above writes to the run folder, so an error up to here leaves the folder untouched.
         if self._mirror:
             self._mirror.upload.claim(self._recorder.status.id)
         self._recorder.has_begun = True
@@ -108,9 +113,12 @@ class Run(Handle):
         return task, data
 
     def steps(self) -> Iterator[tuple[Step, Batch]]:
-        """Yield the remaining steps. Between two of them, a signal or a limit such as `stop_at` saves and stops."""
+        """Yield each remaining step with its batch.
+
+        Between two steps, a stop signal or a limit such as `stop_at` saves the run and stops it.
+        """
         yield from self._loop.steps()
-        if self._loop.phase is ENDED and self._state.metrics.has_unwritten_means:  # It ended before a log was due.
+        if self._loop.phase is ENDED and self._state.metrics.has_unwritten_means:  # Training ended between two logs.
             self.log()
 
     @property
@@ -120,7 +128,7 @@ class Run(Handle):
 
     @property
     def writers(self) -> Writers:
-        """All of the config's writers, as one. On ranks other than 0, it writes nothing."""
+        """One object that forwards to all of the config's writers. On ranks other than 0, it writes nothing."""
         return self._state.metrics.writers if self._started else Writers()
 
     @property
@@ -130,7 +138,7 @@ class Run(Handle):
 
     @property
     def wants_save(self) -> bool:
-        """Whether this step is the best so far or a milestone, or `checkpoint.minutes` have passed."""
+        """Whether this step is the best so far, or `checkpoint.keep_every` or `checkpoint.minutes` asks for a save."""
         return self._loop.wants_save
 
     def stopping(self) -> bool:
@@ -153,7 +161,10 @@ class Run(Handle):
         self._loop.report(split, results)
 
     def save(self) -> None:
-        """Start saving this step in the background. A step is saved only once; a later change logs a warning."""
+        """Start saving this step in the background.
+
+        A step is saved only once. A second call in the same step logs a warning if the task has changed in between.
+        """
         self._loop.save_on_request()
 
     def load_best(self) -> bool:
@@ -182,7 +193,7 @@ class Run(Handle):
                 self._complete_stop(self._loop.stop, error)
             elif isinstance(error, Exception):
                 self.writers.fail()
-        # A `Mistake` promises that the folder is untouched, so from the launch's first write on, it is a failure.
+        # A `Mistake` tells the caller that the folder is untouched, so after the first write it becomes a `Failure`.
         if isinstance(error, Mistake) and self._recorder.has_begun:
             raise Failure(str(error)) from error
 
@@ -216,8 +227,11 @@ class Run(Handle):
                 recorder.status |= Status(initial=initial, numbers_digest=hash_of_env_numbers(built.config))
         return built
 
-    def _publish(self, resolved: DictConfig, data: Data) -> None:
-        """Show the resolved values in `run.config` and `run.every`. The user may hold these two from before `start`."""
+    def _expose_resolved_config(self, resolved: DictConfig, data: Data) -> None:
+        """Write the resolved values, such as `3ep` in steps, into `run.config` and `run.every`.
+
+        Both objects are changed in place, because the user may have taken a reference to them before `start`.
+        """
         before = as_written(self.config)
         with read_write(self.config):
             for key, value in as_written(resolved).items():
@@ -246,7 +260,10 @@ class Run(Handle):
         return [*checks, ResumeCheck(task, state.restored, state.checkpointer, self._recorder, config.determinism)]
 
     def _shorten_for_trace(self, data: Data, stop_at: int) -> int:
-        """`scaffold check` runs only a few steps. They count from a branch's start, and the first two skip an epoch."""
+        """Return the step to stop at under `scaffold check`, which runs only a few steps and records a trace of them.
+
+        In a branch, `stop_at` counts from the parent's checkpoint. Each of the first two steps skips an epoch of data.
+        """
         parent = self._recorder.status.parent
         first_step = parent.step if parent else 0
         data.train.source.leap_over_epochs(first_step, data.train.steps)
@@ -281,7 +298,10 @@ class Run(Handle):
         self.writers.start(RunInfo(self._recorder.status.id, self.folder, shown_config, sizes, self.step, train.steps))
 
     def _complete_stop(self, stop: Interrupted, error: BaseException | None) -> NoReturn:
-        """Wait for the last save, however the extra step after the stop has ended."""
+        """Wait for the last save, mark the run as interrupted, and raise `stop`.
+
+        After a stop, the loop runs one extra step, as `loop.py` explains. An error in that step is only logged.
+        """
         self._state.checkpointer.wait()
         self._close(stop.summary.replace(status="interrupted"))
         if self._mirror and self._mirror.failure:

@@ -2,6 +2,10 @@
 
 A checkpoint has the task's state, the position in the training data, and the metrics so far. It needs no state of the
 global RNGs or of a DataLoader, because those follow from the seed and the step.
+
+`training/task_state.py` collects and restores the task's state, and `checkpoint/checkpointer.py` writes and reads the
+files. A *launch* is one start of the run, and launches are numbered from 1. A *branch* is a new run that begins from
+another run's checkpoint, with `branch_from=`.
 """
 
 import logging
@@ -35,7 +39,7 @@ STEP_COUNT_KEYS = {"skip_steps", "freeze_until", "steps", "epochs", "batch.size"
 
 
 class RunState:
-    """Everything that a checkpoint holds of a run. Every rank makes the same calls."""
+    """Saves and restores a run's task, data position and metrics together. Every rank makes the same calls."""
 
     def __init__(self, config: DictConfig, task: Task, data: Data, recorder: Recorder) -> None:
         self.config = config
@@ -64,11 +68,14 @@ class RunState:
         return self.keep_every is not None and Step(step).due(self.keep_every)
 
     def synchronize(self) -> None:
-        """Catch up with the device, the other ranks and the background save, and raise any error from there."""
+        """Fetch the tracked values from the device and the other ranks.
+
+        Raise an error if a loss is not finite, or if a background save has failed.
+        """
         failure = self.metrics.synchronize()
         self.checkpointer.raise_if_failed()
         if failure:
-            self.checkpointer.wait()  # If an earlier step's weights were not finite, that is the better cause.
+            self.checkpointer.wait()  # A save that finds non-finite weights at an earlier step has the better error.
             raise failure
 
     def prepare_to_save(self) -> None:
@@ -94,7 +101,7 @@ class RunState:
         self.checkpointer.save(state, request)
 
     def save_baseline(self) -> None:
-        """Save step 0, unless this launch has done so."""
+        """Save the untrained task as step 0, unless this launch has done so."""
         if not self.has_baseline:
             self.has_baseline = True
             self.synchronize()
@@ -144,7 +151,7 @@ class RunState:
             self._check_changes_are_used(step, saved_by)
 
     def load_best(self, step: int) -> bool:
-        """Give the task the state of the best step, unless that is `step`. Returns False if it is damaged."""
+        """Load the best step's task state, unless the current `step` is the best. Returns False if it is damaged."""
         self.checkpointer.wait()
         best_step = self.metrics.progress.best_step
         if best_step is None or best_step == step:
@@ -164,8 +171,10 @@ class RunState:
 
     def _load_task(self, state: CheckpointState) -> list[str]:
         """Restore the task, and return the names of the objects that could not be restored."""
-        # A tensor that no step changes may hold a setting, so after a change of the config the constructor's is used.
-        # With `init_from` it may hold a copy of those weights instead, which only the first launch loads.
+        # A tensor that no step changes may have been computed from the config, as class weights may be. So after a
+        # change of the config or of the number of processes, it keeps the constructor's new value (`follow_config`).
+        # With `init_from`, such a tensor may instead be a copy of the initial weights, which only the first launch
+        # loads, so the checkpoint's value is used.
         history = self.recorder.history
         saved_by = state["progress"]["launch"]
         config_changed = any(affects_metrics(key) for key in history.changed_keys_since(saved_by))
@@ -230,7 +239,7 @@ class RunState:
         return changed_keys
 
     def _check_changes_are_used(self, step: int, saved_by: int) -> None:
-        """A run with no step left must not be labelled with values that no step has used."""
+        """Raise a `Mistake` if a training key has changed, since no step is left to use the value it would record."""
         history = self.recorder.history
         changed_keys = history.changed_keys_since(saved_by) if saved_by else history.changes
         unused = [key for key in changed_keys if affects_training(key) and key not in ("steps", "epochs")]

@@ -8,7 +8,8 @@ from scaffold.distributed.collectives import all_reduce_max, world_size
 from scaffold.folder.status import Status
 
 EXIT_PAUSED = 75  # the exit status after `stop_at` or `max_minutes`. It is EX_TEMPFAIL, "try again later".
-# A poll is a collective call, so several ranks poll only about this often, and at least every `MAX_POLL_STEPS`.
+# A poll is a collective call, so with several ranks it is made only about once in `POLL_SECONDS`, and at least once
+# in `MAX_POLL_STEPS` steps.
 POLL_SECONDS = 0.25
 MAX_POLL_STEPS = 32
 
@@ -23,7 +24,10 @@ class Interrupted(BaseException):
 
 
 class StopSignals:
-    """Turns a signal to any rank into `agreed_signal` on all ranks, and does the same for the two time limits."""
+    """Makes all ranks agree on a stop signal that any of them has received, and on the two time limits.
+
+    A poll sets `agreed_signal`, `out_of_time` for `max_minutes`, and `save_due` for `checkpoint.minutes`.
+    """
 
     def __init__(self, signals: Signals, save_minutes: float | None, deadline: float = math.inf) -> None:
         self.signals = signals
@@ -46,7 +50,7 @@ class StopSignals:
     def poll_if_due(self) -> None:
         """Call this on every rank before each step. A single process reacts at once, without waiting for a poll."""
         self._steps_until_poll -= 1
-        if self._steps_until_poll == 0 or (self._is_alone and self._has_news()):
+        if self._steps_until_poll == 0 or (self._is_alone and self._has_signal_or_timeout()):
             self.poll()
 
     def poll(self) -> None:
@@ -73,6 +77,6 @@ class StopSignals:
         self._saved_at = time.monotonic()
         self.save_due = False
 
-    def _has_news(self) -> bool:
+    def _has_signal_or_timeout(self) -> bool:
         is_save_due = time.monotonic() - self._saved_at > self._save_seconds
         return bool(self.signals.received) or is_save_due or time.time() > self.deadline

@@ -5,6 +5,12 @@ objects, which is named by the path that led to it then (`recording.py`). A resu
 applies each change to the object at that path (`restoring.py`). So objects are restored in place, and a value that no
 step has changed comes from the new constructor, whose config may differ. An object that a step has created is packed
 whole, as a part of the change that attached it to the task.
+
+For example, if the constructor sets `self.buffer = Buffer()` and the steps raise its `size` to 7, the checkpoint holds
+`Change(Action.SET_ATTRIBUTE, path=("buffer",), key="size", content=7)`.
+
+`Kind` in `objects.py` defines the terms *holder*, *handle* and *opaque*. A *part* is an object whose `state_dict` is
+saved by name (`training/task_state.py`). A *fingerprint* here is a summary of one value that shows if it has changed.
 """
 
 import inspect
@@ -26,7 +32,7 @@ from scaffold.state.packing import LARGE_BYTES, owns_memory
 from scaffold.state.snapshot import ObjectPath, Snapshot, check_listed_paths, is_dense
 from scaffold.state.walk import Node, attribute_nodes, traverse
 
-MAX_COMPARED_OBJECTS = 100  # This limits the check of a pickled object.
+MAX_COMPARED_OBJECTS = 100  # `hashes_of_numbers` visits at most this many objects inside a pickled one.
 Lost = dict[str, str]  # the reason why each value is not restored, by a name such as `env.simulator`
 
 
@@ -38,9 +44,9 @@ class Action:
     EDIT_ITEMS = "items"  # The content is an edit from `edits.py`.
     SET_RNG_STATE = "generator"
     SET_REQUIRES_GRAD = "requires_grad"
-    LOAD_STATE_DICT = "state"  # The object is not one of the parts that are saved by name.
+    LOAD_STATE_DICT = "state"  # The content is the `state_dict` of an object that is not a part.
     FILL_ARRAY = "array"  # The content has the values of a tensor or an array that has changed.
-    KEEP_CONSTANT = "constant"  # The content has the values of one that has not changed, or only their hash.
+    KEEP_CONSTANT = "constant"  # The content has the values of an unchanged tensor or array, or only their hash.
     EXPECT_HASH = "expected"  # The key names an unstorable value, which a `load_state_dict` should bring back.
 
 
@@ -53,7 +59,7 @@ class Change(NamedTuple):
     content: Any
 
 
-# These are the tags of the descriptions that changes add to those of `packing.py`.
+# `packing.py` stores an object as a tuple, called a description, that begins with a tag. Change records add these tags.
 CONSTRUCTED = "constructed"  # an object that the constructor made, by its path
 CLASS_OF_CONSTRUCTED = "class of"  # the class of such an object
 PICKLED = "pickled"  # an object that the task lists in `pickled`
@@ -77,15 +83,15 @@ class Baseline:
     def __init__(self, task: Any, weight_memory: Collection[int]) -> None:
         check_listed_paths(task)
 
-        def is_no_weight(array: Any) -> bool:
+        def is_not_weight(array: Any) -> bool:
             return memory_of(array) not in weight_memory
 
-        self.snapshot = Snapshot(task, needs_copy=is_no_weight)
-        self.memory_owners: dict[int, Any] = {}  # for `Packer`
+        self.snapshot = Snapshot(task, needs_copy=is_not_weight)
+        self.memory_owners: dict[int, Any] = {}  # by `memory_of`; `Packer` keeps a view of one of these a view
         for tracked in self.snapshot.tracked.values():
             value = tracked.value
             kind = kind_of(type(value))
-            if kind is ARRAY and is_no_weight(value) and has_savable_values(value):
+            if kind is ARRAY and is_not_weight(value) and has_savable_values(value):
                 tracked.fingerprint = array_fingerprint(value)
             elif kind is OPAQUE or kind is DATASET:
                 tracked.fingerprint = opaque_fingerprint(value)
@@ -99,7 +105,10 @@ def has_savable_values(array: Any) -> bool:
 
 
 def array_fingerprint(array: Any) -> Any:
-    """Return something that is equal for equal values. For a large tensor or array, and only then, it is a string."""
+    """Return a summary of a tensor or an array that is equal for equal values.
+
+    The summary is a string if and only if the array is dense and large. `recording.py` relies on that.
+    """
     if type(array) is np.ndarray:
         if array.nbytes < LARGE_BYTES:
             return array.dtype, array.shape, array.tobytes()
@@ -136,7 +145,10 @@ def opaque_fingerprint(value: Any) -> Any:
 
 
 def base_type_name(value: Any) -> str:
-    """Return what must stay the same for a reference to an object to fit. Its class may change, as under FSDP."""
+    """Return the name of an object's underlying type, such as `dict`, `Tensor` or `object`.
+
+    A saved reference to an object is restored only if this name is unchanged. The class may change, as under FSDP.
+    """
     if isinstance(value, Tensor):
         return "Tensor"
     return objects.base_of(type(value)).__name__

@@ -73,7 +73,10 @@ def encode(value: Any, name: str, pack_large: bool = False) -> Any:
 
 
 def decode(value: Any, device: torch.device | None = None) -> Any:
-    """Undo `encode`. Only a resume passes `device`. Without it, packed objects raise: they may be of any class."""
+    """Undo `encode`.
+
+    Only a resume passes `device`. Without `device`, a packed object raises a Mistake, because it may be of any class.
+    """
     if type(value) in (list, tuple):
         return type(value)(decode(item, device) for item in value)
     if not isinstance(value, dict):

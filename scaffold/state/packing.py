@@ -61,9 +61,11 @@ class Values(NamedTuple):
 class Packer(pickle.Pickler):
     """Packs records into pieces. An object that several records hold is packed once.
 
+    A *record* is any value that is passed to `add`, such as one `Change` of `changes.py`.
+
     `describe_known` may return its own description of any object, or `UNSTORABLE`. The unpacker then needs a builder
-    for its tag. `memory_owners` maps `memory_of` to the tensors and arrays that it describes, so that a view of one of
-    them stays a view.
+    for that description's tag. `memory_owners` holds the tensors and arrays that `describe_known` describes, keyed by
+    their `memory_of`, so that a view of one of them stays a view.
     """
 
     def __init__(
@@ -84,7 +86,7 @@ class Packer(pickle.Pickler):
         self._unstorable: list[Any] = []
 
     def add(self, record: Any) -> list[Any]:
-        """Pack a record, and return the objects in it that cannot be stored. With any, it will unpack as incomplete."""
+        """Pack a record, and return the objects in it that cannot be stored. Each of those will unpack as None."""
         self._unstorable = []
         self.dump(record)
         while self._unfilled:  # Packing the contents of blank instances may describe further ones.
@@ -252,7 +254,7 @@ def code_objects_named(module: Any, qualified_name: str) -> list[types.CodeType]
 
 
 def _device_label(device: torch.device) -> str:
-    """Return "cpu", or "device" for what returns to the device of the launch that unpacks it."""
+    """Return "cpu" for the CPU, and otherwise "device", which stands for the device that the resumed run uses."""
     if device.type == "cpu":
         return "cpu"
     return "device"

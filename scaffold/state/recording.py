@@ -50,7 +50,7 @@ class _ChangeRecorder:
         self.visited = {self.snapshot.root}
 
     def record_task(self) -> RecordedChanges:
-        """Record all changes, in one piece for each of the task's attributes."""
+        """Record all changes. Those under each of the task's attributes are packed into one `Piece`."""
         root = self.snapshot.root
         edit = self.snapshot.attribute_edit(root) or EntryEdit({}, [])
         names = [*vars(root.value), *edit.removed, *map(str, root.children), *edit.changed]
@@ -83,6 +83,7 @@ class _ChangeRecorder:
         elif kind is ARRAY:
             self._record_array(tracked)
         elif kind is RNG:
+            # The snapshot has no copy of a global RNG. Those RNGs are reseeded at every step, so they are not saved.
             if tracked.copy is not None and id(value) not in self.separate.seeded_rng_ids:
                 self._add(Action.SET_RNG_STATE, tracked, objects.rng_state(value))
         elif kind in (OPAQUE, DATASET) and not is_stateful and tracked.fingerprint != changes.opaque_fingerprint(value):
@@ -94,7 +95,8 @@ class _ChangeRecorder:
         """Return whether an object's `state_dict` needs no record. A module's tensors are tracked one by one."""
         if isinstance(tracked.value, nn.Module) or id(tracked.value) in self.separate.part_ids:
             return True
-        return tracked.parent is not None and isinstance(tracked.parent.value, SavesOwnState)  # a learner's optimizer
+        # A learner's optimizer is saved in the learner's own state dict.
+        return tracked.parent is not None and isinstance(tracked.parent.value, SavesOwnState)
 
     def _record_contents(self, tracked: TrackedObject) -> None:
         attribute_edit = self.snapshot.attribute_edit(tracked)
@@ -159,7 +161,7 @@ class _ChangeRecorder:
         """Report a changed value as lost. If a `state_dict` may cover it, store its hash for the resume to check."""
         is_part = id(value) in self.separate.part_ids
         if is_part and isinstance(value, SavesOwnState):
-            return  # Its state is loaded into the one that the constructor makes.
+            return  # A resume loads its state dict into the object that the constructor makes.
         holders = [each.value for each in tracked.lineage() if each.value is not value]
         if is_part or any(map(_has_custom_state_dict, holders)):
             self.packer.add((Action.EXPECT_HASH, (), name_of(path), hash_of(value)))
@@ -169,7 +171,10 @@ class _ChangeRecorder:
         self.lost[name_of(path)] = f"it has changed, and a checkpoint cannot hold a {type_name(culprit)}"
 
     def _describe_known(self, value: Any) -> Description | None:
-        """Describe an object that must not be packed by its contents, or return None for any other."""
+        """Return the description of an object that must not be packed by its contents, or None for any other object.
+
+        An object that the constructor made is described by its path, and is queued so that its changes are recorded.
+        """
         if id(value) in self.snapshot.pickled:
             return self._describe_pickled(value, self.snapshot.pickled[id(value)])
         tracked = self.snapshot.tracked.get(id(value))
@@ -213,7 +218,7 @@ def _has_custom_state_dict(value: Any) -> bool:
 
 
 def _only_wraps_handles(value: Any) -> bool:
-    """Return whether a value can be ignored like the handles inside it.
+    """Return whether a value can be left out of the checkpoint, like the handles, such as open files, inside it.
 
     That is true of a library's wrapper, such as a tokenizer. The user's own object is assumed to have state as well.
     """
@@ -229,7 +234,10 @@ def _only_wraps_handles(value: Any) -> bool:
 
 
 def _is_inside_helper_object(tracked: TrackedObject) -> bool:
-    """Return whether an ordinary object lies between the task and this value, and not only containers and records."""
+    """Return whether an ordinary object lies between the task and this value.
+
+    Containers, dataclasses, named tuples and namespaces do not count as ordinary objects.
+    """
     _itself, *holders, _task = tracked.lineage()
     for holder in holders:
         cls = type(holder.value)

@@ -31,10 +31,11 @@ class RestoreResult:
     """What remains to be done, and to be reported, once the changes have been applied."""
 
     states_to_load: list[StateToLoad] = field(default_factory=list)
-    expected_hashes: dict[str, str] = field(default_factory=dict)  # of what a `load_state_dict` should bring back
-    # unchanged tensors that are now constructed differently
+    expected_hashes: dict[str, str] = field(default_factory=dict)  # by name, for `Action.EXPECT_HASH`
+    # These name the tensors that no step had changed, but to which the constructor now gives other values.
     differing_constants: list[str] = field(default_factory=list)
-    changed_entries: set[tuple[int, Any]] = field(default_factory=set)  # (holder's id, key) on the way to each change
+    # This has a pair of the holder's id and the key for each changed entry, and for each entry on the path to it.
+    changed_entries: set[tuple[int, Any]] = field(default_factory=set)
     lost: Lost = field(default_factory=dict)
 
 
@@ -45,6 +46,7 @@ def restore_changes(
     baseline.snapshot.resolve_listed_paths()
     restorer = _ChangeRestorer(baseline.snapshot, follow_config)
     usable_changes = restorer.unpack(pieces, sharded, device)
+    # The changes are relative to the baseline, and the task may have changed since then, as it has in `load_best`.
     baseline.snapshot.roll_back()
     # Arrays come last, because one whose shape has changed is replaced in its holder, which must be up to date by then.
     usable_changes.sort(key=lambda change: change.action in (Action.FILL_ARRAY, Action.KEEP_CONSTANT))
@@ -86,7 +88,7 @@ class _ChangeRestorer:
                 continue
             path = change.path
             if change.action == Action.SET_ATTRIBUTE:
-                # Do not roll the attribute back, since the script may have set it.
+                # Do not roll the attribute back, since the user's script may have set it.
                 self.snapshot.hide(target.value, change.key)
             if change.key:
                 path = (*path, change.key)
@@ -95,11 +97,11 @@ class _ChangeRestorer:
         return usable
 
     def apply(self, change: Change) -> None:
-        """Apply one change, or add it to the result if it must wait."""
+        """Apply one change. A `state_dict` or an expected hash is only added to the result, for `TaskState` to use."""
         action, path, key, content = change
         target = self.snapshot.at(path)
-        is_of_attribute = action in (Action.SET_ATTRIBUTE, Action.REMOVE_ATTRIBUTE)
-        if is_of_attribute and key in self.snapshot.hidden_keys(target.value):
+        changes_attribute = action in (Action.SET_ATTRIBUTE, Action.REMOVE_ATTRIBUTE)
+        if changes_attribute and key in self.snapshot.hidden_keys(target.value):
             return
 
         if action == Action.LOAD_STATE_DICT:

@@ -1,10 +1,11 @@
 """Checks that a `load_state_dict` of the user's, or of another library, restores what the `state_dict` had returned.
 
-The rule is that an object's `state_dict` is its whole state: if it differs after loading, the run stops. Values are
-compared by `content_hash`, so they may come back in another but equal form.
+An object's `state_dict` is taken to be its whole state. If `state_dict` returns something else after loading, the run
+stops. Values are compared by `content_hash`, so they may come back in another but equal form.
 
-By the time of the call, `restoring.py` has already restored the attributes that Python can see, including any that the
-`state_dict` leaves out. So the call has something to add only for hidden state, but it can also undo what is right.
+Before `load_state_dict` is called, `restoring.py` has restored the attributes that Python can see, including any that
+the `state_dict` leaves out. So the call is needed only for *hidden state*, which Python cannot see, such as state in C
+code. The call can still do harm, by overwriting an attribute that was restored correctly.
 """
 
 import copy

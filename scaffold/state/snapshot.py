@@ -1,7 +1,7 @@
 """Remembers the objects that a task holds, in order to see later how they have changed, or to roll them back.
 
-A snapshot has a shallow copy of every object that can be reached from the task, and copies of the smaller tensors.
-It ignores handles, such as files and loggers, and the entries that the task lists in `unsaved`.
+A snapshot has a shallow copy of every object that can be reached from the task, and copies of as many tensors as fit in
+`MAX_COPIED_BYTES`. It ignores handles, such as files and loggers, and the entries that the task lists in `unsaved`.
 """
 
 import math
@@ -141,7 +141,10 @@ class Snapshot:
         return edits.diff_items(tracked.items, current, hidden, self.pickled, tracked.holds_untracked)
 
     def indirect_children(self, value: Any) -> dict[str, Any]:
-        """Return what an object leads to besides its attributes. These are tracked inside, but never replaced."""
+        """Return the objects that a value leads to besides its attributes, such as its class's variables.
+
+        Changes inside these objects are tracked, but the replacement of one by another object is not.
+        """
         cls = type(value)
         if cls in self._class_variables:
             return self._class_variables[cls]

@@ -2,6 +2,9 @@
 
 The learner's strategy, from `distributed/`, runs the forward and backward passes and sums the gradients over the ranks.
 `updater.py` steps each kind of optimizer, `rates.py` sets the learning rates, and `unfreezing.py` adds parameters.
+
+A *step* is one batch of the training loop. An *update* is one optimizer step, and a step may have several, as in a GAN.
+A *manual step* is an update in which the user calls `backward` and `optimizer.step` instead of `Learner.update`.
 """
 
 import functools
@@ -47,7 +50,8 @@ class Learner(SavesOwnState):
         self.prefix = f"{name}_" if name else ""
         hooks = StepHooks(self._before_optimizer_step, self._after_optimizer_step)
         self.trained = TrainedParameters(module, recipe, hooks)
-        self.updaters = self.trained.updaters  # The path through this attribute is in the seed of an optimizer's RNG.
+        # An RNG inside an optimizer is seeded from its attribute path, so renaming `updaters` would change results.
+        self.updaters = self.trained.updaters
         if self.updaters[0].has_line_search and recipe.clip_norm is not None:
             message = "clip_norm has no effect on LBFGS, whose line search needs the true gradients."
             report(Finding("clip_norm_ignored", message))
@@ -58,7 +62,7 @@ class Learner(SavesOwnState):
         self.scaler = torch.amp.GradScaler(recipe.device.type) if recipe.precision == "fp16" else None
         self.strategy = recipe.parallel.strategy_for(module, recipe.device, recipe.exact)
         self.skips_in_a_row = 0
-        self._step: StepRecord | None = None  # of the step in progress
+        self._step: StepRecord | None = None  # the record of the step in progress, or None between steps
         self._replaced_by = ""  # the class name of an optimizer that the user has put in place of the config's
         # Until `update` is called, the user is assumed to call `backward` and `optimizer.step` by hand. After that,
         # their own backward passes are assumed to be for something else, such as an adversarial attack on the inputs.
@@ -106,7 +110,7 @@ class Learner(SavesOwnState):
             self._has_used_update = True
             self.strategy.average_after_backward(None)
         record = batch.record
-        if self._step is not record:  # No task has begun the step for this learner.
+        if self._step is not record:  # No `Stepper` has called `begin_step` on this learner for this batch.
             self.begin_step(batch)
         record.updates += 1
         if batch.step in self.recipe.skip_steps:
@@ -137,7 +141,8 @@ class Learner(SavesOwnState):
                 self.scaler.unscale_(updater.optimizer)
         norm = self._clip()
         if norm is not None and is_main():
-            # Only rank 0 reports the norm, so that it counts once. An fp16 overflow gets a count of 0.
+            # Only rank 0 reports the norm, so that it counts once. A norm that overflowed in fp16 gets a count of 0,
+            # which keeps it out of the mean.
             means["grad_norm"] = Mean(norm.nan_to_num(0, 0), norm.isfinite())
         self.rates.apply()
         closure = functools.partial(self._recompute, forward, batch)
@@ -164,7 +169,7 @@ class Learner(SavesOwnState):
         return full_tensor(nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm))
 
     def _recompute(self, forward: Forward, batch: Batch) -> Tensor:
-        """An optimizer's closure: compute the gradients at the current weights, and return the loss over all ranks."""
+        """Serve as an optimizer's closure: recompute the gradients, and return the mean loss over all ranks."""
         with torch.enable_grad():
             means = self._compute_gradients(forward, batch)
         if not self.updaters[0].has_line_search:
@@ -216,7 +221,7 @@ class Learner(SavesOwnState):
         self.module.zero_grad()  # A parameter that is frozen now must not be stepped with its last gradient.
         self.strategy.follow_freezing()
 
-    # The task's `Stepper` calls the next four.
+    # The task's `Stepper` calls the next four methods.
 
     def begin_step(self, batch: Batch) -> None:
         """Begin a step, which may have any number of updates."""
@@ -349,6 +354,8 @@ def with_split(method: Callable[..., Any], split: str) -> Callable[..., Any]:
 class _Passes:
     """Runs the forward and backward passes of one update when the strategy asks, and sums up their metrics.
 
+    `Alone.compute_gradients` in `distributed/replicated.py` is the simplest caller.
+
     A pass with `counts=False` is padding: a rank that has fewer micro-batches runs it only to join in collectives.
     """
 
@@ -387,7 +394,7 @@ class _Passes:
         return loss
 
     def backward(self, loss: Tensor, counts: bool = True) -> None:
-        """Accumulate the gradients of `loss / batch.size`."""
+        """Accumulate the gradients of `loss / batch.size`. The strategy rescales them if the true count differs."""
         if self.learner.scaler:
             loss = self.learner.scaler.scale(loss)
         weight = 1 / self.size if counts else 0

@@ -79,7 +79,7 @@ class LearningRates:
             group["lr"] = rate
 
     def withdraw(self) -> None:
-        """After an update, give the groups the scheduler's own learning rates back."""
+        """Undo `apply` after an update, by giving the groups the scheduler's own learning rates back."""
         if not self._scheduler_rates:
             return
         for group, rate in zip(self._groups(), self._scheduler_rates, strict=False):

@@ -1,4 +1,4 @@
-"""Everything that the library does to a task around the user's own code, in a step and in an evaluation."""
+"""Defines `Stepper`, which does the library's work before and after the user's code in a step or an evaluation."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -24,12 +24,12 @@ class Stepper(Handle):
 
     def __init__(self, task: Any) -> None:
         self.task = task
-        self.batch: Batch | None = None  # of the step that has begun and not yet ended
+        self.batch: Batch | None = None  # the batch of the step in progress, or None between steps
         self.last_values: Mapping[str, Any] = {}  # what the last `train_step` returned
         self.evaluated_metrics: list[EvaluatedMetric] = []  # torchmetrics that still hold the last evaluation's samples
         self._rngs: RngSet | None = None
         self._learners: list[Learner] = []  # found at the first step
-        self._frozen_for_now: list[nn.Parameter] | None = None
+        self._frozen_for_now: list[nn.Parameter] | None = None  # the parameters that train only after `freeze_until`
 
     @property
     def rngs(self) -> RngSet:
@@ -37,7 +37,7 @@ class Stepper(Handle):
         return self._rngs or self.find_rngs()
 
     def find_rngs(self) -> RngSet:
-        """Search the task for RNGs. A run does this right after the constructor, so every launch finds the same."""
+        """Search the task for RNGs. A run does this right after the constructor, so all launches find the same RNGs."""
         # An IterableDataset's RNGs are seeded by whatever reads it.
         self._rngs = RngSet(self.task, self.task.state_dict, stop_at=(IterableDataset, Stepper))
         return self._rngs
@@ -59,7 +59,10 @@ class Stepper(Handle):
             learner.begin_step(batch)
 
     def prepare_train_step(self, batch: Batch, reseed: bool) -> None:
-        """Do what must come right before `train_step`. Set `reseed` if that may use an RNG outside of an update."""
+        """Unfreeze the parameters that are due, and prepare the learners and the EMA for `train_step`.
+
+        Set `reseed` if `train_step` may use random numbers outside `Learner.update`, which seeds the RNGs itself.
+        """
         recipe = self.task.recipe
         self._unfreeze_if_due(batch.step)
         for learner in self._learners:
@@ -116,7 +119,7 @@ class Stepper(Handle):
             yield
 
     def settle_metrics(self) -> None:
-        """Take the last evaluation's samples out of the task's torchmetrics. Until then, the loop can read them."""
+        """Remove the last evaluation's samples from the task's torchmetrics. Until this call, the loop can use them."""
         if self.evaluated_metrics:
             settle(self.evaluated_metrics)
             self.evaluated_metrics = []
@@ -148,7 +151,7 @@ class Stepper(Handle):
 def stepper_of(task: Any) -> Stepper:
     """Return the task's `Stepper`, which is created at the first call."""
     stepper = getattr(task, "_stepper", None)
-    if stepper is None or stepper.task is not task:  # A copy of a task arrives with the original's.
+    if stepper is None or stepper.task is not task:  # A copied task still has the original's stepper.
         stepper = Stepper(task)
         object.__setattr__(task, "_stepper", stepper)
     return stepper

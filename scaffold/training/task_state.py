@@ -1,10 +1,12 @@
 """Saves and restores everything that a task holds.
 
-A checkpoint stores that in three ways:
+A checkpoint stores the task's state in three ways:
 
-- The *parts* are the task's attributes that have a `state_dict`. Each one's is saved under its name.
+- The *parts* are the task's attributes that have a `state_dict`. Each state dict is saved under its part's name.
 - The *objects* are whatever else the steps have changed. `state/changes.py` explains how they are recorded.
-- The *rank differences* are the entries of either in which another rank differs from rank 0 (`checkpoint/ranks.py`).
+- The *rank differences* are the parts and objects in which another rank differs from rank 0 (`checkpoint/ranks.py`).
+
+A value is *lost* if a resume cannot give it the state that it had at the save. That only logs a warning.
 """
 
 import copy
@@ -81,7 +83,10 @@ class TaskState:
         return state
 
     def load_state_dict(self, state: CheckpointState, follow_config: bool = False) -> list[str]:
-        """Give the task this rank's saved state. With `follow_config`, tensors that no step changed are left alone.
+        """Give the task this rank's saved state.
+
+        Set `follow_config` if the config has changed since the save. A tensor outside the parts' state dicts then keeps
+        the value that the constructor has given it, unless a step had changed it.
 
         Return the names of the values that could not be restored, on any rank, and report each of them.
         """
@@ -146,7 +151,11 @@ class TaskState:
         return decode(encoded, device)
 
     def _load_state_dicts(self, task_state: dict[str, Any], result: RestoreResult, follow_config: bool) -> None:
-        """Call the `load_state_dict` of the task, and of the objects inside helper objects, and check the outcome."""
+        """Call each `load_state_dict`, and check that the custom ones have restored what was saved.
+
+        The task's own method loads the parts. The *inner* states belong to objects that have a `state_dict` but are not
+        parts, because another object lies between them and the task.
+        """
         inner_states = []
         for inner in result.states_to_load:
             if _has_custom_loading(inner.owner):

@@ -195,7 +195,8 @@ class Updater:
 def load_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
     """Load an optimizer's state, giving each state tensor the sharding and the strides that its parameter has now.
 
-    Fused kernels pair the two by memory address, so a change of memory format since the save would scramble them.
+    Fused kernels pair the elements of a parameter and of its state by their order in memory, so a change of memory
+    format since the save would mismatch them.
     """
     parameters = _parameters_of(optimizer)
     for index, parameter_state in state.get("state", {}).items():
