@@ -173,7 +173,7 @@ def test_the_tutorial_and_then_dropping_the_examples(lab, project):
     project.commit()
     said = project.follow("tutorial.md")
     assert blocks("tutorial.md", "text")[0] in said and "the same bits: True" in said
-    assert said.count("ok    the same ") == 6
+    assert said.count("ok    bitwise identical ") == 5 and "ok    the same loss" in said
     assert status(lab["whole"])["best"]["val/accuracy"] > 0.97
     assert len(list(lab["rates"].glob("*/checkpoints/best"))) == 4
     assert status(lab["two"])["launches"][0]["processes"] == 2

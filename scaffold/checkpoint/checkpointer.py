@@ -182,7 +182,7 @@ class Checkpointer:
         if self.saved_step:
             self._prune(self.saved_step, best_step)
         else:  # A run that has saved only step 0 starts over.
-            self._store.prune(0)
+            self._store.delete(0)
 
     def add_plain_weights(self, *steps: int | None) -> None:
         """Wait for the write in progress, and make sure that the checkpoints of these steps have a `model.pt`."""

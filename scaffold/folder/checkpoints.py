@@ -76,8 +76,7 @@ class CheckpointStore:
     def adopt(self, checkpoint: Path, step: int) -> None:
         """Move a complete checkpoint into this store, replacing any checkpoint of the same step."""
         self.folder.mkdir(exist_ok=True)
-        if self.path(step).exists():
-            self._delete(self.path(step))
+        self.delete(step)
         checkpoint.rename(self.path(step))
 
     def update_links(self, latest: int, best: int | None) -> None:
@@ -88,9 +87,13 @@ class CheckpointStore:
 
     def prune(self, step: int) -> None:
         """Delete a checkpoint, unless it is a milestone."""
-        path = self.path(step)
-        if path.exists() and not (path / KEEP).exists():
-            self._delete(path)
+        if not (self.path(step) / KEEP).exists():
+            self.delete(step)
+
+    def delete(self, step: int) -> None:
+        """Delete a checkpoint, if it exists."""
+        if self.path(step).exists():
+            self._delete(self.path(step))
 
     def clear_leftovers(self) -> None:
         """Delete the folders that a killed launch was still writing or deleting."""

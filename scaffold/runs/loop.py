@@ -170,8 +170,8 @@ class Loop:
         if split != "val":
             return
         if self._metrics.progress.best_step == self.step == 0:
-            self._state.save_baseline()
-        has_checkpoint = self.step > 0 or self._state.has_baseline
+            self._state.save_step_zero()
+        has_checkpoint = self.step > 0 or self._state.has_step_zero
         if has_checkpoint and self._state.is_saved(self.step):
             self._state.point_to_best()
 
@@ -209,7 +209,7 @@ class Loop:
         self._enter(ENDED)
         self._save()
         if self._state.train.steps == 0:
-            self._state.save_baseline()
+            self._state.save_step_zero()
         self.seed_rngs("end")
 
     def seed_rngs(self, key: int | str) -> None:

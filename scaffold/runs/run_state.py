@@ -50,7 +50,7 @@ class RunState:
         self.recorder = recorder
         self.keep_every = data.periods.get("checkpoint.keep_every", config.checkpoint.keep_every)
         self.restored = Restored()
-        self.has_baseline = False  # whether step 0 is saved, because it may be the best. No launch resumes from it.
+        self.has_step_zero = False  # whether step 0 is saved, because it may be the best. No launch resumes from it.
         self.checkpointer = Checkpointer(
             recorder.folder.checkpoints,
             task.recipe.parallel,
@@ -100,10 +100,10 @@ class RunState:
         state["progress"] = progress
         self.checkpointer.save(state, request)
 
-    def save_baseline(self) -> None:
+    def save_step_zero(self) -> None:
         """Save the untrained task as step 0, unless this launch has done so."""
-        if not self.has_baseline:
-            self.has_baseline = True
+        if not self.has_step_zero:
+            self.has_step_zero = True
             self.synchronize()
             self.save(0)
 

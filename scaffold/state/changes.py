@@ -10,7 +10,7 @@ For example, if the constructor sets `self.buffer = Buffer()` and the steps rais
 `Change(Action.SET_ATTRIBUTE, path=("buffer",), key="size", content=7)`.
 
 `Kind` in `objects.py` defines the terms *holder*, *handle* and *opaque*. A *part* is an object whose `state_dict` is
-saved by name (`training/task_state.py`). A *fingerprint* here is a summary of one value that shows if it has changed.
+saved by name (`training/task_state.py`). A *summary* is a hash or a short form of a value, to see if it changes.
 """
 
 import inspect
@@ -92,9 +92,9 @@ class Baseline:
             value = tracked.value
             kind = kind_of(type(value))
             if kind is ARRAY and is_not_weight(value) and has_savable_values(value):
-                tracked.fingerprint = array_fingerprint(value)
+                tracked.summary = array_summary(value)
             elif kind is OPAQUE or kind is DATASET:
-                tracked.fingerprint = opaque_fingerprint(value)
+                tracked.summary = opaque_summary(value)
             if kind is ARRAY and owns_memory(value):
                 self.memory_owners.setdefault(memory_of(value), value)
 
@@ -104,7 +104,7 @@ def has_savable_values(array: Any) -> bool:
     return is_dense(array) or isinstance(array, DTensor) or getattr(array, "is_sparse", False)
 
 
-def array_fingerprint(array: Any) -> Any:
+def array_summary(array: Any) -> Any:
     """Return a summary of a tensor or an array that is equal for equal values.
 
     The summary is a string if and only if the array is dense and large. `recording.py` relies on that.
@@ -118,7 +118,7 @@ def array_fingerprint(array: Any) -> Any:
     return [hash_of(array)]
 
 
-def opaque_fingerprint(value: Any) -> Any:
+def opaque_summary(value: Any) -> Any:
     """Return something that stays equal while a dataset or an opaque object is unchanged, as far as one can see.
 
     An iterator or a connection exists to be advanced. So in doubt it gets a new `object()`, which equals nothing.

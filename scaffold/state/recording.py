@@ -86,7 +86,7 @@ class _ChangeRecorder:
             # The snapshot has no copy of a global RNG. Those RNGs are reseeded at every step, so they are not saved.
             if tracked.copy is not None and id(value) not in self.separate.seeded_rng_ids:
                 self._add(Action.SET_RNG_STATE, tracked, objects.rng_state(value))
-        elif kind in (OPAQUE, DATASET) and not is_stateful and tracked.fingerprint != changes.opaque_fingerprint(value):
+        elif kind in (OPAQUE, DATASET) and not is_stateful and tracked.summary != changes.opaque_summary(value):
             self._note_unstorable(tracked, tracked.path, value, culprit=value)
         if is_stateful and kind in (HOLDER, OPAQUE) and not self._is_state_dict_covered(tracked):
             self._add(Action.LOAD_STATE_DICT, tracked, value.state_dict())
@@ -133,13 +133,13 @@ class _ChangeRecorder:
         if objects.memory_of(array) in self.separate.weight_memory or not changes.has_savable_values(array):
             return
         # The hash of a shard would differ between ranks, so a sharded tensor always counts as changed.
-        if isinstance(array, DTensor) or tracked.fingerprint != changes.array_fingerprint(array):
+        if isinstance(array, DTensor) or tracked.summary != changes.array_summary(array):
             self._add(Action.FILL_ARRAY, tracked, Values(array))
             return
-        is_large = isinstance(tracked.fingerprint, str)
+        is_large = isinstance(tracked.summary, str)
         if is_large and not self.keeps_constants and _is_inside_helper_object(tracked):
             # Only the hash is stored, so that a frozen model in a wrapper takes no disk space.
-            self._add(Action.KEEP_CONSTANT, tracked, tracked.fingerprint)
+            self._add(Action.KEEP_CONSTANT, tracked, tracked.summary)
         else:
             # The values may come from a file or from random numbers that the constructor will not see again.
             self._add(Action.KEEP_CONSTANT, tracked, Values(array))

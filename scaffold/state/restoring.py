@@ -11,7 +11,7 @@ from torch import Tensor
 from scaffold.distributed.collectives import shard_like
 from scaffold.errors import comma_list, one_line
 from scaffold.state import changes, edits, objects
-from scaffold.state.changes import Action, Baseline, Change, Lost, array_fingerprint
+from scaffold.state.changes import Action, Baseline, Change, Lost, array_summary
 from scaffold.state.packing import Description, Piece
 from scaffold.state.renames import current_name
 from scaffold.state.snapshot import ObjectPath, Snapshot, TrackedObject, copy_values, key_of, listed_as, name_of
@@ -124,10 +124,10 @@ class _ChangeRestorer:
         """Restore a tensor or an array that no step had changed, or check it if only its hash was saved."""
         name = name_of(target.path)
         if isinstance(values_or_hash, str):
-            if not self.follow_config and values_or_hash != array_fingerprint(target.value):
+            if not self.follow_config and values_or_hash != array_summary(target.value):
                 self.result.lost[name] = "no step had changed it, so it was not saved, but now it differs"
             return
-        is_constructed_identically = target.fingerprint == array_fingerprint(values_or_hash)
+        is_constructed_identically = target.summary == array_summary(values_or_hash)
         if not is_constructed_identically:
             self.result.differing_constants.append(name)
         if is_constructed_identically or not self.follow_config:

@@ -47,7 +47,7 @@ class TrackedObject:
     holds_untracked: bool = False  # whether it holds something that can change without the snapshot seeing it
     copy: Any = None  # a tensor's values or an RNG's state
     requires_grad: bool | None = None  # only for a leaf tensor
-    fingerprint: Any = None  # `changes.py` sets this for tensors and opaque objects.
+    summary: Any = None  # `changes.py` sets this for tensors and opaque objects.
 
     @property
     def path(self) -> ObjectPath:

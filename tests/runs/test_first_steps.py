@@ -56,6 +56,14 @@ def test_a_run_that_died_before_its_first_save_takes_any_correction(lab, referen
     assert_same_run(lab["a"], reference())
 
 
+def test_a_run_that_died_with_only_step_0_saved_as_a_milestone_starts_over(lab, reference):
+    args = "name=a", FIRST, "checkpoint.keep_every=100"
+    lab.train(*args, TRIP="raise@3", expect=1)
+    assert (lab["a"] / "checkpoints/step_00000000/keep").exists()
+    lab.train(*args)
+    assert bits(weights(lab["a"])) == bits(weights(reference()))
+
+
 @pytest.mark.parametrize(("decay", "is_named"), [(20, False), (25, True)])
 def test_a_branch_whose_schedule_makes_the_rate_jump_says_so(lab, reference, decay, is_named):
     trunk = reference("schedule=wsd")
