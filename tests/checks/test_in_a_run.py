@@ -30,7 +30,7 @@ def test_ranks_that_have_built_different_data_are_named(lab):
 
 
 def test_shards_that_overlap_are_named(lab):
-    [warning] = warnings(lab, PLAIN, "data._target_=unlike_plain.files", "+data.note=[global,20,3]", TWO, "steps=1")
+    [warning] = warnings(lab, PLAIN, "data._target_=unlike_plain.shuffled_files", TWO, "steps=1")
     assert "The shards of data.train overlap" in warning
 
 

@@ -48,26 +48,19 @@ def split_by_rank(**_):
     return {"train": Subset(parts.Points(60, 1), rows[:48]), "val": parts.Points(9, 2)}
 
 
-class Files(IterableDataset):
-    def __init__(self, order, files, length):
-        self.order, self.files, self.length = order, files, length
+class ShuffledFiles(IterableDataset):
+    """Each rank shuffles the files with its global RNG before it takes its share, so the shares overlap."""
 
     def __iter__(self):
-        files = list(range(self.files))
-        if self.order == "global":
-            np.random.shuffle(files)
-        elif self.order == "seeded":
-            random.Random(0).shuffle(files)
-        own = files[rank() :: world_size()]
-        if self.order == "own share":
-            random.shuffle(own)
-        for file in own:
-            for row in range(self.length):
+        files = list(range(20))
+        np.random.shuffle(files)
+        for file in files[rank() :: world_size()]:
+            for row in range(3):
                 yield {"x": torch.tensor([file / 99, row / 99] * 4), "y": row % 3}
 
 
-def files(note, **_):
-    return {"train": Files(*note), "val": None, "sharded": True}
+def shuffled_files(**_):
+    return {"train": ShuffledFiles(), "val": None, "sharded": True}
 
 
 class Sparse(parts.Net):
