@@ -2,37 +2,27 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
-MASK = "***"
-SHORTEST_SECRET = 6  # Masking shorter values, such as "true" or "cuda", would hide ordinary words.
-SHORTEST_ACCESS_TOKEN = 12
+from scaffold.base.secrecy_patterns import (
+    SHORTEST_SECRET,
+    Span,
+    assigned_secrets,
+    formatted_secrets,
+    is_secret_value,
+    looks_random,
+    secret_defaults,
+)
 
-SECRET_WORD = r"(?:secret|passw(?:or)?d|passphrase|(?:api|access|secret|private|account|wandb)[_-]?key|credentials?)"
-SECRET_NAME = re.compile(rf"(?i)(?:{SECRET_WORD}|(?P<token>token))$")
+MASK = "***"
+
 SECRET_FILE = re.compile(
     r"(?i)\.env(\..*|rc)?|.*\.(env|pem|key)|\.netrc|\.pypirc|id_(rsa|ed25519|ecdsa)|(.*[._-])?(secrets?|credentials)([._-].*)?"
 )
-# These patterns recognize a secret by its format alone. In each one, the first group is the secret.
-SECRET_FORMS = [
-    # a password in a URL
-    re.compile(r"://[^/\s:@'\"]*:(?!\$|\{)([^/\s'\"]+)@"),
-    # a secret in a URL's query string
-    re.compile(rf"(?i)[?&;][\w-]*(?:{SECRET_WORD}|token|signature|sig|pwd)=(?!\$|\{{)([^&;\s'\"]+)"),
-    # an access token with a well-known prefix
-    re.compile(r"\b((?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|wandb_v1_)(?=[\w-]*[A-Z\d])[\w-]{24,})"),
-    # an AWS access key
-    re.compile(r"\b((?:AKIA|ASIA)[A-Z\d]{16})\b"),
-    # a private key
-    re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=]*)"),
-]
-# This pattern matches assignments such as `api_key: abc`, `export HF_TOKEN=abc` and `"password": "abc"`.
-ASSIGNMENT = re.compile(
-    rf"""(?i)(?P<name>{SECRET_WORD}|token)["']?[ \t]*[:=][ \t]*(?P<quote>["']?)(?P<value>[^\s"']+)"""
-)
 # In these files a string needs no quotes. In any other file, an unquoted value is the name of a variable.
-SUFFIXES_WITH_BARE_STRINGS = (".yaml", ".yml", ".sh", ".sbatch", ".cfg", ".ini", "")
+FILE_WITH_BARE_STRINGS = re.compile(r"(?i).*\.(ya?ml|(ba|z)?sh|sbatch|slurm|cfg|conf|ini)|.*dockerfile.*|\.?[^.]*")
 
 _known_secrets: set[str] = set()  # These come from this process's config, and may turn up in any message.
 
@@ -50,11 +40,9 @@ def remember_secrets(config: dict[str, Any]) -> list[str]:
             # An existing path is no secret. Unlike Path.exists, os.path.exists accepts any text.
             if not os.path.exists(text):  # noqa: PTH110
                 _known_secrets.add(text)
-            _known_secrets.update(_secrets_in(text))
+            _known_secrets.update(_texts(text, formatted_secrets(text)))
 
-        secrets = _secrets_in(str(value))
-        if _is_secret_value(key, value):
-            secrets = [value]
+        secrets = _secrets_in_value(key, value)
         if secrets:
             _known_secrets.update(secrets)
             keys_with_secrets.append(key)
@@ -68,18 +56,17 @@ def environment_variables(value: Any) -> list[str]:
 
 def masked(text: str) -> str:
     """Replace every secret in `text` by ***: those given to `remember_secrets`, and those recognized by format."""
-    # The longest go first, since one secret may contain another.
-    for secret in sorted(_known_secrets, key=len, reverse=True):
+    # All secrets are found before any is masked, because a mask would make the rest of a value look like a placeholder.
+    spans = _recognized_spans(text)
+    for secret in list(_known_secrets):
         if len(secret) >= SHORTEST_SECRET:
-            text = text.replace(secret, MASK)
-    return masked_by_format(text)
+            spans += [match.span() for match in re.finditer(re.escape(secret), text)]
+    return _mask_spans(text, spans)
 
 
 def masked_by_format(text: str) -> str:
     """Replace by *** only the secrets that can be recognized by their format, such as a password in a URL."""
-    for form in SECRET_FORMS:
-        text = form.sub(_mask_group, text)
-    return ASSIGNMENT.sub(_mask_assignment, text)
+    return _mask_spans(text, _recognized_spans(text))
 
 
 def masked_value(key: str, value: Any) -> Any:
@@ -88,62 +75,74 @@ def masked_value(key: str, value: Any) -> Any:
         return {name: masked_value(str(name), item) for name, item in value.items()}
     if isinstance(value, list):
         return [masked_value(key, item) for item in value]
-    if _is_secret_value(key, value):
+    if not isinstance(value, str):
+        return value
+    if is_secret_value(key, value):
         return MASK
-    if isinstance(value, str):
-        return masked_by_format(value)
-    return value
+    return _mask_spans(value, [*_recognized_spans(value), *secret_defaults(key, value)])
+
+
+def masked_arguments(arguments: list[str]) -> list[str]:
+    """Return a command line with its secrets masked, also those in `--password VALUE` and in a sweep's values."""
+    result = []
+    option = ""  # the previous argument, if it is an option that waits for its value
+    for argument in arguments:
+        key, _, values = argument.partition("=")
+        items = re.split(r"""['",\[\]]""", values)
+        if is_secret_value(option, argument):
+            result.append(MASK)
+        elif any(is_secret_value(key, item) for item in items):
+            result.append(f"{key}={MASK}")
+        else:
+            result.append(masked(argument))
+        option = argument if argument.startswith("--") and not values else ""
+    return result
 
 
 def holds_secret(name: str, text: str) -> bool:
     """Return whether a source file or its diff seems to hold a secret, judging by the file's name and its text."""
-    path = PurePath(name)
-    if SECRET_FILE.fullmatch(path.name) or _secrets_in(text):
+    file_name = PurePath(name).name
+    if SECRET_FILE.fullmatch(file_name) or any(formatted_secrets(text)):
         return True
-    for match in ASSIGNMENT.finditer(text):
-        is_string = match["quote"] or path.suffix in SUFFIXES_WITH_BARE_STRINGS
-        if is_string and _assigns_secret(match):
-            return True
-    return False
+    needs_quotes = not FILE_WITH_BARE_STRINGS.fullmatch(file_name)
+    return any(assigned_secrets(text, needs_quotes=needs_quotes))
 
 
-def _secrets_in(text: str) -> list[str]:
-    """Return the secrets in `text` that are recognized by their format and are not masked yet."""
+def _secrets_in_value(key: str, value: Any) -> list[str]:
+    """Return the secrets that the config value at `key` holds as plain text, also inside lists and dicts."""
     secrets = []
-    for form in SECRET_FORMS:
-        for secret in form.findall(text):
-            if secret != MASK:
-                secrets.append(secret)
+    if isinstance(value, dict):
+        for name, item in value.items():
+            secrets += _secrets_in_value(str(name), item)
+    elif isinstance(value, list):
+        for item in value:
+            secrets += _secrets_in_value(key, item)
+    elif isinstance(value, str):
+        if is_secret_value(key, value):
+            return [value]
+        secrets += _texts(value, formatted_secrets(value))
+        secrets += _texts(value, secret_defaults(key, value))
+        # A string may be a shell command that exports a key. It may also be a prompt about passwords, which is no leak.
+        assigned = _texts(value, assigned_secrets(value, needs_quotes=False))
+        secrets += filter(looks_random, assigned)
     return secrets
 
 
-def _assigns_secret(assignment: re.Match[str]) -> bool:
-    return _is_secret_value(assignment["name"], assignment["value"])
+def _recognized_spans(text: str) -> list[Span]:
+    return [*formatted_secrets(text), *assigned_secrets(text, needs_quotes=False)]
 
 
-def _is_secret_value(key: str, value: Any) -> bool:
-    """Return whether `key` is named like a secret, such as `api_key`, and `value` could be a real one."""
-    name_match = SECRET_NAME.search(key)
-    if not name_match or not isinstance(value, str):
-        return False
-    is_placeholder = value.startswith(("$", "{", "<", "["))
-    if is_placeholder or len(value) < SHORTEST_SECRET:
-        return False
-    if name_match["token"]:
-        # In machine learning, most "tokens" belong to a language model, and those are short or have no digit.
-        has_digit = any(map(str.isdigit, value))
-        return has_digit and len(value) >= SHORTEST_ACCESS_TOKEN
-    return True
+def _texts(text: str, spans: Iterable[Span]) -> list[str]:
+    return [text[start:end] for start, end in spans]
 
 
-def _mask_assignment(assignment: re.Match[str]) -> str:
-    if _assigns_secret(assignment):
-        return _mask_group(assignment, "value")
-    return assignment[0]
-
-
-def _mask_group(match: re.Match[str], group: int | str = 1) -> str:
-    """Return the matched text with one of its groups replaced by the mask."""
-    before = match.string[match.start() : match.start(group)]
-    after = match.string[match.end(group) : match.end()]
-    return before + MASK + after
+def _mask_spans(text: str, spans: Iterable[Span]) -> str:
+    """Return `text` with each span replaced by the mask. Spans that overlap share one mask."""
+    pieces = []
+    position = 0
+    for start, end in sorted(spans):
+        if start >= position:
+            pieces += [text[position:start], MASK]
+        position = max(position, end)
+    pieces.append(text[position:])
+    return "".join(pieces)

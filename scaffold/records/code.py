@@ -115,11 +115,17 @@ def _uncommitted_diff(root: Path, left_out: LeftOut) -> str:
         room = min(LARGEST_FILE, LARGEST_DIFF - len(diff))
         if patch is None or len(patch) > room:
             left_out[name] = _too_large(size)
-        elif holds_secret(name, patch):
+        elif _diff_holds_secret(name, patch):
             left_out[name] = SEEMS_SECRET
         else:
             diff += patch
     return diff
+
+
+def _diff_holds_secret(name: str, patch: str) -> bool:
+    # A removed line can stand between a name and its new value, so the diff is also read without those lines.
+    kept_lines = [line for line in patch.split("\n") if not line.startswith("-")]
+    return holds_secret(name, patch) or holds_secret(name, "\n".join(kept_lines))
 
 
 def _untracked_files(root: Path, commit: str | None, left_out: LeftOut) -> Code:
