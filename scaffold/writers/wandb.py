@@ -1,12 +1,16 @@
 """Log to Weights & Biases. This module needs the `wandb` extra."""
 
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import wandb
 
+from scaffold.base.secrecy import masked_arguments
 from scaffold.files import StrPath
 from scaffold.writers.base import RunInfo, Writer
 
@@ -63,7 +67,8 @@ class WandbWriter(Writer):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         self.folder.mkdir(parents=True, exist_ok=True)
         options = defaults | self.options
-        self.client = wandb.init(dir=self.folder, **options)
+        with _masked_command_line():
+            self.client = wandb.init(dir=self.folder, **options)
         # Plot against a metric named "step", because wandb's own step cannot go back when a run is resumed.
         self.client.define_metric("*", step_metric="step")
 
@@ -71,3 +76,14 @@ class WandbWriter(Writer):
         if self.client is None:  # A script that uses this writer alone never calls `start`.
             self._open()
         self.client.log({"step": step, **values})
+
+
+@contextmanager
+def _masked_command_line() -> Iterator[None]:
+    """Mask the secrets in `sys.argv`, which `wandb.init` uploads. No setting of W&B replaces the arguments."""
+    original = sys.argv
+    sys.argv = original[:1] + masked_arguments(original[1:])
+    try:
+        yield
+    finally:
+        sys.argv = original

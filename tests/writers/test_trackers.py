@@ -1,11 +1,13 @@
 import json
 import os
+import secrets
 import shutil
+import sys
 
 import pytest
 
 from scaffold.writers import LocalWriter, RunInfo, Writers
-from tests.harness import logged, status
+from tests.harness import contents, logged, status
 
 pytestmark = pytest.mark.slow
 
@@ -90,6 +92,31 @@ def test_wandb_keeps_one_run_across_a_resume_and_a_copy_is_another_run(lab):
     ]
     sent = [(int(row["step"]), "train/loss", json.loads(row["train/loss"])) for row in rows if "train/loss" in row]
     assert sent == losses(lab["a"])
+
+
+def test_no_tracker_gets_a_secret_from_the_command_line(tmp_path, mlflow, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    from scaffold.writers.mlflow import MlflowWriter
+    from scaffold.writers.wandb import WandbWriter
+
+    keys = [secrets.token_hex(20) for _ in range(4)]
+    command = ["train.py", "model.width=123", f"+data.api_key={keys[0]},{keys[1]}", f"+data.url=s3://me:{keys[2]}@x"]
+    command += ["--password", keys[3]]
+    monkeypatch.setattr(sys, "argv", list(command))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for kind in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path))
+
+    for writer in (WandbWriter(tmp_path), MlflowWriter(f"sqlite:///{tmp_path}/mlflow.db")):
+        with writer:
+            writer.start(RunInfo("id", tmp_path, config={}, sizes={}, step=0, steps=1))
+            assert sys.argv == command
+            writer.add_scalars({"loss": 1.0}, 1)
+    wandb.teardown()
+
+    stored = b"".join(contents(tmp_path).values())
+    assert b"model.width=123" in stored and b"s3://me:***@x" in stored
+    assert [key for key in keys if key.encode() in stored] == []
 
 
 def leveldb_records(data):
