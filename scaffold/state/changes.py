@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from scaffold.base.ownership import is_library_core
+from scaffold.nested.wrappers import is_wrapper
 from scaffold.state import objects
 from scaffold.state.hashing import hash_of
 from scaffold.state.objects import ARRAY, DATASET, HOLDER, OPAQUE, kind_of, memory_of
@@ -44,6 +45,7 @@ class Action:
     EDIT_ITEMS = "items"  # The content is an edit from `edits.py`.
     SET_RNG_STATE = "generator"
     SET_REQUIRES_GRAD = "requires_grad"
+    MOVE_TENSOR = "moved"  # The content is True if the tensor is now on the CPU, and False if on the run's device.
     LOAD_STATE_DICT = "state"  # The content is the `state_dict` of an object that is not a part.
     FILL_ARRAY = "array"  # The content has the values of a tensor or an array that has changed.
     KEEP_CONSTANT = "constant"  # The content has the values of an unchanged tensor or array, or only their hash.
@@ -100,20 +102,20 @@ class Baseline:
 
 
 def has_savable_values(array: Any) -> bool:
-    """Return whether a tensor or an array is dense, sharded or sparse."""
-    return is_dense(array) or isinstance(array, DTensor) or getattr(array, "is_sparse", False)
+    """Return whether a tensor or an array is dense, a wrapper tensor, sharded or sparse."""
+    return is_dense(array) or is_wrapper(array) or isinstance(array, DTensor) or getattr(array, "is_sparse", False)
 
 
 def array_summary(array: Any) -> Any:
     """Return a summary of a tensor or an array that is equal for equal values.
 
-    The summary is a string if and only if the array is dense and large. `recording.py` relies on that.
+    The summary is a string if and only if the array is large, and dense or a wrapper. `recording.py` relies on that.
     """
     if type(array) is np.ndarray:
         if array.nbytes < LARGE_BYTES:
             return array.dtype, array.shape, array.tobytes()
         return hash_of([str(array.dtype), array.shape, objects.as_bytes(array)])
-    if is_dense(array) and array.nbytes >= LARGE_BYTES:
+    if (is_dense(array) or is_wrapper(array)) and array.nbytes >= LARGE_BYTES:
         return hash_of(array)
     return [hash_of(array)]
 

@@ -10,17 +10,19 @@ import io
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from scaffold.errors import Failure, Mistake, comma_list, type_name
+from scaffold.nested.wrappers import is_wrapper
 from scaffold.state import objects
 from scaffold.state.packing import LARGE_BYTES, Packer
 from scaffold.state.renames import current_name
 from scaffold.state.unpacking import Unpacker
+from scaffold.state.wrapper_parts import build_wrapper, split_wrapper
 
 TAG = "__scaffold__"
 SAFE_TYPES = (type(None), bool, int, float, complex, str, bytes, bytearray, torch.Size, torch.dtype, torch.device)
@@ -39,37 +41,19 @@ class Unstorable(Failure):
         )
 
 
+class _Options(NamedTuple):
+    pack_large: bool = False
+    # With this, an instance of a class from `add_safe_globals` is kept as it is, even if it could be encoded.
+    prefers_safe_globals: bool = True
+
+
 def encode(value: Any, name: str, pack_large: bool = False) -> Any:
     """Return the value in a form that loads safely, without copying tensors. `name` is used in error messages.
 
     With `pack_large`, long containers and large arrays go through `packing.py`. That is faster, but only a resume can
     read the result.
     """
-    cls = type(value)
-    if pack_large and _is_large(value):
-        return _encode_packed(value, name)
-    if isinstance(value, Tensor) or cls in SAFE_TYPES or _is_allowed_by_user(cls):
-        return value
-    if cls in (list, tuple):
-        return cls(encode(item, f"{name}.{index}", pack_large) for index, item in enumerate(value))
-    if cls in (dict, OrderedDict, Counter, defaultdict):
-        return _encode_dict(value, name, pack_large)
-    if cls in (deque, set, frozenset):
-        items = encode(list(value), name, pack_large)
-        return {TAG: cls.__name__, "items": items, "maxlen": getattr(value, "maxlen", None)}
-    if isinstance(value, np.number | np.bool_ | np.str_):
-        return {TAG: "scalar", "dtype": value.dtype.str, "hex": value.tobytes().hex()}
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        file = io.BytesIO()
-        np.save(file, value)
-        return {TAG: "array", "npy": torch.frombuffer(file.getbuffer(), dtype=torch.uint8)}
-
-    class_name = f"{cls.__module__}:{cls.__qualname__}"
-    if isinstance(value, enum.Enum) and _imported_class(class_name) is cls:
-        return {TAG: "enum", "class": class_name, "name": value.name}
-    if is_record_class(cls) and _imported_class(class_name) is cls:
-        return {TAG: "record", "class": class_name, "fields": encode(fields_of(value), name, pack_large)}
-    raise Unstorable(name, value)
+    return _encode(value, name, _Options(pack_large))
 
 
 def decode(value: Any, device: torch.device | None = None) -> Any:
@@ -90,6 +74,8 @@ def decode(value: Any, device: torch.device | None = None) -> Any:
         return np.ndarray((), value["dtype"], bytes.fromhex(value["hex"]))[()]
     if tag == "array":
         return np.load(io.BytesIO(value["npy"].numpy()))
+    if tag == "wrapper":
+        return _decode_wrapper(value, device)
     if tag in ("enum", "record"):
         return _decode_instance(value, device)
 
@@ -105,6 +91,11 @@ def decode(value: Any, device: torch.device | None = None) -> Any:
     return DICT_TYPES[tag](dict(items))
 
 
+def is_encoded_wrapper(value: Any) -> bool:
+    """Return whether a value is what `encode` returns for a wrapper tensor."""
+    return isinstance(value, dict) and value.get(TAG) == "wrapper"
+
+
 def is_record_class(cls: Any) -> bool:
     """Return whether a class only has named fields: it is a named tuple, a dataclass or a namespace."""
     if not isinstance(cls, type):
@@ -118,6 +109,40 @@ def fields_of(record: Any) -> dict[str, Any]:
     if isinstance(record, tuple):
         return record._asdict()  # type: ignore[attr-defined]
     return objects.attributes_of(record)
+
+
+def _encode(value: Any, name: str, options: _Options) -> Any:
+    cls = type(value)
+    if options.pack_large and _is_large(value):
+        return _encode_packed(value, name)
+    if is_wrapper(value):
+        return _encode_wrapper(value, name)
+    if isinstance(value, Tensor) or cls in SAFE_TYPES:
+        return value
+    if options.prefers_safe_globals and _is_allowed_by_user(cls):
+        return value
+    if cls in (list, tuple):
+        return cls(_encode(item, f"{name}.{index}", options) for index, item in enumerate(value))
+    if cls in (dict, OrderedDict, Counter, defaultdict):
+        return _encode_dict(value, name, options)
+    if cls in (deque, set, frozenset):
+        items = _encode(list(value), name, options)
+        return {TAG: cls.__name__, "items": items, "maxlen": getattr(value, "maxlen", None)}
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        return {TAG: "scalar", "dtype": value.dtype.str, "hex": value.tobytes().hex()}
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        file = io.BytesIO()
+        np.save(file, value)
+        return {TAG: "array", "npy": torch.frombuffer(file.getbuffer(), dtype=torch.uint8)}
+
+    class_name = _stored_name(cls)
+    if isinstance(value, enum.Enum) and _imported_class(class_name) is cls:
+        return {TAG: "enum", "class": class_name, "name": value.name}
+    if is_record_class(cls) and _imported_class(class_name) is cls:
+        return {TAG: "record", "class": class_name, "fields": _encode(fields_of(value), name, options)}
+    if _is_allowed_by_user(cls):
+        return value
+    raise Unstorable(name, value)
 
 
 def _is_large(value: Any) -> bool:
@@ -144,9 +169,25 @@ def _decode_packed(encoded: dict[str, Any], device: torch.device | None) -> Any:
     return unpacked.record
 
 
-def _encode_dict(mapping: dict[Any, Any], name: str, pack_large: bool) -> dict[Any, Any]:
+def _encode_wrapper(wrapper: Tensor, name: str) -> dict[str, Any]:
+    cls = type(wrapper)
+    if _imported_class(_stored_name(cls)) is not cls:
+        raise Unstorable(name, wrapper)
+    # A library adds its classes to the safe globals when it is imported, but the file must load without that library.
+    parts = _encode(split_wrapper(wrapper), name, _Options(prefers_safe_globals=False))
+    return {TAG: "wrapper", "class": _stored_name(cls), "parts": parts}
+
+
+def _decode_wrapper(encoded: dict[str, Any], device: torch.device | None) -> Tensor:
+    cls = _imported_class(encoded["class"])
+    if not (isinstance(cls, type) and issubclass(cls, Tensor)):
+        raise Mistake(f"The checkpoint holds a {encoded['class']}, but the code has not imported such a tensor class.")
+    return build_wrapper(cls, decode(encoded["parts"], device))
+
+
+def _encode_dict(mapping: dict[Any, Any], name: str, options: _Options) -> dict[Any, Any]:
     cls = type(mapping)
-    values = {key: encode(item, f"{name}.{key}", pack_large) for key, item in mapping.items()}
+    values = {key: _encode(item, f"{name}.{key}", options) for key, item in mapping.items()}
     has_simple_keys = all(type(key) in (str, int) for key in mapping)
     if has_simple_keys and cls is not defaultdict:
         return _with_values(mapping, values)
@@ -176,6 +217,10 @@ def _with_values(mapping: dict[Any, Any], values: dict[Any, Any]) -> dict[Any, A
     for key, value in values.items():
         clone[key] = value
     return clone
+
+
+def _stored_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 def _imported_class(stored_name: str) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from scaffold.nested.tree import split
+from scaffold.nested.wrappers import is_wrapper, plain_tensors
 
 MAX_DEPTH = 12  # Deeper values count only by their type. This also ends cycles.
 WORD_BYTES = 8
@@ -73,6 +74,9 @@ def _tensor_chunks(tensor: Tensor) -> Iterator[str | bytes]:
     yield f"{tensor.dtype}"
     if isinstance(tensor, DTensor):
         yield from _tensor_chunks(tensor.to_local())
+    elif is_wrapper(tensor):
+        yield f"{tuple(tensor.shape)}"
+        yield from map(hash_of, plain_tensors(tensor))
     elif tensor.is_nested:
         yield from map(hash_of, tensor.unbind())
     elif tensor.layout != torch.strided:

@@ -29,8 +29,10 @@ from numpy.lib.format import dtype_to_descr
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from scaffold.nested.wrappers import is_wrapper
 from scaffold.state import objects
 from scaffold.state.objects import ARRAY, HANDLE, HOLDER, PLAIN, RNG, VALUE, base_of, kind_of, memory_of
+from scaffold.state.wrapper_parts import split_wrapper
 
 Description = tuple[Any, ...]
 
@@ -190,6 +192,8 @@ class Packer(pickle.Pickler):
     def _describe_tensor(self, tensor: Tensor) -> Description | None:
         if nn.parameter.is_lazy(tensor):
             return None
+        if is_wrapper(tensor):
+            return _describe_wrapper(tensor)
         memory = memory_of(tensor)
         owner = self._memory_owners.get(memory)
         if owner is not None and owner.dtype == tensor.dtype and memory_of(owner) == memory:
@@ -209,6 +213,8 @@ class Packer(pickle.Pickler):
         if isinstance(tensor, DTensor):
             self.sharded.append(tensor.detach())
             return "sharded", len(self.sharded) - 1
+        if is_wrapper(tensor):
+            return _describe_wrapper(tensor)
         if tensor.is_meta or tensor.is_nested or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return None
         tensor = tensor.detach().resolve_conj().resolve_neg()
@@ -283,6 +289,10 @@ def _describe_blank(value: Any) -> Description:
     if base is deque:
         return "blank", cls, value.maxlen
     return "blank", cls
+
+
+def _describe_wrapper(wrapper: Tensor) -> Description:
+    return "wrapper", type(wrapper), split_wrapper(wrapper)
 
 
 def _describe_value(value: Any) -> Description | None:

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from scaffold.state import objects
 from scaffold.state.packing import LOCK_FACTORIES, TENSOR_WITH_EXTRAS, Description, Piece, code_objects_named, look_up
 from scaffold.state.renames import current_name
+from scaffold.state.wrapper_parts import build_wrapper
 
 NOT_STORED = "it could not be stored"
 Builders = dict[str, Callable[..., Any]]  # by tag. A builder takes the rest of the description as its arguments.
@@ -227,6 +228,7 @@ BUILDERS: Builders = {
     "transposed": lambda array: array.T,
     "array view": _build_array_view,
     "tensor view": _build_tensor_view,
+    "wrapper": build_wrapper,
     "partial": lambda function, arguments, keywords: functools.partial(function, *arguments, **keywords),
     "method": types.MethodType,
     "weak": _build_weak_reference,
