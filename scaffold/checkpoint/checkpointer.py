@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -42,6 +42,7 @@ from scaffold.files import write_text
 from scaffold.folder.checkpoints import KEEP, CheckpointStore, Damaged, check_files
 from scaffold.nested.tree import KeyPath, format_path, leaves
 from scaffold.state.hashing import hash_of
+from scaffold.state.packed_weights import is_packed_weight
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,13 @@ class SaveRequest:
     is_milestone: bool = False  # A milestone is never pruned.
     before_commit: Callable[[], None] = lambda: None
     after_commit: Callable[[], None] = lambda: None  # This runs once the links point to the new checkpoint.
+
+
+class _WeightNames(NamedTuple):
+    """The keys of a module's state dict that `_check_finite` treats specially."""
+
+    parameters: set[str]
+    packed: set[str]  # Whatever their dtype, the bytes of these parameters are not numbers of that dtype.
 
 
 class Checkpointer:
@@ -102,7 +110,7 @@ class Checkpointer:
             self.wait()  # The last save may still be reading the buffers, or writing the `frozen.pt` to link to.
             if self._frozen:
                 state = self._frozen.separate(state, request.modules, previous=self._store.path(self.saved_step))
-            weight_names = {name: _parameter_names(module) for name, module in request.modules.items()}
+            weight_names = {name: _weight_names(module) for name, module in request.modules.items()}
             self._last_copy = self._buffers.copy(state)
             self._pending = self._thread.submit(self._write, self._last_copy, request, weight_names)
         self.saved_step = request.step
@@ -195,7 +203,7 @@ class Checkpointer:
         """End the thread. This does not wait for a sharded save, which other ranks may never join after an error."""
         self._thread.shutdown(wait=not self._layout.is_sharded)
 
-    def _write(self, state: CheckpointState, request: SaveRequest, weight_names: dict[str, set[str]]) -> None:
+    def _write(self, state: CheckpointState, request: SaveRequest, weight_names: dict[str, _WeightNames]) -> None:
         step = request.step
         if self._device.type == "cuda":  # Each thread has its own current device, which begins as GPU 0.
             torch.cuda.set_device(self._device)
@@ -306,17 +314,25 @@ def _single_core_thread() -> ThreadPoolExecutor:
     return thread
 
 
-def _parameter_names(module: nn.Module) -> set[str]:
-    return {name for name, _ in module.named_parameters()}
+def _weight_names(module: nn.Module) -> _WeightNames:
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    packed = {name for name, parameter in parameters.items() if is_packed_weight(parameter)}
+    return _WeightNames(set(parameters), packed)
 
 
-def _check_finite(parts: dict[str, Any], weight_names: dict[str, set[str]], step: int) -> None:
+def _check_finite(parts: dict[str, Any], weight_names: dict[str, _WeightNames], step: int) -> None:
     """Raise a Failure for a NaN in a module, or an infinite parameter. A buffer may be infinite, as masks are."""
-    for name, parameter_keys in weight_names.items():
+    for name, keys in weight_names.items():
         for key, value in parts[name].items():
-            is_dense_float = isinstance(value, Tensor) and value.layout == torch.strided and value.is_floating_point()
-            if not is_dense_float or not local_part(value).numel():
+            if key in keys.packed or not _has_extremes(value):
                 continue
             extremes = torch.stack(local_part(value).aminmax())  # A NaN propagates to these, and nothing is allocated.
-            if extremes.isnan().any() or (key in parameter_keys and extremes.isinf().any()):
+            if extremes.isnan().any() or (key in keys.parameters and extremes.isinf().any()):
                 raise Failure(f"{name}.{key} is not finite at step {step}, so that step was not saved.")
+
+
+def _has_extremes(value: Any) -> bool:
+    """Return whether a value is a dense tensor of floats that `aminmax` accepts. Those of 8 bits only store values."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return False
+    return value.is_floating_point() and value.itemsize > 1 and local_part(value).numel() > 0

@@ -8,9 +8,12 @@ from torch import Tensor, nn
 
 from scaffold.checkpoint.contents import CheckpointState
 from scaffold.folder.checkpoints import FROZEN
+from scaffold.nested.wrappers import plain_tensors
+from scaffold.state.encoding import is_encoded_wrapper
 from scaffold.state.hashing import hash_of
+from scaffold.state.snapshot import is_dense
 
-TensorsByPart = dict[str, dict[str, Tensor]]  # by the part's name, and the key in its state dict
+TensorsByPart = dict[str, dict[str, Any]]  # tensors and encoded wrapper tensors, by the part's name and their key
 
 
 class FrozenWeights:
@@ -60,21 +63,21 @@ class FrozenWeights:
 
 def _frozen_tensors(parts: dict[str, Any], modules: dict[str, nn.Module]) -> TensorsByPart:
     """Return the entries of all state dicts, including the EMA's, that share their memory with a frozen parameter."""
-    addresses = set()
+    addresses: set[int] = set()
     for module in modules.values():
         for parameter in module.parameters():
             if not parameter.requires_grad:
-                addresses.add(_address_of(parameter))
-    addresses.discard(None)
+                addresses.update(_addresses_of(parameter))
 
     frozen = {}
     for name, entries in parts.items():
         if isinstance(entries, dict):
-            frozen[name] = {key: value for key, value in entries.items() if _address_of(value) in addresses}
+            frozen[name] = {key: value for key, value in entries.items() if _addresses_of(value) & addresses}
     return frozen
 
 
-def _address_of(value: Any) -> int | None:
-    if type(value) in (Tensor, nn.Parameter) and not value.is_sparse:
-        return value.data_ptr()
-    return None
+def _addresses_of(value: Any) -> set[int]:
+    """Return where a tensor's values are in memory. A wrapper tensor, encoded or not, may have several addresses."""
+    if not isinstance(value, Tensor) and not is_encoded_wrapper(value):
+        return set()
+    return {tensor.data_ptr() for tensor in plain_tensors(value) if is_dense(tensor)}

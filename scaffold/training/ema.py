@@ -10,6 +10,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from scaffold.base.markers import SavesOwnState
 from scaffold.distributed.collectives import all_gather_object, local_part, shard_like
+from scaffold.state.hashing import hash_of
 
 
 class Ema(SavesOwnState):
@@ -72,7 +73,7 @@ class Ema(SavesOwnState):
             if parameter in self.averages:
                 self.averages[parameter].copy_(saved)
                 continue
-            is_equal_here = local_part(saved).cpu().equal(local_part(parameter).cpu())
+            is_equal_here = hash_of(saved) == hash_of(parameter)  # A quantized tensor may not implement `equal`.
             if not all(all_gather_object(is_equal_here)):  # It was frozen at the start, but has been trained since.
                 self.averages[parameter] = torch.empty_like(parameter).copy_(saved)
         self._update_frozen()
