@@ -13,6 +13,7 @@ from scaffold.base.torch_adapter import is_step_watched
 from scaffold.distributed.collectives import local_part, shard_like
 from scaffold.errors import Mistake
 from scaffold.nested.tree import leaves
+from scaffold.nested.wrappers import is_wrapper
 
 ADAM_SETTINGS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize", "fused", "capturable")
 
@@ -113,7 +114,7 @@ class Updater:
         """Give each group its configured settings back, so that a new scheduler can start from them."""
         for group, configured in zip(self.optimizer.param_groups, self.configured, strict=True):
             group.pop("initial_lr", None)
-            group.update(configured)
+            group.update(_settings_of(configured))
 
     @contextmanager
     def evaluation_weights(self) -> Iterator[None]:
@@ -154,8 +155,8 @@ class Updater:
             for optimizer in sharing_groups:  # Loading has given each its own list of groups.
                 optimizer.param_groups = self.optimizer.param_groups
         for group, old, new in zip(self.optimizer.param_groups, state["configured"], self.configured, strict=False):
-            for key, value in new.items():
-                if repr(old.get(key)) != repr(value):
+            for key, value in _settings_of(new).items():
+                if _exact_text(old.get(key)) != _exact_text(value):
                     group[key] = value
         with torch.no_grad():
             for parameter, weights in zip(self.parameters, state.get("training_weights", ()), strict=False):
@@ -209,6 +210,8 @@ def load_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
 def _laid_out_like(value: Any, parameter: Tensor) -> Any:
     value = shard_like(value, parameter)
     if not isinstance(value, Tensor) or nn.parameter.is_lazy(parameter) or value.shape != parameter.shape:
+        return value
+    if is_wrapper(value):  # It has a layout of its own, and a copy would be a plain tensor.
         return value
     if value.layout != torch.strided or local_part(value).stride() == local_part(parameter).stride():
         return value
@@ -265,4 +268,18 @@ def _parameters_of(optimizer: Any) -> list[Tensor]:
 
 
 def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key != "params"}
+    """Return a group's settings. A tensor is copied, because schedulers change a tensor learning rate in place."""
+    settings = {}
+    for key, value in group.items():
+        if isinstance(value, Tensor):
+            settings[key] = value.detach().clone()
+        elif key != "params":
+            settings[key] = value
+    return settings
+
+
+def _exact_text(setting: Any) -> str:
+    """Return a setting as text to compare. A tensor's own `repr` rounds its values, and names its device."""
+    if isinstance(setting, Tensor):
+        return repr(setting.tolist())
+    return repr(setting)
