@@ -271,6 +271,14 @@ def memory_of(array: Any) -> int:
     return array.untyped_storage().data_ptr() or id(array)
 
 
+def move_in_place(tensor: Tensor, device: torch.device) -> None:
+    """Move a tensor to a device as `module.to` moves a parameter, so that all references to it stay valid."""
+    if isinstance(tensor, nn.Parameter):
+        nn.ParameterList([tensor]).to(device)  # This also moves its gradient, and the tensors inside a subclass.
+    else:
+        tensor.data = tensor.data.to(device)
+
+
 def as_bytes(array: np.ndarray) -> Tensor:
     """Return an array's bytes as a tensor, which shares the array's memory if possible."""
     contiguous = np.require(array, requirements=("C", "W"))

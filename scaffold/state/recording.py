@@ -130,6 +130,8 @@ class _ChangeRecorder:
         array = tracked.value
         if tracked.has_toggled_requires_grad():
             self._add(Action.SET_REQUIRES_GRAD, tracked, array.requires_grad)
+        if tracked.has_moved():
+            self._add(Action.MOVE_TENSOR, tracked, array.is_cpu)
         if objects.memory_of(array) in self.separate.weight_memory or not changes.has_savable_values(array):
             return
         # The hash of a shard would differ between ranks, so a sharded tensor always counts as changed.

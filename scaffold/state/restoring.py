@@ -44,8 +44,8 @@ def restore_changes(
 ) -> RestoreResult:
     """Put the task's objects into the saved state. With `follow_config`, unchanged tensors are left alone."""
     baseline.snapshot.resolve_listed_paths()
-    restorer = _ChangeRestorer(baseline.snapshot, follow_config)
-    usable_changes = restorer.unpack(pieces, sharded, device)
+    restorer = _ChangeRestorer(baseline.snapshot, device, follow_config)
+    usable_changes = restorer.unpack(pieces, sharded)
     # The changes are relative to the baseline, and the task may have changed since then, as it has in `load_best`.
     baseline.snapshot.roll_back()
     # Arrays come last, because one whose shape has changed is replaced in its holder, which must be up to date by then.
@@ -62,12 +62,13 @@ def restore_changes(
 class _ChangeRestorer:
     """Unpacks and applies the changes of one checkpoint."""
 
-    def __init__(self, snapshot: Snapshot, follow_config: bool) -> None:
+    def __init__(self, snapshot: Snapshot, device: torch.device, follow_config: bool) -> None:
         self.snapshot = snapshot
+        self.device = device
         self.follow_config = follow_config
         self.result = RestoreResult()
 
-    def unpack(self, pieces: dict[str, Piece], sharded: list[Tensor], device: torch.device) -> list[Change]:
+    def unpack(self, pieces: dict[str, Piece], sharded: list[Tensor]) -> list[Change]:
         """Return the changes that can be applied, and report the others as lost."""
         builders: Builders = {
             changes.CONSTRUCTED: self._constructed_object,
@@ -75,7 +76,7 @@ class _ChangeRestorer:
             changes.PICKLED: self._unpickle,
         }
         usable = []
-        for record, problem in Unpacker(pieces, sharded, device, builders).records():
+        for record, problem in Unpacker(pieces, sharded, self.device, builders).records():
             change = Change(*record)
             try:
                 target = self.snapshot.at(change.path)
@@ -110,6 +111,8 @@ class _ChangeRestorer:
             self.result.expected_hashes[key] = content
         elif action == Action.KEEP_CONSTANT:
             self._restore_constant(target, content)
+        elif action == Action.MOVE_TENSOR:
+            objects.move_in_place(target.value, torch.device("cpu") if content else self.device)
         else:
             _change_object(target, change)
             self._note_changed(target, key)
