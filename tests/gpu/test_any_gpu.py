@@ -46,6 +46,8 @@ def test_a_conv_net_with_batchnorm_learns_as_on_a_cpu(lab, model):
         "model._target_=on_gpu.net_built_there data._target_=on_gpu.data_drawn_there",
         "data._target_=on_gpu.stream_drawn_there",
         "task._target_=on_gpu.KeepsState optimizer._target_=on_gpu.Lookahead",
+        "task._target_=on_gpu.MovesItsCritic",
+        "model._target_=quantized.Adapted +model.kind=wrapper optimizer._target_=quantized.CoarseMomentum",
     ],
 )
 def test_draws_and_state_on_the_gpu_repeat_and_resume(resumes, setting):

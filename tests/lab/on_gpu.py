@@ -91,6 +91,27 @@ class KeepsState(research.Plain):
         return adjusted
 
 
+class Critic:
+    """Moves its network to where its inputs are, the first time that it is called."""
+
+    def __init__(self):
+        self.net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).requires_grad_(False).eval()
+
+    def __call__(self, logits):
+        if self.net[0].weight.device != logits.device:
+            self.net.to(logits.device)
+        return self.net(logits)
+
+
+class MovesItsCritic(research.Plain):
+    def __init__(self, model, recipe):
+        super().__init__(model, recipe)
+        self.critic = Critic()
+
+    def adjust(self, logits, labels):
+        return logits + self.critic(logits)
+
+
 class ReadsItsLoss(research.Plain):
     def train_step(self, batch):
         return {"loss": super().train_step(batch)["loss"].total.item()}
