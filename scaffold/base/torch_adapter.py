@@ -27,6 +27,11 @@ def multiply_all(tensors: list[Tensor], factor: Any) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def make_wrapper_tensor(cls: Any, shape: tuple[int, ...], **properties: Any) -> Tensor:
+    """Create a tensor of a subclass, with no memory and no attributes. No public API skips the class's constructor."""
+    return Tensor._make_wrapper_subclass(cls, shape, **properties)
+
+
 def call_after_backward(function: Callable[[], None]) -> None:
     """Call `function` when the backward pass that is now running ends. No public hook knows that it runs last."""
     torch.autograd.Variable._execution_engine.queue_callback(function)

@@ -29,6 +29,7 @@ from scaffold.folder.download import fetch_weights
 from scaffold.folder.folder import RunFolder, open_run
 from scaffold.state.encoding import decode
 from scaffold.state.hashing import hash_of
+from scaffold.state.packed_weights import load_weights, scale_keys
 
 log = logging.getLogger(__name__)
 INDEX_SUFFIX = ".index.json"  # Such a file lists the files that the weights are split into.
@@ -114,6 +115,8 @@ def load_initial_weights(model: nn.Module, source: Location, skip: list[str]) ->
         may_be_absent = key in skipped or id(value) in loaded_ids
         if key in given or not may_be_absent:
             expected[key] = value
+    for keys in scale_keys(model).values():  # One of these holds text, whose length varies.
+        expected.update({key: given[key] for key in keys if key in given})
     mismatches = _describe_mismatches(given, expected)
     if mismatches:
         raise Mistake(
@@ -122,7 +125,7 @@ def load_initial_weights(model: nn.Module, source: Location, skip: list[str]) ->
         )
 
     sharded = {key: shard_like(value, expected[key]) for key, value in given.items()}
-    model.load_state_dict(sharded, strict=False)
+    load_weights(model, sharded, strict=False)
     skipped_names = comma_list(sorted(skipped)) or "none"
     log.info("Loaded %d tensors from %s; skipped %s.", len(given), source.address, skipped_names)
 

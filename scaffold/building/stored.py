@@ -108,6 +108,7 @@ def _restore_model(run: RunFolder, config: DictConfig, checkpoint: str | int | N
     config = _with_recorded_lengths(config, status)
     source = build_source(config) if needs_data else None
     model = build_model(config, source)
+    model.to("cpu")  # Some layers quantize their weights when they are first moved, as they were for training.
     load_parts({"the model": model}, {"the model": decode(weights)})
     return model
 

@@ -11,6 +11,7 @@ from scaffold.base.remote import local_path
 from scaffold.building.stored import load_part
 from scaffold.errors import Mistake, comma_list
 from scaffold.files import replacing
+from scaffold.nested.wrappers import is_wrapper
 from scaffold.reports.opening import open_one_run
 
 
@@ -43,9 +44,10 @@ def main(arguments: list[str]) -> int:
 
 def _write_safetensors(module: nn.Module, out: Path) -> None:
     weights = module.state_dict()
-    non_tensors = [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]
+    non_tensors = [key for key, value in weights.items() if not isinstance(value, torch.Tensor) or is_wrapper(value)]
     if non_tensors:
-        raise Mistake(f"safetensors holds only tensors, which {comma_list(non_tensors)} is not; write a .pt file.")
+        names = comma_list(non_tensors)
+        raise Mistake(f"safetensors holds only plain tensors, which {names} is not; write a .pt file.")
     # safetensors rejects tied and channels-last weights, so each key gets its own contiguous copy.
     copies = {key: value.clone(memory_format=torch.contiguous_format) for key, value in weights.items()}
     out.parent.mkdir(parents=True, exist_ok=True)

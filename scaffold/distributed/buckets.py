@@ -15,6 +15,7 @@ from scaffold.base.torch_adapter import copy_all
 from scaffold.distributed.collectives import world_size
 from scaffold.distributed.summation_tree import finish_tree
 from scaffold.errors import Mistake
+from scaffold.nested.wrappers import is_wrapper, plain_tensors
 
 Gradients = list[Tensor | None]  # one for each parameter
 # Each bucket is twice the size of the one before, up to the largest, so that small models overlap with backward too.
@@ -61,10 +62,15 @@ def make_buckets(tensors: Iterable[Tensor], overlap: bool) -> Iterator[Bucket]:
 @torch.no_grad()
 def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
     """Overwrite the dense tensors with rank 0's. Every rank must call it."""
-    dense = (tensor for tensor in tensors if tensor.layout == torch.strided)
+    dense = []
+    for tensor in tensors:
+        if is_wrapper(tensor):
+            dense += plain_tensors(tensor)
+        elif tensor.layout == torch.strided:
+            dense.append(tensor)
     for bucket in make_buckets(dense, overlap=False):
         copy_all(bucket.slots, bucket.tensors)
-        dist.broadcast(bucket.flat, 0)
+        dist.broadcast(bucket.flat.view(torch.uint8), 0)  # gloo rejects some dtypes, such as float8.
         copy_all(bucket.tensors, bucket.slots)
 
 

@@ -211,7 +211,8 @@ def _is_large_and_dense(leaf: Any) -> bool:
     if not leaf.is_cpu or leaf.is_quantized:
         return False
     fills_storage = leaf.untyped_storage().nbytes() == leaf.nbytes
-    return fills_storage and leaf.nbytes > MAX_PICKLED_BYTES
+    is_float8 = leaf.is_floating_point() and leaf.itemsize == 1  # torch cannot unpickle these at any size.
+    return fills_storage and (leaf.nbytes > MAX_PICKLED_BYTES or is_float8)
 
 
 def _broadcast_bytes(tensor: Tensor) -> None:

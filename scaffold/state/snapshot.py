@@ -23,6 +23,7 @@ from scaffold.errors import Mistake
 from scaffold.state import edits, objects
 from scaffold.state.edits import Edit, EntryEdit
 from scaffold.state.objects import HOLDER, MODULE_TABLES, PLAIN, RNG, VALUE, Items, kind_of, kind_of_value
+from scaffold.state.packed_weights import WeightFormat, is_packed_weight
 from scaffold.state.walk import traverse
 
 MAX_COPIED_BYTES = 2**26  # This limits all tensors and arrays together. Those nearest to the task are copied first.
@@ -47,6 +48,8 @@ class TrackedObject:
     holds_untracked: bool = False  # whether it holds something that can change without the snapshot seeing it
     copy: Any = None  # a tensor's values or an RNG's state
     requires_grad: bool | None = None  # only for a leaf tensor
+    device: torch.device | None = None  # only for a tensor
+    weight_format: WeightFormat | None = None  # only for a packed weight
     summary: Any = None  # `changes.py` sets this for tensors and opaque objects.
 
     @property
@@ -65,6 +68,12 @@ class TrackedObject:
     def has_toggled_requires_grad(self) -> bool:
         """Return whether this is a leaf tensor that has been frozen or unfrozen since the snapshot."""
         return self.requires_grad is not None and self.requires_grad != self.value.requires_grad and self.value.is_leaf
+
+    def has_moved(self) -> bool:
+        """Return whether this is a tensor that has been moved to another device in place, as by `module.to`."""
+        if self.device is None or self.device == self.value.device:
+            return False
+        return self.device.type != "meta" and not self.value.is_meta
 
 
 class Snapshot:
@@ -91,6 +100,10 @@ class Snapshot:
                 continue
             if isinstance(value, Tensor) and value.is_leaf:
                 tracked.requires_grad = value.requires_grad
+            if isinstance(value, Tensor):
+                tracked.device = value.device
+            if is_packed_weight(value):
+                tracked.weight_format = WeightFormat(value)
             if kind_of(type(value)) is RNG and not objects.is_global_rng(value):
                 tracked.copy = objects.rng_state(value)
             elif is_dense(value) and value.nbytes <= bytes_left and needs_copy(value):
@@ -159,6 +172,10 @@ class Snapshot:
         """Give each object the contents that it had. A tensor that was not copied keeps its current values."""
         for tracked in self.tracked.values():
             value = tracked.value
+            if tracked.weight_format:
+                tracked.weight_format.restore()
+            if tracked.device and tracked.has_moved():
+                objects.move_in_place(value, tracked.device)
             if tracked.has_toggled_requires_grad():
                 value.requires_grad_(tracked.requires_grad)
             if tracked.has_contents:

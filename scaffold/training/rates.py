@@ -72,7 +72,7 @@ class LearningRates:
         if len(groups) > scheduled_count:
             self._copy_cycled_settings(groups)
         self.latest = self._compute(self.step)
-        self._known_rates = self.latest
+        self._known_rates = list(map(_remembered, self.latest))
         if len(groups) != len(self.latest):
             raise Mistake(f"A learner's optimizer does not support `add_param_group`. {HOW_TO_ADD_PARAMETERS}")
         for group, rate in zip(groups, self.latest, strict=True):
@@ -131,7 +131,7 @@ class LearningRates:
 
     def remember_groups(self) -> None:
         """Record the state of the groups and the scheduler, so that later changes by the user can be detected."""
-        self._known_rates = [group["lr"] for group in self._groups()]
+        self._known_rates = [_remembered(group["lr"]) for group in self._groups()]
         self._known_last_epoch = getattr(self.scheduler, "last_epoch", None)
 
     def remember_new_groups(self) -> None:
@@ -273,6 +273,13 @@ class LearningRates:
 def is_scheduler(schedule: Callable[..., Any]) -> bool:
     """Return whether `schedule` builds a scheduler object, as opposed to returning a factor for a step."""
     return "optimizer" in inspect.signature(schedule).parameters
+
+
+def _remembered(rate: Any) -> Any:
+    """Copy a tensor, so that a later `fill_` is detected. One on a GPU is not copied, since comparing it would wait."""
+    if type(rate) is torch.Tensor and rate.is_cpu:
+        return rate.clone()
+    return rate
 
 
 def _scaled(rate: Any, factor: Any) -> Any:

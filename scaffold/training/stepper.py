@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 
 from scaffold.base.markers import Handle
 from scaffold.loading.batch import Batch
+from scaffold.state.packed_weights import weight_formats_kept
 from scaffold.state.rngs import RngSet
 from scaffold.state.snapshot import Snapshot
 from scaffold.training.learner import Learner
@@ -105,6 +106,7 @@ class Stepper(Handle):
         parts = Parts.of(task)
         with ExitStack() as undo:
             undo.enter_context(_eval_mode(list(parts.modules.values())))
+            undo.enter_context(weight_formats_kept(parts.modules.values()))
             for learner in parts.learners.values():
                 undo.enter_context(learner.evaluation_weights())
             if task.ema:

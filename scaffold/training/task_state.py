@@ -31,6 +31,7 @@ from scaffold.state.changes import Baseline, Lost, SavedSeparately, has_custom_m
 from scaffold.state.encoding import Unstorable, decode, encode
 from scaffold.state.hashing import hash_of
 from scaffold.state.objects import HOLDER, OPAQUE, kind_of, memory_of
+from scaffold.state.packed_weights import load_weights
 from scaffold.state.recording import record_changes
 from scaffold.state.restoring import RestoreResult, StateToLoad, restore_changes
 from scaffold.state.round_trip import RoundTrip, independent_copy
@@ -267,6 +268,8 @@ def _load_part(name: str, part: Any, state: Any) -> None:
     try:
         if isinstance(part, torch.optim.Optimizer):
             load_optimizer(part, state)
+        elif isinstance(part, nn.Module):
+            load_weights(part, state)
         else:
             part.load_state_dict(state)
     except (KeyError, RuntimeError, ValueError) as error:
