@@ -25,7 +25,7 @@ def train(run: Run) -> None:
             run.log()
         if step.due(run.every.eval):
             validate()
-        if step.due(run.every.save) or run.wants_save:
+        if step.due(run.every.save):
             run.save()
 
     if data.test and run.load_best():

@@ -22,6 +22,7 @@ stop_at: null               # save and stop after this step, as if interrupted
 max_minutes: null           # save and stop when this launch has run for this many minutes
 stop_on_failure: false      # in a sweep, start no more jobs after one has failed
 average_over: []            # in a sweep, keys to average the results over like seeds, such as [data.fold]
+allow: []                   # findings that do not stop the run, by the name that their error shows; tables mark the run
 
 seed: 0                     # null or negative: choose a random seed and record it
 determinism: repeatable     # fast, repeatable or exact; see docs/resuming.md
@@ -51,7 +52,7 @@ checkpoint:
 
 monitor:
   metric: val/loss          # the metric that selects the `best` checkpoint and ranks a sweep; null: none
-  mode: min                 # min if a lower value is better, max if a higher one is
+  mode: null                # min if a lower value is better, or max; null: follows from a name such as loss or accuracy
   patience: null            # stop early after this many evaluations without improvement
 
 clip_norm: null             # clip the gradient to this norm
@@ -59,7 +60,7 @@ skip_steps: []              # steps whose weight updates are skipped, such as th
 on_nonfinite: fail          # on a NaN or infinite loss or gradient: fail, or skip that update
 decay_biases_and_norms: true  # false: no weight decay on parameters of fewer than two dimensions
 ema: null                   # a decay such as 0.999: evaluate and save a moving average of the weights
-ema_warmup: false           # true: the decay rises gradually to `ema`, so the average soon forgets the initial weights
+ema_warmup: null            # whether the decay rises gradually to `ema`; null: true, or as a stored run began
 
 init_from: null             # a run folder, checkpoint or weights file to initialize the model from
 init_skip: []               # modules or parameters not to load from `init_from`, such as [head]

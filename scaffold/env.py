@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
-from scaffold.base.secrecy import masked
+from scaffold.base.secrecy import masked_arguments
 
 _PACKAGE = Path(__file__).resolve().parent
 # This folder holds the library's own train.py and conf/. They are inside an installed package, and beside a cloned one.
@@ -74,7 +74,10 @@ def packages() -> dict[str, str]:
     """Return the version of each installed package, by lower-case name. The first call's result is cached."""
     versions: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():
-        metadata = distribution.metadata
+        try:
+            metadata = distribution.metadata
+        except FileNotFoundError:  # Newer versions of importlib raise this for what follows.
+            continue
         if "Name" in metadata and "Version" in metadata:  # An interrupted install can leave a folder without them.
             # If a package is installed twice, Python imports the first one on the path.
             versions.setdefault(metadata["Name"].lower(), metadata["Version"])
@@ -137,8 +140,7 @@ def _is_scaffold_project(folder: Path) -> bool:
 
 
 def _command_without_secrets() -> str:
-    words = [masked(without_credentials(word)) for word in sys.orig_argv]
-    return shlex.join(words)
+    return shlex.join(masked_arguments([without_credentials(word) for word in sys.orig_argv]))
 
 
 def _opencv_version() -> str | None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from scaffold.base.torch_adapter import make_strictly_deterministic
+from scaffold.base.unseeded import set_key
 
 
 def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int:
@@ -71,6 +72,7 @@ def reseed(*key: int | str, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(torch_seed)  # torch.manual_seed takes 100 times as long.
     np.random.seed(numpy_seed)
     random.seed(python_seed)
+    set_key(key)
     device_type = _gpu_type_in_use() if device is None else device.type
     if device_type not in (None, "cpu"):
         torch.get_device_module(device_type).manual_seed(device_seed)

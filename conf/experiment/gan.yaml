@@ -8,4 +8,4 @@ optimizer: {lr: 1.0e-3, betas: [0.5, 0.99], weight_decay: 0.0}
 ema: 0.99
 steps: 3000
 every: {log: 50, eval: 500, save: 1000}
-monitor: {metric: val/distance}
+monitor: {metric: val/distance, mode: min}

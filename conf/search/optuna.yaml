@@ -5,7 +5,7 @@ defaults:
 
 hydra:
   sweeper:
-    direction: ${monitor.mode}imize
+    direction: ${monitor_mode:}imize
     n_trials: 20            # the total number of jobs
     n_jobs: 1               # jobs chosen at a time
     max_failure_rate: 1.0   # a failed job does not end the search

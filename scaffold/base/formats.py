@@ -14,6 +14,9 @@ from tabulate import tabulate
 from scaffold.errors import Mistake, one_line
 
 FORMAT = 1  # the version of the files in a run folder
+# A run keeps the rules that it began with, so that it resumes exactly. Rules 1 are those of releases 0.1 to 0.3.
+# CHANGELOG.md lists what differs, and each place in the source compares with this number.
+RULES = 2
 MAX_VALUES = 100_000  # the limit for a config, once every alias and interpolation is expanded
 MAX_NESTING = 32
 ConfigChanges = dict[str, list[Any]]  # [old value, new value] by dotted config key

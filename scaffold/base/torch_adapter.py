@@ -4,8 +4,9 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,56 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributions import Distribution
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from scaffold.base.imports import gc_paused
+from scaffold.base.imports import gc_paused, patched
+
+REDUCTION_MEAN = 1  # how torch's kernels are told `reduction="mean"`
+
+
+class MeanOverLabels(NamedTuple):
+    """One call of `cross_entropy` or `nll_loss` that has returned a mean."""
+
+    result: Tensor
+    target: Tensor
+    weight: Tensor | None
+    ignore_index: int
+
+
+@contextmanager
+def watching_label_losses() -> Iterator[list[MeanOverLabels]]:
+    """Yield a list that collects the block's calls of `cross_entropy` and `nll_loss` that average over class labels.
+
+    The public way is a TorchFunctionMode, but that slows all other operations, and turns off attention's fast path.
+    """
+    calls: list[MeanOverLabels] = []
+
+    def watched(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def call(scores: Tensor, target: Tensor, *options: Any, **named: Any) -> Tensor:
+            result = kernel(scores, target, *options, **named)
+            if len(options) >= 3 and options[1] == REDUCTION_MEAN and not target.is_floating_point():
+                calls.append(MeanOverLabels(result, target, weight=options[0], ignore_index=options[2]))
+            return result
+
+        return call
+
+    kernels: Any = torch._C._nn
+    with (
+        patched(kernels, "cross_entropy_loss", watched(kernels.cross_entropy_loss)),
+        patched(kernels, "nll_loss_nd", watched(kernels.nll_loss_nd)),
+    ):
+        yield calls
+
+
+def is_changed_in_place(tensor: Tensor) -> bool:
+    """Return whether a tensor has been written to since it was computed. No public API has the version counter."""
+    return not tensor.is_inference() and tensor._version > 0
+
+
+def gradient_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
+    """Return the hooks on a parameter's gradient. No public API lists them."""
+    hooks: list[Callable[..., Any]] = []
+    for table in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
+        hooks += (table or {}).values()
+    return hooks
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -8,11 +8,12 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
+from scaffold.base.formats import RULES
 from scaffold.base.patterns import matches, matches_any
 from scaffold.base.remote import Location
-from scaffold.building.data import Data, SizesFor, build_batches
+from scaffold.building.data import Data, SizesFor, build_batches, seeds_in
 from scaffold.building.device import layout_of
-from scaffold.building.pretrained import load_initial_weights
+from scaffold.building.pretrained import load_initial_weights, load_other_trained_modules
 from scaffold.config.resolve import bind_target, writable_copy
 from scaffold.config.schema import KEYS
 from scaffold.distributed.layout import move_module
@@ -38,25 +39,33 @@ class Built(NamedTuple):
 
 
 def build(
-    config: DictConfig, device: torch.device, source: Any, weights: Location | None = None, sizes_for: SizesFor = list
+    config: DictConfig,
+    device: torch.device,
+    source: Any,
+    weights: Location | None = None,
+    sizes_for: SizesFor = list,
+    rules: int = RULES,
 ) -> Built:
     """Build the task and its batches from a checked config, which is not changed.
 
     `source` is the data object from `build_source`. `weights` is the file that `init_from` names, for a new run.
-    `sizes_for` lets a resumed run keep the batch sizes of the steps that it has already trained.
+    `sizes_for` lets a resumed run keep the batch sizes of the steps that it has already trained, and `rules` the
+    rules that it began with.
     """
-    config, data = build_batches(source, config, device, sizes_for)
+    config, data = build_batches(source, config, device, sizes_for, rules)
     if data.val is None:
         if isinstance(source, NoData) and _monitors_custom_val_metric(config):
             # The task makes its own samples, so it can compute that metric without a validation set.
             data.val = EvalBatches(None, 1, seed=config.seed, device=device)
         else:
             config = _config_without_validation(config)
-    task = build_task(config, device, source, weights)
+    task = build_task(config, device, source, weights, rules)
     return Built(config, task, data)
 
 
-def build_task(config: DictConfig, device: torch.device, source: Any, weights: Location | None = None) -> Task:
+def build_task(
+    config: DictConfig, device: torch.device, source: Any, weights: Location | None = None, rules: int = RULES
+) -> Task:
     """Build the model and then the task around it, from a resolved config."""
     recipe = _recipe(config, device)
     model = recipe.parallel.build(lambda: build_model(config, source), device, PRECISIONS[recipe.precision])
@@ -64,14 +73,17 @@ def build_task(config: DictConfig, device: torch.device, source: Any, weights: L
         load_initial_weights(model, weights, list(config.init_skip))
     _check_parameter_patterns(model, config)
     frozen_names = _freeze(model, list(config.freeze))
-    recipe = replace(recipe, frozen_names=frozen_names)
+    recipe = replace(recipe, frozen_names=frozen_names, rules=rules)
 
     reseed(config.seed, "task", device=device)
     make_task = bind_target(config.task)
     task = make_task(model=model, recipe=recipe, **_arguments_from_data(config, "task", source))
     check_names(task)
+    if weights:
+        load_other_trained_modules(_other_trained_modules(task), weights, list(config.init_skip))
     _place_untrained_modules(task, device)
-    stepper_of(task).find_rngs()  # Find the RNGs now, while the task is in the same state in every launch.
+    salt = seeds_in(config, "model", "task") if rules >= 2 else ""
+    stepper_of(task).find_rngs(salt)  # Find the RNGs now, while the task is in the same state in every launch.
     return task
 
 
@@ -153,7 +165,7 @@ def _recipe(config: DictConfig, device: torch.device) -> Recipe:
         skip_steps=frozenset(config.skip_steps),
         skip_nonfinite=config.on_nonfinite == "skip",
         freeze_until=config.freeze_until,
-        ema_warmup=config.ema_warmup,
+        ema_warmup=config.ema_warmup is not False,
     )
 
 
@@ -173,11 +185,21 @@ def _arguments_from_data(config: DictConfig, section: str, source: Any) -> dict[
 def _place_untrained_modules(task: Task, device: torch.device) -> None:
     """Move the modules that no learner trains, such as a teacher or a metric, to the device.
 
-    A module inside a helper object stays where it is, because the helper may feed it tensors on the CPU.
+    A module inside a helper object stays where it is, because the helper may feed it tensors on the CPU. So does one
+    that the constructor has put on a GPU of its choice.
     """
     parts = Parts.of(task).by_name
     learners = of_type(parts, Learner).values()
     for module in of_type(parts, nn.Module).values():
         is_trained = any(module is learner.module for learner in learners)
-        if not is_trained:
+        tensors = [*module.parameters(), *module.buffers()]
+        is_placed = any(tensor.device.type == "cuda" and tensor.device != device for tensor in tensors)
+        if not is_trained and not is_placed:
             move_module(module, device)
+
+
+def _other_trained_modules(task: Task) -> dict[str, nn.Module]:
+    """Return the modules that a learner trains besides the model, such as a GAN's critic, by their checkpoint's key."""
+    parts = Parts.of(task)
+    trained = {learner.module for learner in parts.learners.values()} - {task.model}
+    return {name: module for name, module in of_type(parts.by_name, nn.Module).items() if module in trained}

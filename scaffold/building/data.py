@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -13,14 +14,17 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from scaffold.base.formats import RULES, flatten
 from scaffold.base.markers import Handle
 from scaffold.config.check import resolved
 from scaffold.config.lengths import parse_epochs, parse_percent
 from scaffold.config.resolve import build_target, length_in_steps
+from scaffold.config.schedule_units import with_epochs_as_whole_run
 from scaffold.distributed.collectives import all_gather_object, world_size
 from scaffold.errors import Mistake
 from scaffold.loading.batches import plan_of_lists
 from scaffold.loading.indexed_source import IndexedSource
+from scaffold.loading.mixture import Mixture
 from scaffold.loading.plan import BatchPlan, Period, Sizes, split_batch
 from scaffold.loading.streams import Stream
 from scaffold.seeding import reseed
@@ -45,16 +49,15 @@ REJECTED_ATTRIBUTES = {
     "val_collate_fn": "name it `eval_collate_fn`",
     "test_collate_fn": "name it `eval_collate_fn`",
 }
-# The data object may use these for a purpose of its own, so they only get a warning.
+# The data object may use these for a purpose of its own, so they are only mentioned in the log.
 IGNORED_ATTRIBUTES = {
-    "batch_size": "set batch.size",
-    "num_workers": "set batch.workers",
+    "batch_size": "batch.size sets it",
+    "num_workers": "batch.workers sets it",
     "drop_last": "epochs are concatenated, so every batch is full",
-    "shuffle": "training data is shuffled, unless data.sampler gives another order",
-    "pin_memory": "memory is pinned on CUDA",
     "train_dataloader": "data.train is read instead",
     "train_loader": "data.train is read instead",
 }
+SEED_KEY = re.compile(r"(?i)(seeds?|random_state)$")
 USED_ATTRIBUTES = ("sampler", "batch_sampler", "eval_batch_sampler", "collate_fn", "eval_collate_fn")
 
 
@@ -74,12 +77,17 @@ class Data(Handle):
             streams.append(batches.stream)
         return [stream for stream in streams if stream]
 
+    def by_name(self) -> dict[str, TrainBatches | EvalBatches]:
+        """Return the batches of each dataset, by a name such as `data.train` or `data.val.clean`."""
+        named: dict[str, TrainBatches | EvalBatches] = {"data.train": self.train}
+        for batches in (*sets_of(self.val).values(), *sets_of(self.test).values()):
+            named[batches.name] = batches
+        return named
+
     def close(self) -> None:
         """Stop the loader workers of every split."""
-        self.train.close()
-        for split in (self.val, self.test):
-            for batches in sets_of(split).values():
-                batches.close()
+        for batches in self.by_name().values():
+            batches.close()
 
 
 class ResolvedData(NamedTuple):
@@ -121,11 +129,13 @@ def build_source(config: DictConfig) -> Any:
     return source
 
 
-def build_batches(source: Any, config: DictConfig, device: torch.device, sizes_for: SizesFor) -> ResolvedData:
+def build_batches(
+    source: Any, config: DictConfig, device: torch.device, sizes_for: SizesFor, rules: int = RULES
+) -> ResolvedData:
     """Build the batches of each split, and resolve the config, which needs the length of the training set."""
     _check_splits_exist(source)
     _check_unused_attributes(source)
-    train = _build_train_batches(source, config, device)
+    train = _build_train_batches(source, config, device, rules)
     stage_starts = []
     if train.batch_sampler is None:
         stage_plan = _plan_stages(train, config, sizes_for)
@@ -134,35 +144,39 @@ def build_batches(source: Any, config: DictConfig, device: torch.device, sizes_f
 
     train_source: Any = train.source
     written = config
+    if rules >= 2:
+        written = with_epochs_as_whole_run(config)
     config = resolved(written, train_source.steps_in, stage_starts)
     periods = _exact_periods(written, config.steps, train)
     train.steps = config.steps
 
     if config.diagnose.overfit:
         train = _repeating_first_batch(train)
-        val = build_split(train.dataset, "val", source, config, device)
+        val = build_split(train.dataset, "val", source, config, device, rules)
         test = None
     else:
-        val = build_split(source.val, "val", source, config, device)
-        test = build_split(getattr(source, "test", None), "test", source, config, device)
+        val = build_split(source.val, "val", source, config, device, rules)
+        test = build_split(getattr(source, "test", None), "test", source, config, device, rules)
     return ResolvedData(config, Data(train, val, test, periods))
 
 
-def build_split(dataset: Any, name: str, source: Any, config: DictConfig, device: torch.device) -> Split:
+def build_split(
+    dataset: Any, name: str, source: Any, config: DictConfig, device: torch.device, rules: int = RULES
+) -> Split:
     """Build the evaluation batches of a dataset, or a dict of them for a dict of datasets. None stays None."""
     if dataset is None:
         return None
     if _is_dict_of_datasets(dataset):
         sets: dict[str, Any] = {}
         for key, item in dataset.items():
-            batches = build_split(item, f"{name}/{key}", source, config, device)
+            batches = build_split(item, f"{name}/{key}", source, config, device, rules)
             if batches is not None:
                 sets[key] = batches
         return sets or None
 
     dotted_name = name.replace("/", ".")
     _check_dataset(dataset, dotted_name)
-    train_collate_fn = getattr(source, "collate_fn", None)
+    train_collate_fn = _collate_fn(source, dataset, rules)
     return EvalBatches(
         dataset,
         _eval_batch_size(config),
@@ -171,7 +185,7 @@ def build_split(dataset: Any, name: str, source: Any, config: DictConfig, device
         name=f"data.{dotted_name}",
         split=name,
         batch_sampler=_sampler(source, "eval_batch_sampler", dataset),
-        **_loader_options(source, config, device),
+        **_loader_options(source, config, device, rules),
     )
 
 
@@ -191,13 +205,18 @@ def _eval_batch_size(config: DictConfig) -> int:
     return min(batch.micro or batch.size, per_process)
 
 
-def _build_train_batches(source: Any, config: DictConfig, device: torch.device) -> TrainBatches:
+def _build_train_batches(source: Any, config: DictConfig, device: torch.device, rules: int) -> TrainBatches:
     """Build the training batches with one batch size and no steps. `build_batches` sets the stages and the length."""
     dataset = source.train
     _check_dataset(dataset, "train")
     sampler = _sampler(source, "sampler", dataset)
     batch_sampler = _sampler(source, "batch_sampler", dataset)
     _check_batch_keys(config, sampler, batch_sampler)
+    has_own_order = sampler is not None or batch_sampler is not None or isinstance(dataset, IterableDataset)
+    if getattr(source, "shuffle", None) is False and not has_own_order and rules >= 2:
+        if isinstance(dataset, Mixture):
+            raise Mistake("data.shuffle is false, but a Mixture is always shuffled. Use a ConcatDataset instead.")
+        sampler = range(len(dataset))
     size = config.batch.size
     if batch_sampler is not None:
         size = config.batch.per_step
@@ -209,8 +228,8 @@ def _build_train_batches(source: Any, config: DictConfig, device: torch.device) 
         whole_micros=config.determinism == "exact",
         sampler=sampler,
         batch_sampler=batch_sampler,
-        collate_fn=getattr(source, "collate_fn", None),
-        **_loader_options(source, config, device),
+        collate_fn=_collate_fn(source, dataset, rules),
+        **_loader_options(source, config, device, rules),
     )
 
 
@@ -272,7 +291,7 @@ def _exact_periods(written: DictConfig, steps: int, train: TrainBatches) -> dict
     return periods
 
 
-def _loader_options(source: Any, config: DictConfig, device: torch.device) -> dict[str, Any]:
+def _loader_options(source: Any, config: DictConfig, device: torch.device, rules: int) -> dict[str, Any]:
     """Return the arguments that `TrainBatches` and `EvalBatches` share."""
     return {
         "workers": config.batch.workers,
@@ -280,7 +299,29 @@ def _loader_options(source: Any, config: DictConfig, device: torch.device) -> di
         "device": device,
         "sharded": getattr(source, "sharded", None),
         "worker_init_fn": getattr(source, "worker_init_fn", None),
+        "salt": seeds_in(config, "data") if rules >= 2 else "",
     }
+
+
+def seeds_in(config: DictConfig, *sections: str) -> str:
+    """Return the values of the keys in these sections that are named like a seed, as text, or "" if there are none.
+
+    The library seeds the RNGs that the user's objects hold. With this text in those seeds, such a key keeps its effect.
+    """
+    seeds = []
+    for section in sections:
+        for key in sorted(flatten({section: OmegaConf.to_container(config[section])})):
+            if SEED_KEY.search(key):
+                seeds.append(f"{key}={OmegaConf.select(config, key)}")
+    return "".join(seeds)
+
+
+def _collate_fn(source: Any, dataset: Any, rules: int) -> Any:
+    """Return the data object's `collate_fn` or, if it has no such attribute, the dataset's own."""
+    while isinstance(dataset, Subset) and not hasattr(dataset, "collate_fn"):
+        dataset = dataset.dataset
+    of_dataset = getattr(dataset, "collate_fn", None) if rules >= 2 else None
+    return getattr(source, "collate_fn", of_dataset)
 
 
 def _sampler(source: Any, name: str, dataset: Any) -> Any:
@@ -330,7 +371,7 @@ def _check_dataset(dataset: Any, name: str) -> None:
 
 
 def _check_unused_attributes(source: Any) -> None:
-    """Raise a Mistake, or log a warning, if the data object has a loader setting under a name that is not read."""
+    """Raise a Mistake, or log a note, if the data object has a loader setting under a name that is not read."""
     used_values = [getattr(source, name, None) for name in USED_ATTRIBUTES]
     for name, advice in (REJECTED_ATTRIBUTES | IGNORED_ATTRIBUTES).items():
         value = getattr(source, name, None)
@@ -339,9 +380,7 @@ def _check_unused_attributes(source: Any) -> None:
             continue
         if name in REJECTED_ATTRIBUTES:
             raise Mistake(f"data.{name} would have no effect; {advice}.")
-        log.warning("data.%s has no effect on loading; %s.", name, advice)
-    if not hasattr(source, "collate_fn") and hasattr(source.train, "collate_fn"):
-        log.warning("data.train.collate_fn has no effect; make it the data's own `collate_fn`.")
+        log.info("data.%s has no effect on loading; %s.", name, advice)
 
 
 def _repeating_first_batch(train: TrainBatches) -> TrainBatches:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import IterableDataset
 
+from scaffold.base.findings import Finding, report
 from scaffold.base.formats import flatten
 from scaffold.base.remote import Location
 from scaffold.base.secrecy import environment_variables
@@ -25,6 +26,7 @@ from scaffold.building.pretrained import hash_of_weights, open_weights
 from scaffold.config.resolve import absolute_address, as_written, with_stand_in_lengths
 from scaffold.config.schema import affects_training
 from scaffold.errors import Mistake
+from scaffold.folder.folder import RunFolder
 from scaffold.folder.status import Status
 from scaffold.seeding import generators_kept, reseed
 from scaffold.state.hashing import hash_of
@@ -39,6 +41,8 @@ MAX_ARRAYS = 16  # Each one may be a memory-mapped file.
 VALUES_PER_ARRAY = 256
 MIN_TEXT_LENGTH = 300  # A shorter string may be a path, which can differ between machines.
 LIST_INDEX = re.compile(r"\.\d+\b")  # in a name that `walk` gives, such as `.files.3`
+
+launched_by_this_script: set[Path] = set()  # `launch` adds each run folder when it returns.
 
 
 @contextmanager
@@ -61,7 +65,28 @@ def initial_weights(config: DictConfig, status: Status) -> Iterator[Location | N
         except Mistake:
             weights = stack.enter_context(open_weights(named))
             log.warning("%s, from which this run began before, is gone.", address)
+        if address == named:
+            check_source_has_finished("init_from", weights.path, named)
         yield weights
+
+
+def check_source_has_finished(key: str, checkpoint: Path, typed: str) -> None:
+    """Report a run that stands for its best or latest checkpoint, but has only been paused, and would train on.
+
+    People stop a run on purpose in order to start from it. But no person has decided that after a time limit, or
+    between two stages of one script.
+    """
+    run = RunFolder.of_checkpoint(checkpoint) or RunFolder.of_checkpoint(checkpoint.parent)
+    if run is None or re.search(r"[/\\]step_\d+\b", typed):
+        return
+    status = run.status()
+    is_earlier_stage = key == "init_from" and run.path.resolve() in launched_by_this_script
+    if status.status == "interrupted" and (is_earlier_stage or status.stopped_by == "max_minutes"):
+        message = (
+            f"{key}={typed} has only been paused, at step {status.step} of {status.steps}. Finish that run first, or "
+            "name one of its checkpoints by its step, as in checkpoints/step_00000100."
+        )
+        report(Finding("unfinished_source", message))
 
 
 def record_of_weights(config: DictConfig, weights: Location | None) -> dict[str, str]:

@@ -21,11 +21,11 @@ from torch.distributed.tensor import DTensor
 from scaffold.base.formats import read_record
 from scaffold.base.patterns import matches, matches_any
 from scaffold.base.remote import Location
-from scaffold.checkpoint.format import SHARDS, read_weights
+from scaffold.checkpoint.format import SHARDS, TRAINING, part_keys, read_part_weights, read_weights
 from scaffold.distributed.collectives import broadcast_object, shard_like
 from scaffold.errors import Mistake, comma_list, one_line
 from scaffold.folder.checkpoints import MANIFEST, checksum, read_checksums
-from scaffold.folder.download import fetch_weights
+from scaffold.folder.download import fetch_checkpoint, fetch_weights
 from scaffold.folder.folder import RunFolder, open_run
 from scaffold.state.encoding import decode
 from scaffold.state.hashing import hash_of
@@ -101,11 +101,47 @@ def load_initial_weights(model: nn.Module, source: Location, skip: list[str]) ->
     """Load the weights from `open_weights` into a model. Every key must fit, unless a pattern in `skip` matches it."""
     model_state = model.state_dict(keep_vars=True)
     given = _with_fitting_prefix(_read_source(source, _mesh_of(model)), model_state)
-    all_keys = [*given, *model_state]
     for pattern in skip:
-        if not any(matches(key, pattern) for key in all_keys):
+        is_used = any(matches(key, pattern) for key in [*given, *model_state])
+        if not is_used and not any(matches(key, pattern) for key in _keys_of_other_modules(source)):
             raise Mistake(f"init_skip: {pattern} matches no key of the model or of {source.address}.")
-    skipped = {key for key in all_keys if matches_any(key, skip)}
+    _load_module(model, "the model", "", given, source, skip)
+
+
+def load_other_trained_modules(modules: dict[str, nn.Module], source: Location, skip: list[str]) -> None:
+    """Load the task's further trained modules, such as a critic, if the weights are a checkpoint that has them.
+
+    A module that nothing trains, such as a teacher, stays as the task's constructor has made it.
+    """
+    for name, module in modules.items():
+        given = _read_module(source, name, _mesh_of(module))
+        if given is None:
+            log.info("%s has no weights for the task's %s, which stays as it was built.", source.address, name)
+        else:
+            _load_module(module, f"the task's {name}", f"{name}.", given, source, skip)
+
+
+def _read_module(source: Location, name: str, mesh: DeviceMesh | None) -> dict[str, Any] | None:
+    if not source.path.is_dir():
+        return None
+    fetch_checkpoint(source, source.path)
+    return decode(read_part_weights(source.path, name, mesh))
+
+
+def _keys_of_other_modules(source: Location) -> list[str]:
+    if not source.path.is_dir():
+        return []
+    fetch_checkpoint(source, source.path, [TRAINING])
+    return part_keys(source.path)
+
+
+def _load_module(
+    model: nn.Module, title: str, prefix: str, given: dict[str, Any], source: Location, skip: list[str]
+) -> None:
+    """Load a state dict into one module. The patterns in `skip` see each of its keys with `prefix` before it."""
+    model_state = model.state_dict(keep_vars=True)
+    all_keys = [*given, *model_state]
+    skipped = {key for key in all_keys if matches_any(prefix + key, skip)}
     given = {key: value for key, value in given.items() if key not in skipped}
 
     loaded_ids = {id(model_state[key]) for key in given.keys() & model_state.keys()}
@@ -120,14 +156,14 @@ def load_initial_weights(model: nn.Module, source: Location, skip: list[str]) ->
     mismatches = _describe_mismatches(given, expected)
     if mismatches:
         raise Mistake(
-            f"init_from={source.address} does not fit the model ({mismatches}). "
-            "Name keys to leave out in init_skip=[…]."
+            f"init_from={source.address} does not fit {title} ({mismatches}). "
+            f"Name keys to leave out in init_skip=[{prefix}…]."
         )
 
     sharded = {key: shard_like(value, expected[key]) for key, value in given.items()}
     load_weights(model, sharded, strict=False)
     skipped_names = comma_list(sorted(skipped)) or "none"
-    log.info("Loaded %d tensors from %s; skipped %s.", len(given), source.address, skipped_names)
+    log.info("Loaded %d tensors of %s from %s; skipped %s.", len(given), title, source.address, skipped_names)
 
 
 def _mesh_of(model: nn.Module) -> DeviceMesh | None:

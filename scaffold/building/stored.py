@@ -11,15 +11,21 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
+from scaffold.base.findings import allowing, report
+from scaffold.base.formats import flatten
 from scaffold.base.ownership import targets_as_user_code
+from scaffold.base.patterns import is_within
+from scaffold.base.unseeded import new_rngs_seeded
 from scaffold.building.build import build, build_model, build_task
-from scaffold.building.data import build_source, build_split
+from scaffold.building.data import Data, build_source, build_split
 from scaffold.building.device import set_up_torch
 from scaffold.building.resolvers import import_resolvers, require_resolvers
+from scaffold.building.splits import changed_splits, data_changed, describe_splits
 from scaffold.checkpoint.contents import CheckpointState
 from scaffold.checkpoint.format import read_state, read_weights
 from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys, checked, for_one_process
+from scaffold.config.monitor import mode_of
 from scaffold.config.resolve import RUN_FOLDER, WORKING_FOLDER, as_written, resolve_lengths, with_pins
 from scaffold.config.schema import BUILT_SECTIONS, DEFAULTS
 from scaffold.errors import Mistake, comma_list
@@ -124,9 +130,11 @@ def _restore_task_modules(run: RunFolder, config: DictConfig, checkpoint: str | 
 
     config = for_one_process(config)
     config.compile = False
+    config.monitor.mode = mode_of(config.monitor)
     config = _with_recorded_lengths(config, run.status())
     source = build_source(config) if needs_data else None
-    task = build_task(config, torch.device("cpu"), source)
+    with allowing(config.allow):
+        task = build_task(config, torch.device("cpu"), source, rules=run.status().rules)
     state["ranks"] = [[]]  # Use rank 0's state.
     TaskState(task).load_state_dict(state)
     return Parts.of(task).modules
@@ -163,12 +171,17 @@ def evaluate_checkpoint(
     # After an override, tensors that no step has changed keep the values that the new config gives them. With
     # `init_from` they are loaded instead, because the constructor may have copied them from those weights.
     follow_config = as_written(config)["init_from"] is None and as_stored(config) != run.config()
-    with _surroundings_of(run, config) as config:
+    has_same_data = _data_of(config) == _data_of(OmegaConf.create(run.whole_config(state["progress"]["launch"] or 1)))
+    rules = run.status().rules
+    with _surroundings_of(run, config) as config, ExitStack() as stack:
         require_resolvers(config, NEEDED_BY_TASK)
         config = checked(for_one_process(config), own_keys, processes=1)
+        stack.enter_context(allowing(config.allow))
         device = set_up_torch(config, torch.get_num_threads())
         source = build_source(config)
-        config, task, data = build(config, device, source, None, lambda asked: recorded_sizes or asked)
+        config, task, data = build(config, device, source, None, lambda asked: recorded_sizes or asked, rules)
+        if has_same_data and config.seed == run.config()["seed"]:
+            _check_splits(data, state, splits)
         state["ranks"] = [[]]  # Use rank 0's state.
         if config.ema is None:  # The override `ema=null` asks for the raw weights.
             state["task"].pop("ema", None)
@@ -178,7 +191,7 @@ def evaluate_checkpoint(
         for name in splits:
             if name == "train":
                 # `data.train` yields training batches, so the dataset is batched again for evaluation.
-                split = build_split(source.train, name, source, config, device)
+                split = build_split(source.train, name, source, config, device, rules)
                 datasets = sets_of(split)
             else:
                 datasets = sets_of(getattr(data, name))
@@ -186,6 +199,20 @@ def evaluate_checkpoint(
                 evaluations[f"{name}/{prefix}"] = evaluate_set(task, batches) or Evaluation({}, None)
                 batches.close()
     return CheckpointResults(state["progress"]["step"], evaluations)
+
+
+def _data_of(config: DictConfig) -> Any:
+    """Return the section `data`, with the values of the keys that it refers to where those can be resolved."""
+    written = flatten({"data": as_written(config)["data"]})
+    return written, [str(OmegaConf.select(config, key, throw_on_resolution_failure=False)) for key in written]
+
+
+def _check_splits(data: Data, state: CheckpointState, names: list[str]) -> None:
+    """Report a split among these that is not the one that the run had, since the model may have trained on it."""
+    changed = changed_splits(state["splits"], describe_splits(data), data)
+    changed = [name for name in changed if is_within(name.removeprefix("data."), names)]
+    if changed:
+        report(data_changed(changed, state["progress"]["step"]))
 
 
 def read_whole_checkpoint(run: RunFolder, which: str | int | None) -> CheckpointState:
@@ -229,6 +256,7 @@ def _surroundings_of(run: RunFolder, config: DictConfig) -> Iterator[DictConfig]
     folders = {WORKING_FOLDER: str(recorded_working_folder(status)), RUN_FOLDER: str(run.path)}
     with ExitStack() as stack:
         stack.enter_context(targets_as_user_code(as_written(config)))
+        stack.enter_context(new_rngs_seeded())
         if status.chdir:
             stack.enter_context(chdir(run.path))
         yield with_pins(config, folders)

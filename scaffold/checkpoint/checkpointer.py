@@ -8,6 +8,7 @@ The files are written into a staging folder (`format.py`). To *commit* is to ren
 as `step_00000600` (`folder/checkpoints.py`). A *milestone* is a checkpoint that `checkpoint.keep_every` asks for.
 """
 
+import logging
 import secrets
 import shutil
 from collections.abc import Callable, Mapping
@@ -21,7 +22,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from scaffold.base.findings import Finding, report
 from scaffold.checkpoint.buffers import SaveBuffers, distinct_tensors
 from scaffold.checkpoint.contents import CheckpointState
 from scaffold.checkpoint.format import add_plain_weights, read_state, write_state
@@ -43,6 +43,8 @@ from scaffold.folder.checkpoints import KEEP, CheckpointStore, Damaged, check_fi
 from scaffold.nested.tree import KeyPath, format_path, leaves
 from scaffold.state.hashing import hash_of
 from scaffold.state.packed_weights import is_packed_weight
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,7 @@ class Checkpointer:
         if layout.is_sharded:  # The thread needs its own group, or its collectives would mix with those of the steps.
             self._shard_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=layout.timeout))
             if frozen_once:
-                message = "checkpoint.frozen=once has no effect under FSDP: each checkpoint holds all weights."
-                report(Finding("frozen_once_ignored", message))
+                log.warning("checkpoint.frozen=once has no effect under FSDP: each checkpoint holds all weights.")
         elif frozen_once:
             self._frozen = FrozenWeights()
 
@@ -253,8 +254,7 @@ def newest_valid_step(store: CheckpointStore, layout: Layout, last_saved: int) -
             continue
         if is_main():
             for damaged_step, damage in damages.items():
-                message = f"{damage} It is set aside, and the run goes on from step {step}."
-                report(Finding("damaged_checkpoint", message))
+                log.warning("%s It is set aside, and the run goes on from step %d.", damage, step)
                 store.set_aside(damaged_step)
         return step
 

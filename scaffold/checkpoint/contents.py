@@ -26,6 +26,9 @@ class CheckpointState(TypedDict, total=False):
     # `RunState` adds these.
     data: dict[str, Any]  # the position in the training data
     progress: dict[str, Any]  # the step, the launch, and the state of the metrics and writers
+    splits: dict[str, dict[str, Any]]  # the length of each split, and a summary of a few samples
+    script: list[dict[str, Any]]  # the state outside the task, for each rank, or once if all ranks have the same
+    findings: dict[str, str]  # the message of each finding that has stopped the run at this step, by its name
 
     # These exist only with `checkpoint.frozen=once`. The last two are instructions for `write_state`, and not stored.
     frozen: dict[str, dict[str, str]]  # the hash of each tensor that is in `frozen.pt`, by part and key

@@ -93,6 +93,29 @@ def read_weights(folder: Path, ema: bool, mesh: DeviceMesh | None = None) -> dic
     return weights
 
 
+def part_keys(folder: Path) -> list[str]:
+    """Return the keys of the state dicts in `training.pt`, each after its part's name, as in `critic.0.weight`."""
+    check_files(folder, lambda _: [TRAINING])
+    keys = []
+    for name, state_dict in _load(folder / TRAINING, memory_mapped=True)["task"].items():
+        if isinstance(state_dict, dict):
+            keys += [f"{name}.{key}" for key in state_dict]
+    return keys
+
+
+def read_part_weights(folder: Path, name: str, mesh: DeviceMesh | None) -> dict[str, Any] | None:
+    """Return the state dict of a module other than the model, or None if the checkpoint has none of this name."""
+    check_files(folder)
+    state = _load(folder / TRAINING, memory_mapped=True)
+    weights = state["task"].get(name)
+    if weights is None:
+        return None
+    if (folder / SHARDS).exists():
+        return shards.read_part(name, weights, folder, mesh)
+    weights.update(_read_frozen(state, folder).get(name, {}))
+    return weights
+
+
 def read_progress(folder: Path) -> dict[str, Any]:
     """Return the `progress` of a checkpoint's state, without reading its tensors."""
     check_files(folder, lambda _: [TRAINING])

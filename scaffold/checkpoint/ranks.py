@@ -3,13 +3,13 @@
 A checkpoint holds rank 0's state, and for each other rank only the entries in which it differs.
 """
 
+import logging
 from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from scaffold.base.findings import Finding, report
 from scaffold.checkpoint.contents import CheckpointState, RankDifferences
 from scaffold.distributed.collectives import broadcast_object, gather_object, rank, world_size
 from scaffold.errors import comma_list
@@ -17,6 +17,7 @@ from scaffold.nested import detach, map_leaves, to_device
 from scaffold.nested.tree import KeyPath, leaves
 from scaffold.state.hashing import hash_of
 
+log = logging.getLogger(__name__)
 WHOLE_ENTRY = None  # the key of the only hash of an entry that is not compared key by key
 
 
@@ -104,4 +105,4 @@ def _report_changed_world_size(by_rank: list[RankDifferences]) -> None:
         f"{comma_list(sorted(names))} differed between the {len(by_rank)} ranks that saved it. "
         f"There are now {world_size()} ranks, so {outcome}."
     )
-    report(Finding("rank_state_moved", message))
+    log.warning("%s", message)

@@ -16,8 +16,9 @@ FINGERPRINT_VERSION = 2  # Releases up to 0.3 wrote no version.
 
 def upgrade_state(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the contents of a `training.pt` in today's form, whichever release wrote it."""
-    state: dict[str, Any] = {"objects": {}, "sharded": [], "lost": {}, "ranks": [[]], "on_device": {}} | stored
-    state.setdefault("next_hook_id", 0)
+    state: dict[str, Any] = {"objects": {}, "sharded": [], "lost": {}, "ranks": [[]], "on_device": {}}
+    state |= {"next_hook_id": 0, "splits": {}, "script": [], "findings": {}}
+    state |= stored
     # None and 0 stand for a token count and a launch number that were not recorded.
     state["progress"] = {"tokens": None, "launch": 0} | state["progress"]
     _upgrade_data_position(state["data"], state["progress"]["step"])

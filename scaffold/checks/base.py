@@ -38,25 +38,24 @@ class Check:
         return ()
 
     def before_save(self, step: int) -> Iterable[Finding]:
-        """A checkpoint is about to be taken."""
+        """A checkpoint is about to be taken. It is taken despite a finding, which must be the same on all ranks."""
         return ()
 
 
 class Checks:
-    """Calls a list of checks, and reports what they find. Each kind of finding is reported once in a launch."""
+    """Calls a list of checks."""
 
     def __init__(self, checks: list[Check]) -> None:
         self._checks = checks
-        self._reported: set[str] = set()
 
-    def run(self, moment: str, *arguments: Any) -> None:
-        """Call the method named `moment` on each check."""
+    def find(self, moment: str, *arguments: Any) -> list[Finding]:
+        """Call the method named `moment` on each check, and return the findings."""
         findings: list[Finding] = []
         for check in self._checks:
             findings += getattr(check, moment)(*arguments)
-        if not findings:
-            return
-        for finding in findings:
-            if finding.name not in self._reported:
-                report(finding)
-        self._reported.update(finding.name for finding in findings)
+        return findings
+
+    def run(self, moment: str, *arguments: Any) -> None:
+        """Call the method named `moment` on each check, and report the findings."""
+        for finding in self.find(moment, *arguments):
+            report(finding)

@@ -26,14 +26,19 @@ from scaffold.loading.reading import MicroBatch
 from scaffold.nested.tree import copied, split, to_device
 from scaffold.state.hashing import hash_of
 from scaffold.training import Batch, EvalBatches, Task, TrainBatches
+from scaffold.training.cross_entropy import LabelMean, call_with_label_counts
 from scaffold.training.evaluation import sets_of
 from scaffold.training.learner import with_split
+from scaffold.training.metrics import as_means
 from scaffold.training.parts import Parts
 from scaffold.training.stepper import stepper_of
 
 log = logging.getLogger(__name__)
 MICRO_BATCHES_TRIED = 3
 SAMPLES_COLLATED = 8
+SEEDS_TRIED = 4
+NOISE_MARGIN = 4  # times the range of the losses under those seeds
+NOISE_OF_A_SUM = 0.15  # as a fraction of the sum. The two halves of a mean add up to twice that mean.
 
 
 class LossReduction(enum.StrEnum):
@@ -48,8 +53,12 @@ class LossReduction(enum.StrEnum):
         "No count can fix a term over the whole micro-batch, such as a mixture of experts' balancing loss."
     )
     NO_MEAN = (
-        "The loss is not a mean of per-sample losses; it may be a sum, or a contrastive loss. So splitting the batch "
-        "with batch.micro changes it."
+        "The loss is not a mean of per-sample losses, so it changes if the batch is split by batch.micro or among "
+        "processes. Give a contrastive loss all samples, with `all_gather(embeddings, grad=True)` and batch.micro=null."
+    )
+    SUM = (
+        "The loss is a sum over the samples, so it depends on batch.size, batch.micro and batch.eval. Return one value "
+        'for each sample instead, as reduction="none" gives, and the library takes their mean.'
     )
 
 
@@ -58,6 +67,13 @@ class _Splittable(NamedTuple):
 
     size: int
     take: Callable[[slice], Any]
+
+
+class _Part(NamedTuple):
+    """The loss of some of a micro-batch's samples."""
+
+    losses: np.ndarray  # under each seed
+    weight: float  # what a step would weight it by: the number of its samples or labels
 
 
 class LossReductionCheck(Check):
@@ -80,28 +96,36 @@ class LossReductionCheck(Check):
         if all(micro.size == 1 for micro in micros):  # One sample cannot be split.
             micros = self._validation_micro_batches()
         micros = [self.data.train.move(micro) for micro in _from_rank_0(micros)]
-        self.result = find_loss_reduction(self.task, micros, self.data.train)
+        # Inside a compiled model, the labels may not have been counted.
+        counts_labels = broadcast_object(batch.record.has_label_mean) or not batch.is_split
+        self.result = find_loss_reduction(self.task, micros, self.data.train, counts_labels)
 
         is_accumulated = any(len(stage.spans[0]) > 1 for stage in self.data.train.plan.stages)
-        is_ever_split = is_accumulated or world_size() > 1 or self.data.val is not None
-        if self.result is LossReduction.OTHER_WEIGHTS and is_ever_split:
-            yield Finding("loss_weighting", self.result)
-        if self.result is LossReduction.NO_MEAN and is_accumulated:
-            yield Finding("loss_not_a_mean", self.result)
+        is_split = is_accumulated or world_size() > 1
+        if self.result in (LossReduction.MEAN_OF_SAMPLES, LossReduction.UNKNOWN):
+            return
+        # Unsplit, any loss trains as in a plain loop. But a mean of sums is no score to compare runs by.
+        if is_split or (self.result is LossReduction.SUM and self.data.val is not None):
+            yield Finding("loss_depends_on_split", self.result)
 
     def _validation_micro_batches(self) -> list[MicroBatch]:
         micros = [batches.peek_samples(4) for batches in sets_of(self.data.val).values()]
         return [micro for micro in micros if micro is not None]
 
 
-def find_loss_reduction(task: Task, micros: list[MicroBatch], train: TrainBatches) -> LossReduction:
-    """Return the worst case among these micro-batches. Every rank must call it, with the same micro-batches."""
+def find_loss_reduction(
+    task: Task, micros: list[MicroBatch], train: TrainBatches, counts_labels: bool
+) -> LossReduction:
+    """Return the worst case among these micro-batches. Every rank must call it, with the same micro-batches.
+
+    With `counts_labels`, the parts of torch's own cross-entropy are weighted by their labels, as a step does.
+    """
     stepper = stepper_of(task)
     before = stepper.snapshot()
     results = []
     with task.evaluating():
         try:
-            results = [_try_splits(task, splittable) for splittable in _splittables(micros, train)]
+            results = [_try_splits(task, splittable, counts_labels) for splittable in _splittables(micros, train)]
         except Exception as error:  # A part of a batch may be invalid input for the task, in any way.
             log.debug("The loss could not be tried on a part of a batch: %r", error)
     stepper.roll_back(before)
@@ -130,7 +154,7 @@ def _splittables(micros: list[MicroBatch], train: TrainBatches) -> list[_Splitta
         except ValueError:  # The batch has no row for each sample, as when sequences are packed or graphs are joined.
             return _collated_separately(train)
         splittables.append(_Splittable(micro.size, take))
-    return splittables
+    return splittables or _collated_separately(train)
 
 
 def _collated_separately(train: TrainBatches) -> list[_Splittable]:
@@ -156,44 +180,67 @@ def _collated_separately(train: TrainBatches) -> list[_Splittable]:
     return [_Splittable(size, take)]
 
 
-def _try_splits(task: Task, splittable: _Splittable) -> LossReduction:
+def _try_splits(task: Task, splittable: _Splittable, counts_labels: bool) -> LossReduction:
     learners = Parts.of(task).learners.values()
+    forward = with_split(task.forward, "train")
 
-    def loss_of(rows: slice, seed: int = 0) -> Tensor:
+    def call_forward(rows: slice, seed: int) -> Any:
         data = copied(splittable.take(rows))
         stepper_of(task).rngs.reseed("cut", seed, device=task.recipe.device)
-        loss = with_split(task.forward, "train")(data)["loss"]
+        values = call_with_label_counts(forward, data) if counts_labels else forward(data)
         for learner in learners:
             learner.strategy.end_evaluation_pass()
-        return loss
+        return values["loss"]
+
+    def try_part(rows: slice, seeds: int) -> _Part:
+        samples = len(range(splittable.size)[rows])
+        means = [as_means({"loss": call_forward(rows, seed)}, samples)["loss"] for seed in range(seeds)]
+        losses = [float(mean.total) / (float(mean.count) or 1) for mean in means]
+        return _Part(np.array(losses), weight=float(np.mean([float(mean.count) for mean in means])))
 
     collectives_before = collectives_so_far()
-    everything = slice(None)
-    loss = loss_of(everything)
+    loss = call_forward(slice(None), seed=0)
+    if isinstance(loss, LabelMean):
+        loss = loss.total
     if not isinstance(loss, Tensor) or loss.ndim:
         return LossReduction.MEAN_OF_SAMPLES
-    whole = loss.item()
-    if any(loss_of(everything, seed).item() != whole for seed in (1, 2, 3)):
-        return LossReduction.UNKNOWN
-
-    tolerance = _relative_tolerance(loss, task.recipe.precision) * max(abs(whole), 0.1)
+    whole = try_part(slice(None), SEEDS_TRIED).losses
+    tolerance = _relative_tolerance(loss, task.recipe.precision) * max(abs(whole.mean()), 0.1)
+    seeds = SEEDS_TRIED if np.ptp(whole) else 1
     size = splittable.size
+    splits = []
+    for middle in sorted({1, size // 2, size - 1}):
+        splits.append((try_part(slice(middle), seeds), try_part(slice(middle, None), seeds)))
+    result = _classify(whole, splits, tolerance)
+    has_gathered = collectives_so_far() > collectives_before
+    return LossReduction.UNKNOWN if has_gathered and result is LossReduction.NO_MEAN else result
+
+
+def _classify(whole: np.ndarray, splits: list[tuple[_Part, _Part]], tolerance: float) -> LossReduction:
+    """Compare a micro-batch's loss with those of its two parts, for several splits.
+
+    If the losses differ between seeds, only a difference well beyond that noise counts.
+    """
+    is_noisy = bool(np.ptp(whole))
+    total = whole.mean()
+    sum_tolerance = tolerance + (NOISE_OF_A_SUM * abs(total) if is_noisy else 0)
+    is_sum = abs(total) > 10 * tolerance
     is_mean_of_samples = True
     is_weighted_mean = True  # With any weights, the whole lies between its two parts.
-    for middle in sorted({1, size // 2, size - 1}):
-        first = loss_of(slice(middle)).item()
-        second = loss_of(slice(middle, None)).item()
-        expected = (middle * first + (size - middle) * second) / size
-        if abs(expected - whole) > tolerance:
+    for (firsts, first_weight), (seconds, second_weight) in splits:
+        share = first_weight / (first_weight + second_weight or 1)
+        first, second = firsts.mean(), seconds.mean()
+        is_sum &= abs(first + second - total) <= sum_tolerance
+        margin = tolerance + NOISE_MARGIN * max(np.ptp(whole), share * np.ptp(firsts), (1 - share) * np.ptp(seconds))
+        if abs(share * first + (1 - share) * second - total) > margin:
             is_mean_of_samples = False
-            is_weighted_mean &= min(first, second) - tolerance <= whole <= max(first, second) + tolerance
+            is_weighted_mean &= min(first, second) - margin <= total <= max(first, second) + margin
+    # A mean looks like a sum if the parts that were tried have no loss, and a noisy sum may pass for a mean.
+    if is_sum and (not is_mean_of_samples or (is_noisy and all(part.weight for pair in splits for part in pair))):
+        return LossReduction.SUM
     if is_mean_of_samples:
-        return LossReduction.MEAN_OF_SAMPLES
-    if is_weighted_mean:
-        return LossReduction.OTHER_WEIGHTS
-    if collectives_so_far() > collectives_before:
-        return LossReduction.UNKNOWN
-    return LossReduction.NO_MEAN
+        return LossReduction.UNKNOWN if is_noisy else LossReduction.MEAN_OF_SAMPLES
+    return LossReduction.OTHER_WEIGHTS if is_weighted_mean else LossReduction.NO_MEAN
 
 
 def _relative_tolerance(loss: Tensor, precision: str) -> float:

@@ -3,6 +3,9 @@
 A step's *fingerprint* is a set of hashes of its batch, loss, weights and buffers (`fingerprint.py`). The step after
 each checkpoint adds its fingerprint to that checkpoint. A resume redoes that step, and compares the two fingerprints.
 If the step does not update the weights, like most steps of a DQN, the first step that does overwrites the fingerprint.
+
+A step that differs does not stop the run by itself, since GPU kernels can cause that. The run stops if the cause is
+known: other data, other code, or state that was not restored. In either case its checkpoint is never pruned.
 """
 
 import logging
@@ -13,7 +16,7 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from scaffold.base.findings import Finding
+from scaffold.base.findings import Finding, allowed_so_far
 from scaffold.base.formats import read_record
 from scaffold.base.patterns import matches_any
 from scaffold.checkpoint.checkpointer import Checkpointer
@@ -24,9 +27,10 @@ from scaffold.config.schema import affects_training
 from scaffold.distributed.collectives import all_reduce_max, broadcast_object, is_main
 from scaffold.errors import Mistake, comma_list
 from scaffold.files import strict_json
-from scaffold.folder.checkpoints import NEXT_STEP
+from scaffold.folder.checkpoints import KEEP, NEXT_STEP
 from scaffold.folder.status import Launch
 from scaffold.records.recorder import Recorder
+from scaffold.state.changes import Lost
 from scaffold.training import Batch, Task
 
 log = logging.getLogger(__name__)
@@ -48,8 +52,19 @@ class Restored:
     """What a launch got from its checkpoint. The defaults describe a new run."""
 
     step: int = 0
-    lost: list[str] = field(default_factory=list)  # the names of the objects that could not be restored
+    lost: Lost = field(default_factory=dict)  # why each object could not be restored, by its name
+    suspects: list[str] = field(default_factory=list)  # what had changed and was not saved, but may be just a cache
     has_per_rank_state: bool = False
+
+
+def remedy_for(lost_name: str) -> str:
+    """Return a sentence that says how to have something saved."""
+    if not lost_name.startswith("task."):
+        return "Keep such state on the task, or compute it from the step or the epoch."
+    path = lost_name.removeprefix("task.")
+    return (
+        f'List "{path}" in the task\'s `pickled` to save it with pickle, or in `unsaved` if a resume can do without it.'
+    )
 
 
 class ResumeCheck(Check):
@@ -63,6 +78,7 @@ class ResumeCheck(Check):
         self.checkpointer = checkpointer
         self.recorder = recorder
         self.determinism = determinism
+        self.has_matched = False  # whether the redone step has given the same result
         self._stored: Fingerprint = {}  # the restored checkpoint's fingerprint, if it has one
         self._restored_weights = ""
         if restored.step:
@@ -75,13 +91,6 @@ class ResumeCheck(Check):
         self._batch_hashes: dict[str, str] = {}
         self._optimizer_hook: RemovableHandle | None = None
         self._has_updated = False
-
-    def before_first_step(self, batch: Batch) -> Iterator[Finding]:
-        lost = self.restored.lost
-        if lost:
-            self.recorder.record_verification(Launch(verified=False, lost=lost))
-            message = f"The run may not be bitwise identical from here on, because it has lost {comma_list(lost)}."
-            yield Finding("state_lost", message)
 
     def before_step(self, batch: Batch) -> Iterable[Finding]:
         previous = batch.step - 1
@@ -110,14 +119,17 @@ class ResumeCheck(Check):
             return ()
 
         fingerprint = take_fingerprint(self.task, self._batch_hashes, values)
-        if not is_main():
-            return ()
-        if checkpoint is not None and should_store:
+        if is_main() and checkpoint is not None and should_store:
             details = {"step": step, "launch": self.recorder.history.number, "version": FINGERPRINT_VERSION}
             self.checkpointer.add_file(checkpoint, NEXT_STEP, strict_json(fingerprint | details, indent=1) + "\n")
-        if step == self._step_to_redo and not self.restored.lost:
+        if step == self._step_to_redo:
             return self._compare(step, fingerprint)
         return ()
+
+    def protect(self, reason: str) -> None:
+        """Keep the restored checkpoint from ever being pruned."""
+        if is_main():
+            self.checkpointer.add_file(self.restored.step, KEEP, reason + "\n")
 
     def _note_update(self, *_hook_arguments: Any) -> None:
         self._has_updated = True
@@ -139,27 +151,31 @@ class ResumeCheck(Check):
         broken = [key for key in differing if key in must_match]
         # A batch may carry something that no step reads, such as a timing, so the results decide.
         results_match = set(differing).isdisjoint(RESULTS)
-        if results_match or (not broken and "weights" in must_match):
-            yield from self._record_match(step, differing, redone)
+        self.has_matched = results_match or (not broken and "weights" in must_match)
+        if self.restored.lost:  # `LostStateCheck` decides.
+            return
+        if self.has_matched:
+            self._record_match(step, differing, redone)
         elif not broken:
             same_batch = "" if "batch" in differing else "has the same batch as before, but "
             log.info("Step %d %sis not expected to repeat its result, given %s.", step, same_batch, comma_list(reasons))
             self.recorder.record_verification(Launch(verified=None))
         else:
             self.recorder.record_verification(Launch(verified=False))
-            yield Finding("resume_differs", self._explain_difference(step, broken))
+            self.protect(f"Launch {self.recorder.history.number} continued from here, and step {step} differed.")
+            yield from self._judge_difference(step, broken)
 
-    def _record_match(self, step: int, differing: list[str], redone: Fingerprint) -> Iterator[Finding]:
+    def _record_match(self, step: int, differing: list[str], redone: Fingerprint) -> None:
         if redone["weights"] == self._restored_weights:
             log.info("Step %d was redone with the same result, but it updates no weights, so it proves little.", step)
             self.recorder.record_verification(Launch(verified=None))
         elif "buffers" in differing:
             self.recorder.record_verification(Launch(verified=True, buffers_differ=True))
-            yield Finding(
-                "buffers_differ",
-                f"Step {step} was redone with the same weights, but the buffers differ. Buffers, such as BatchNorm's "
+            log.warning(
+                "Step %d was redone with the same weights, but the buffers differ. Buffers, such as BatchNorm's "
                 "running statistics, follow rank 0's micro-batches. So they, and the metrics that use them, depend on "
                 "the number of processes.",
+                step,
             )
         else:
             same = "weights and buffers" if "loss" in differing else "loss, weights and buffers"
@@ -192,21 +208,33 @@ class ResumeCheck(Check):
         incomparable = incomparable_results(self._stored)
         return must_match - incomparable, ["that an earlier release took the fingerprint"]
 
-    def _explain_difference(self, step: int, broken: list[str]) -> str:
+    def _judge_difference(self, step: int, broken: list[str]) -> Iterator[Finding]:
+        """Yield a finding if the cause is known to be the data, the code or lost state. Otherwise log a warning."""
+        drift = broadcast_object(self.recorder.status.drift_since(self._stored["launch"]))
+        is_edited = any(line.startswith("code:") for line in drift)
+        difference = f"its batch is the same, but its computation differs, in the {comma_list(broken)}"
         if "batch" in broken:
             difference = "its data differs: the batch is not the one that it had before"
-            suspect = "the data's files, or state in the dataset"
-        else:
-            difference = f"its batch is the same, but its computation differs, in the {comma_list(broken)}"
-            suspect = "state that is not saved"
-            if self.task.recipe.device.type == "mps":
-                suspect = f"a nondeterministic kernel, of which torch does not always warn on MPS, or {suspect}"
-        drift = self.recorder.status.drift_since(self._stored["launch"])
+        sentences = [f"The resumed run is not bitwise identical. Step {step} was redone, and {difference}."]
         if drift:
-            cause = f"Changed since then: {'; '.join(drift)}."
+            sentences.append(f"Changed since then: {'; '.join(drift)}.")
+
+        # Another machine or package may explain any difference, even in a batch.
+        is_explained_by_drift = bool(drift) and not is_edited
+        suspects = self.restored.suspects
+        if is_edited:
+            remedy = "Undo the edit, or choose another name for the new code."
+        elif suspects:
+            remedy = f"{comma_list(suspects, 4)} had changed, and was not saved. {remedy_for(suspects[0])}"
+        elif "batch" in broken:
+            remedy = "Put the data's files back, or make each sample depend only on its index and on random numbers."
         else:
-            cause = f"Nothing recorded has changed, so suspect {suspect}."
-        return (
-            f"The resumed run is not bitwise identical. Step {step} was redone, and {difference}. {cause} "
-            "`scaffold check` tests an experiment for such faults."
-        )
+            remedy = ""
+        # A finding that this launch has allowed, such as other data, is expected to make a difference.
+        if remedy and not is_explained_by_drift and not set(allowed_so_far()) & {"data_changed", "state_lost"}:
+            yield Finding("resume_differs", " ".join([*sentences, remedy]))
+            return
+        if not drift and not remedy:
+            sentences.append("Nothing recorded has changed, so suspect a nondeterministic kernel, or unsaved state.")
+        sentences.append(f"The checkpoint of step {self.restored.step} is kept. `scaffold check` looks for the cause.")
+        log.warning("%s", " ".join(sentences))

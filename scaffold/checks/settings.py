@@ -2,19 +2,17 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from omegaconf import DictConfig
 from torch import nn
 
 from scaffold.base.findings import Finding
-from scaffold.base.formats import flatten
 from scaffold.base.patterns import is_within
 from scaffold.building.data import Data
 from scaffold.checks.base import Check
-from scaffold.distributed.collectives import world_size
-from scaffold.errors import comma_list
+from scaffold.config.schedule_units import find_counts_without_unit
+from scaffold.errors import Mistake, comma_list
 from scaffold.training import Batch, Task
 from scaffold.training.parts import Parts
 from scaffold.training.stepper import stepper_of
@@ -23,39 +21,44 @@ log = logging.getLogger(__name__)
 
 
 class ConfigCheck(Check):
-    """Finds values that are valid, but do not do what they seem to in a run of this length."""
+    """Finds values of a new run that are valid, but do not do what they seem to."""
 
-    def __init__(self, resolved: DictConfig, written: dict[str, Any]) -> None:
+    def __init__(self, resolved: DictConfig, written: DictConfig, data: Data) -> None:
         self.config = resolved
         self.written = written
+        self.data = data
 
     def at_start(self) -> Iterator[Finding]:
-        yield from self._check_schedule_unit()
-        yield from self._check_ema_lag()
+        yield from find_counts_without_unit(self.written, self.config.steps)
+        yield from self._check_batch_size()
+        self._warn_of_ema_lag()
 
-    def _check_schedule_unit(self) -> Iterator[Finding]:
-        sections = {name: self.written[name] for name in ("task", "model", "optimizer", "schedule")}
-        arguments = flatten(sections)
-        if self.config.steps == self.config.epochs:
+    def _check_batch_size(self) -> Iterator[Finding]:
+        if self.data.train.batch_sampler is not None:  # The data object may have made that from its `batch_size`.
             return
-        if any("per_epoch" in key for key in arguments):  # OneCycleLR can take `epochs` with `steps_per_epoch`.
-            return
-        keys = [key for key, text in arguments.items() if key.startswith("schedule.") and text == "${epochs}"]
-        if keys:
-            message = f"{comma_list(keys)} is the number of epochs, but a schedule counts steps; write ${{steps}}."
-            yield Finding("schedule_in_epochs", message)
+        size = self.config.batch.size
+        for key in ("batch_size", "train_batch_size"):
+            value = self.config.data.get(key)
+            if value is not None and value != size:
+                message = (
+                    f"data.{key}={value} has no effect: a step has batch.size={size} samples. Set batch.size instead, "
+                    f"and write data.{key}=${{batch.size}} if the data needs the number."
+                )
+                yield Finding("batch_size_ignored", message)
 
-    def _check_ema_lag(self) -> Iterator[Finding]:
+    def _warn_of_ema_lag(self) -> None:
         config = self.config
         is_quick_test = config.diagnose.eval_batches is not None
         if not config.ema or config.ema_warmup or not config.steps or is_quick_test:
             return
         initial_share = config.ema**config.steps
         if initial_share > 0.5:
-            yield Finding(
-                "ema_lags",
-                f"With ema={config.ema}, the evaluated average will still be {initial_share:.0%} the initial weights "
-                f"after all {config.steps} steps. Set ema_warmup=true, or a lower ema.",
+            log.warning(
+                "With ema=%s and ema_warmup=false, the evaluated average will still be %.0f%% the initial weights "
+                "after all %d steps.",
+                config.ema,
+                100 * initial_share,
+                config.steps,
             )
 
 
@@ -65,17 +68,18 @@ class MpsEmbeddingCheck(Check):
     def __init__(self, task: Task) -> None:
         self.task = task
 
-    def at_start(self) -> Iterator[Finding]:
+    def at_start(self) -> Iterable[Finding]:
         recipe = self.task.recipe
         if recipe.device.type != "mps" or not self._trains_an_embedding():
-            return
+            return ()
         cause = "On MPS, an nn.Embedding's gradients differ from run to run"
         if recipe.exact:
-            message = f"{cause}, so determinism=exact cannot hold; use device=cpu."
-            yield Finding("mps_embedding", message, stops_run=True)
-        elif torch.are_deterministic_algorithms_enabled():
-            message = f"{cause}, so the results will not repeat. Use device=cpu, or accept that with determinism=fast."
-            yield Finding("mps_embedding", message)
+            raise Mistake(f"{cause}, so determinism=exact cannot hold; use device=cpu.")
+        if torch.are_deterministic_algorithms_enabled():
+            log.warning(
+                "%s, so the results will not repeat. Use device=cpu, or accept that with determinism=fast.", cause
+            )
+        return ()
 
     def _trains_an_embedding(self) -> bool:
         for learner in Parts.of(self.task).learners.values():
@@ -100,11 +104,6 @@ class StartupNotes(Check):
             if description:
                 log.info("%s", description)
         self._note_layers_in_eval_mode(parts)
-        if world_size() > 1 and type(self.task).train_step is not Task.train_step:
-            log.info(
-                "In `train_step`, before its first update, all ranks get the same random numbers. To give each rank "
-                'its own, begin it with: batch.generators.reseed(batch.seed, "own", batch.step, rank())'
-            )
         return ()
 
     def _note_seeded_rngs(self) -> None:
@@ -113,7 +112,7 @@ class StartupNotes(Check):
             names.append(short_name(f"task{name}"))
         if names:
             shown = comma_list(dict.fromkeys(names), 4)
-            log.info("%s is seeded from the run's seed and the step, so a seed of its own has no effect.", shown)
+            log.info("%s is seeded for each micro-batch, from the run's seed and the config's other seed keys.", shown)
 
     def _note_layers_in_eval_mode(self, parts: Parts) -> None:
         trained_ids = {id(learner.module) for learner in parts.learners.values()}

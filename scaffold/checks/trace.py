@@ -1,7 +1,7 @@
 """The trace that `scaffold check` asks a launch for: one line of JSON for each step."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ def is_trace_requested() -> bool:
 class Trace(Check):
     """Writes each step's fingerprint, and the values that the task and the data held before and after it."""
 
-    def __init__(self, loss_check: LossReductionCheck, lost: list[str], last_step: int) -> None:
+    def __init__(self, loss_check: LossReductionCheck, lost: Collection[str], last_step: int) -> None:
         self.task: Task = loss_check.task
         self.data: Data = loss_check.data
         self.loss_check = loss_check
@@ -65,7 +65,7 @@ class Trace(Check):
             "follows_workers": any(len(stream.loaders) > 1 for stream in self.data.streams()),
             "loss_reduction": self.loss_check.result.name,
             "unsaved": [short_name(f"task.{path}") for path in listed_as(self.task, "unsaved")],
-            "lost": self.lost,
+            "lost": list(self.lost),
         }
         if is_main():
             with Path(os.environ[TRACE_VARIABLE]).open("a", encoding="utf-8") as file:

@@ -176,7 +176,7 @@ def _judge_loss_reduction(reference: Trial) -> Verdict:
     reduction = LossReduction[reference.last["loss_reduction"]]
     if reduction is LossReduction.MEAN_OF_SAMPLES:
         return Verdict("ok")
-    if reduction is LossReduction.OTHER_WEIGHTS:
+    if reduction in (LossReduction.OTHER_WEIGHTS, LossReduction.SUM):
         return Verdict("FAIL", reduction.value)
     return Verdict("skip", reduction.value)
 

@@ -63,6 +63,8 @@ def _row(record: Record, config_keys: list[str]) -> Row:
     row: Row = {"run": record.folder.address, "status": record.status, "step": record.step}
     if stored.has_failed_verification:
         row["verified"] = False
+    if stored.allowed:
+        row["allowed"] = ", ".join(stored.allowed)
     for key in config_keys:
         row[key] = masked_value(key, record.config.get(key))
     row |= record.results()
@@ -104,7 +106,7 @@ def _sort_rows(rows: list[Row], column: str, descending: bool) -> list[Row]:
 
 def _format_for_terminal(rows: list[Row], sort_column: str | None, optional_columns: list[str], width: int) -> str:
     """Return a table of the columns that fit in `width`, followed by the reasons for which runs have ended."""
-    important_columns = ["verified"]
+    important_columns = ["verified", "allowed"]
     if sort_column and sort_column not in ("run", "status", "step"):
         important_columns.append(sort_column)
     cells_by_run = []

@@ -45,7 +45,7 @@ class Variation(enum.Enum):
 
     REPEATED = "Something is not seeded: an RNG created without a seed, the clock, or the order of a set or of files."
     RESUMED = (
-        "Only what the task holds is saved. Move any state from the loop's variables to the task. If an object keeps "
+        "Some state is not saved. Move it to the task, which is saved most completely. If an object keeps "
         "its state in C code, list it in the task's `pickled`."
     )
     WITH_WORKERS = (
@@ -55,9 +55,9 @@ class Variation(enum.Enum):
 
 
 # A resumed trial gets more specific advice if the trace shows which state was lost.
-DATA_ADVICE = "The dataset's state is not saved. Make samples depend only on the index, the epoch and random numbers."
+DATA_ADVICE = "Some of the dataset's state is not saved. Make samples depend only on the index and random numbers."
 UNSAVED_ADVICE = "The task lists that value in `unsaved`, but a step needs it."
-GLOBAL_ADVICE = "Global and class variables are not saved. Make that value an attribute of the task or the model."
+GLOBAL_ADVICE = "Of global and class variables, only plain values are saved. Make that value an attribute of the task."
 
 
 class LaunchFailed(Exception):
@@ -65,7 +65,7 @@ class LaunchFailed(Exception):
 
     def __init__(self, exit_status: int, stderr: str) -> None:
         super().__init__(stderr.strip())
-        self.is_bad_input = exit_status == EXIT_BAD_INPUT
+        self.is_bad_input = exit_status == EXIT_BAD_INPUT and "allow=[" not in stderr  # That is a finding.
 
     @property
     def last_line(self) -> str:

@@ -11,6 +11,7 @@ from scaffold.base.patterns import matches_any
 from scaffold.base.secrecy import masked_value
 from scaffold.config.check import OwnKeys
 from scaffold.config.resolve import ToSteps, as_written, resolve_lengths, with_stand_in_lengths
+from scaffold.config.schedule_units import with_epochs_as_whole_run
 from scaffold.config.schema import FREE, FREE_IN_A_BRANCH, KEYS, LAUNCH_ONLY, UNLESS_SCHEDULER, OnResume, on_resume
 from scaffold.config.targets import argument_defaults
 from scaffold.errors import Mistake, comma_list
@@ -148,8 +149,8 @@ def _changed_through_interpolations(
     stored: dict[str, Any], config: DictConfig, changes: ConfigChanges
 ) -> ConfigChanges:
     """Return the keys such as `T_max: ${steps}`, whose text is the same as before but whose value has changed."""
-    old_config = with_stand_in_lengths(OmegaConf.create(stored))
-    new_config = with_stand_in_lengths(config)
+    old_config = with_stand_in_lengths(with_epochs_as_whole_run(OmegaConf.create(stored)))
+    new_config = with_stand_in_lengths(with_epochs_as_whole_run(config))
     found = {}
     for key, text in flatten(stored).items():
         if "${" not in str(text) or key in changes or on_resume(key) is FREE:

@@ -10,6 +10,7 @@ from scaffold.base.formats import MAX_VALUES, flatten
 from scaffold.base.patterns import is_within
 from scaffold.base.remote import local_path
 from scaffold.config.lengths import check_lengths_are_declared
+from scaffold.config.monitor import mode_of
 from scaffold.config.references import KeyPath, referenced_paths
 from scaffold.config.resolve import (
     ToSteps,
@@ -69,6 +70,7 @@ def resolved(config: DictConfig, to_steps: ToSteps, stage_starts: list[int]) -> 
     with read_write(result):
         for stage, first_step in zip(result.batch.stages, stage_starts, strict=True):
             stage.from_step = first_step
+        result.monitor.mode = mode_of(result.monitor)
         _convert_values(result)  # `checked` could not convert the values that depend on a length.
     return result
 

@@ -8,6 +8,7 @@ A key that the user has added to the config has no annotation, so the keys that 
 declares what a value is, `check_lengths_are_declared` raises an error, since a wrong guess could change the result.
 
 `10%` is a length only in the library's own keys, including `schedule.warmup`, `schedule.decay` and `schedule.every`.
+`10steps` is a length wherever `3ep` is declared to be one, and is text anywhere else.
 """
 
 import inspect
@@ -28,6 +29,7 @@ from scaffold.errors import Mistake
 
 EPOCHS = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*ep\s*", re.IGNORECASE)
 PERCENT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
+STEPS = re.compile(r"\s*(\d+)\s*steps?\s*", re.IGNORECASE)
 DICT_KEY_TYPE = re.compile(r"(?:[Dd]ict|Mapping)\[\w+,")  # in an annotation, where only the values' type matters
 # An epoch's length is not known until the data is built, and neither writers nor Hydra's own keys count steps.
 TEXT_SECTIONS = ("data", "writers", "hydra")
@@ -69,6 +71,14 @@ def parse_percent(text: str) -> Fraction | None:
     return Fraction(match[1]) / 100
 
 
+def parse_steps(text: str) -> int | None:
+    """Return the number in a text such as `10steps`, or None if the text has another form."""
+    match = STEPS.fullmatch(text)
+    if match is None:
+        return None
+    return int(match[1])
+
+
 def find_lengths(config: DictConfig) -> list[StringValue]:
     """Return the values that must be converted to steps.
 
@@ -81,6 +91,8 @@ def find_lengths(config: DictConfig) -> list[StringValue]:
         if EPOCHS.fullmatch(value.text):
             meanings = _meanings_in_use(config, value, strings)
             is_length = _overall_meaning(meanings) is not Meaning.TEXT
+        elif STEPS.fullmatch(value.text):
+            is_length = _overall_meaning(_meanings_in_use(config, value, strings)) is Meaning.STEPS
         else:
             is_length = PERCENT.fullmatch(value.text) is not None and _accepts_percent(config, value)
         if is_length:

@@ -24,7 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from scaffold.base.formats import flatten
 from scaffold.base.remote import is_url
-from scaffold.config.lengths import StringValue, find_lengths, parse_epochs, parse_percent
+from scaffold.config.lengths import StringValue, find_lengths, parse_epochs, parse_percent, parse_steps
 from scaffold.config.references import value_at
 from scaffold.config.schema import KEYS, Type
 from scaffold.errors import Mistake
@@ -54,6 +54,16 @@ def writable_copy(config: DictConfig) -> DictConfig:
     return copied
 
 
+def is_typed(key: str) -> bool:
+    """Return whether the job's command line sets a key such as `monitor.mode`, alone or within its section."""
+    section, _, name = key.rpartition(".")
+    if not HydraConfig.initialized():
+        return False
+    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False)
+    pattern = rf"\+*({re.escape(key)}=|{re.escape(section)}=.*\b{name}\s*:)"
+    return any(re.match(pattern, override) for override in overrides)
+
+
 # Lengths
 
 
@@ -78,6 +88,9 @@ def resolve_lengths(config: DictConfig, to_steps: ToSteps) -> DictConfig:
 
 def length_in_steps(key: str, text: str, config: DictConfig, to_steps: ToSteps) -> Any:
     """Return a length such as `3ep` or `10%` as a number of steps, not rounded."""
+    steps = parse_steps(text)
+    if steps is not None:
+        return steps
     fraction = parse_percent(text)
     if fraction is not None:
         if not isinstance(config.steps, int):
@@ -103,7 +116,7 @@ def with_stand_in_lengths(config: DictConfig) -> DictConfig:
         stand_in.steps = math.ceil(STAND_IN_STEPS * epochs)
     for length in lengths:
         multiple = parse_percent(length.text) or parse_epochs(length.text) or 0
-        _set_length(stand_in, length, math.ceil(STAND_IN_STEPS * multiple))
+        _set_length(stand_in, length, parse_steps(length.text) or math.ceil(STAND_IN_STEPS * multiple))
     return stand_in
 
 

@@ -8,6 +8,7 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
+from scaffold.base.findings import FINDINGS
 from scaffold.base.formats import fill_missing, unflatten
 from scaffold.base.patterns import matches_any
 
@@ -92,7 +93,7 @@ def dict_of(item: Type, example: str) -> Type:
     """Return the type of a dict whose values have the type `item`."""
 
     def parse(value: Any) -> dict[str, Any]:
-        return {name: item.parse(entry) for name, entry in _must_be(dict, value).items()}
+        return {str(name): item.parse(entry) for name, entry in _must_be(dict, value).items()}
 
     return Type(f"like {example}", parse)
 
@@ -145,6 +146,13 @@ def _parse_folder_name(value: Any) -> Any:
     return value
 
 
+def _parse_module_name(value: Any) -> str:
+    """Accept a whole number too, since that is how a Sequential names its layers. 1.1 could have been typed as 1.10."""
+    if type(value) is int:
+        return str(value)
+    return _must_be(str, value)
+
+
 def _parse_number(value: Any) -> Any:
     if isinstance(value, str):
         if re.fullmatch(r"\s*[-+]?\d+\s*", value):
@@ -192,7 +200,8 @@ RUN_LENGTH = Type(
 STAGES = Type("a list such as [{from_step:101,size:512}]", _parse_stages, counts_steps=True)
 POSITIVE = number(above=0)
 NOT_NEGATIVE = number(least=0)
-NAMES = list_of(TEXT, example="[head]")
+NAMES = list_of(Type("a name", _parse_module_name), example="[head], with quotes around a name such as '0.1'")
+FINDING_NAMES = Type(f"a list of some of {', '.join(FINDINGS)}", list_of(choice(*FINDINGS), example="").parse)
 
 KEYS = {
     "name": Key(FOLDER, None, FREE),
@@ -203,6 +212,7 @@ KEYS = {
     "max_minutes": Key(or_null(POSITIVE), None, LAUNCH_ONLY),
     "stop_on_failure": Key(FLAG, False, FREE),
     "average_over": Key(list_of(TEXT, example="[data.fold]"), [], FREE),
+    "allow": Key(FINDING_NAMES, [], FREE),
     "seed": Key(or_null(integer()), 0, FIXED),
     "determinism": Key(choice("fast", "repeatable", "exact"), "repeatable", WITH_RESUME),
     "steps": Key(RUN_LENGTH, None, WITH_RESUME),
@@ -222,14 +232,14 @@ KEYS = {
     "checkpoint.minutes": Key(or_null(POSITIVE), 30, FREE),
     "checkpoint.frozen": Key(choice("always", "once"), "always", FREE),
     "monitor.metric": Key(or_null(TEXT), "val/loss", FIXED),
-    "monitor.mode": Key(choice("min", "max"), "min", FIXED),
+    "monitor.mode": Key(or_null(choice("min", "max")), None, FIXED),
     "monitor.patience": Key(or_null(COUNT), None, WITH_RESUME),
     "clip_norm": Key(or_null(POSITIVE), None, WITH_RESUME),
     "skip_steps": Key(steps(list_of(COUNT, example="[120,121]")), [], WITH_RESUME),
     "on_nonfinite": Key(choice("fail", "skip"), "fail", WITH_RESUME),
     "decay_biases_and_norms": Key(FLAG, True, FIXED),
     "ema": Key(or_null(number(above=0, below=1)), None, FIXED),
-    "ema_warmup": Key(FLAG, False, FIXED),
+    "ema_warmup": Key(or_null(FLAG), None, FIXED),
     "init_from": Key(or_null(TEXT), None, FIXED),
     "init_skip": Key(NAMES, [], FIXED),
     "freeze": Key(NAMES, [], FIXED),

@@ -123,19 +123,18 @@ class GradientReducer(Handle):
         self.sent = []
         self._drop_gradients_that_no_rank_has()
 
-    def finish_as_tree(
-        self, sums: list[Gradients], subtrees: list[list[range]], count: Tensor | float, has_samples: bool
-    ) -> None:
-        """Do what `finish` does in the order of the summation tree, given the sum of each of this rank's subtrees."""
-        subtree_sums = [dict(zip(self.parameters, gradients, strict=True)) for gradients in sums]
+    def finish_as_tree(self, sums: list[Gradients], subtrees: list[list[range]], has_samples: bool) -> None:
+        """Do what `finish` does in the order of the summation tree.
+
+        `sums` has the gradients of each of this rank's subtrees, followed by that subtree's count.
+        """
+        subtree_sums = [dict(zip([*self.parameters, self.count], gradients, strict=True)) for gradients in sums]
         unused = []
         for parameter in self.parameters:
             if all(gradients[parameter] is None for gradients in subtree_sums):
                 unused.append(parameter)
         self._record_unused(unused, has_samples)
 
-        self.count.fill_(count)
-        subtree_sums[0][self.count] = self.count  # In the other subtrees, the count is zero.
         for bucket in self.buckets:
             flat_sums = []
             for gradients in subtree_sums:

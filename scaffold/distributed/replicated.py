@@ -34,6 +34,7 @@ class Passes(Protocol):
     micros: list[Any]  # this rank's micro-batches, without those whose samples were all None
     starts: tuple[tuple[int, ...], ...]  # for each rank, the `start` of each of its micro-batches, even empty ones
     size: int  # Each summed loss is divided by this, because the true count is known only after the last micro-batch.
+    last_count: Any  # the number of samples or tokens in the latest loss
 
     @property
     def count(self) -> Any:
@@ -70,14 +71,15 @@ class Alone(Handle):
     def compute_gradients(self, passes: Passes) -> None:
         """Run the passes, and leave in each `.grad` the gradient of the mean loss over all ranks."""
         self._take_gradients()  # This takes the place of `zero_grad`.
+        count: Any
         if self.exact:
-            sums = self._sum_subtrees(passes, passes.forward, _subtrees_of(passes)[rank()])
-            for parameter, gradient in zip(self.parameters, sums[0], strict=True):
+            [[*gradients, count]] = self._sum_subtrees(passes, passes.forward, _subtrees_of(passes)[rank()])
+            for parameter, gradient in zip(self.parameters, gradients, strict=True):
                 parameter.grad = gradient
         else:
             for micro in passes.micros:
                 passes.backward(passes.forward(micro))
-        count = passes.count
+            count = passes.count
         if isinstance(count, Tensor) or count != passes.size:
             count_on_device = torch.ones((), device=self.device) * count
             self._rescale(self._local_gradients(), count_on_device, passes)
@@ -102,7 +104,10 @@ class Alone(Handle):
         """Let the other ranks finish their calls. Within `evaluating`, call it after each call of the task's code."""
 
     def _sum_subtrees(self, passes: Passes, forward: Callable[[Any], Tensor], subtrees: list[range]) -> list[Gradients]:
-        """Run this rank's passes, and return the sum of the gradients in each of its `subtrees`."""
+        """Run this rank's passes, and return the sum of the gradients in each of its `subtrees`.
+
+        Each list ends with the sum of the counts. That too needs a fixed order, since class weights are fractions.
+        """
         micro_by_start = {micro.start: micro for micro in passes.micros}
         starts = list(chain.from_iterable(passes.starts))
 
@@ -110,9 +115,11 @@ class Alone(Handle):
             if len(subtree) > 1:
                 return None
             micro = micro_by_start.get(starts[subtree.start])
+            count = torch.zeros((), device=self.device)
             if micro is not None:  # It is missing if all its samples were None.
                 passes.backward(forward(micro))
-            return self._take_gradients()
+                count += passes.last_count
+            return [*self._take_gradients(), count]
 
         return [tree_sum(subtree, gradients_if_leaf, _add_gradients) for subtree in subtrees]
 
@@ -173,7 +180,7 @@ class Replicated(Alone):
         if self.exact:
             subtrees = _subtrees_of(passes)
             sums = self._sum_subtrees(passes, partial(self._forward, passes), subtrees[rank()])
-            self.reducer.finish_as_tree(sums, subtrees, passes.count, has_samples)
+            self.reducer.finish_as_tree(sums, subtrees, has_samples)
         else:
             self._accumulate(passes)
             self.reducer.finish(has_samples)

@@ -85,6 +85,11 @@ class CheckpointStore:
         self._update_link(self.folder / "best", best)
         sync(self.folder)
 
+    def protect(self, step: int, reason: str) -> None:
+        """Keep a checkpoint, if it exists, from ever being pruned."""
+        if self.path(step).exists():
+            write_text(self.path(step) / KEEP, reason + "\n")
+
     def prune(self, step: int) -> None:
         """Delete a checkpoint, unless it is a milestone."""
         if not (self.path(step) / KEEP).exists():

@@ -13,7 +13,7 @@ from scaffold.base.formats import FORMAT, ConfigChanges, check_format
 from scaffold.base.secrecy import MASK
 from scaffold.errors import Mistake, comma_list
 
-INHERITED_BY_BRANCH = ("import_paths", "choices", "pins", "timestamped", "initial")
+INHERITED_BY_BRANCH = ("import_paths", "choices", "pins", "timestamped", "initial", "allowed", "rules")
 MACHINE_LABELS = {"processes": "processes", "threads": "threads", "cpu_kernels": "the CPU's kernels", "gpu": "the GPU"}
 _ABSENT = object()
 
@@ -118,6 +118,10 @@ class Status(_Fields):
     parent: BranchPoint | None = None
     updated: float = 0.0  # the `time.time()` at which a launch last wrote the status
     stopped_by: str = ""  # a signal's name or a config key
+    allowed: list[str] = []  # the findings that have occurred, and that the config has allowed
+    not_saved: dict[str, str] = {}  # why the last checkpoint lacks some state, by that state's name
+    skipped_steps: list[int] = []  # the first steps whose updates `on_nonfinite=skip` has left out
+    rules: int = 1  # the version of the library's rules that the run began with; see `RULES` in `base/formats.py`
     initial: dict[str, str] = {}  # the address that `init_from` "named", the one that was "loaded", and its "digest"
     data_digest: str = ""  # a hash of the training data
     numbers_digest: str = ""  # a hash of the numeric config values that come from environment variables
@@ -343,8 +347,9 @@ def _invalid_contents(record: dict[str, Any]) -> list[str]:
     values = [*record.get("metrics", {}).values(), *record.get("best", {}).values()]
     if not all(isinstance(value, int | float | None) for value in values):
         invalid.append("metrics or best")
-    if not all(isinstance(path, str) for path in record.get("import_paths", [])):
-        invalid.append("import_paths")
+    for name in ("import_paths", "allowed"):
+        if not all(isinstance(item, str) for item in record.get(name, [])):
+            invalid.append(name)
     if record.get("status") == "finished":
         invalid += [name for name in ("step", "best", "metrics") if name not in record]
     return invalid

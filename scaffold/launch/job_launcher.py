@@ -120,7 +120,7 @@ class JobLauncher:
         """Print how a job has ended, and record a failure in its folder."""
         if not self.is_main:
             return
-        if outcome.code == EXIT_FAILED:
+        if outcome.code == EXIT_FAILED or outcome.has_begun:
             record_failure(job, outcome.message)
         if outcome.message:
             say(outcome.message, error=True)

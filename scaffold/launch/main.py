@@ -25,8 +25,10 @@ from omegaconf import DictConfig
 from scaffold import _PARENT_ON_IMPORT
 from scaffold.base.signals import catch_stop_signals, die_with_parent
 from scaffold.building.device import restoring_torch_settings
+from scaffold.building.origins import launched_by_this_script
 from scaffold.building.stored import add_import_paths
 from scaffold.config.check import check_sections
+from scaffold.config.monitor import mode_of
 from scaffold.config.resolve import as_written
 from scaffold.config.schema import KEYS
 from scaffold.distributed.rendezvous import external_world_size, rendezvous
@@ -105,6 +107,7 @@ def _launch_and_return(train: Callable[[Run], None], overrides: Sequence[str]) -
     if RunFolder(folder).holds_sweep():
         summary = Summary(folder)
         folder = summary.best_job() or summary.records()[0].folder.path
+    launched_by_this_script.add(folder.resolve())
     status = RunFolder(folder).status()
     return Result(folder, status.status, status.step, status.metrics, status.best)
 
@@ -113,6 +116,7 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: 
     """Compose the config, pick the folder, and run the job or the sweep in it."""
     composer = Composer(args.config_path, args.config_name, args.config_dir)
     register_resolver("gpus_to_ask_for", gpus_to_ask_for)
+    register_resolver("monitor_mode", lambda _root_: mode_of(_root_.monitor))
     overrides = args.overrides
     first_overrides = _overrides_to_find_the_folder(composer, overrides)
     config = _compose(composer, first_overrides, args)

@@ -14,6 +14,7 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.base.findings import allowing
 from scaffold.building.build import build
 from scaffold.building.data import build_source, check_batch_fits_processes
 from scaffold.building.device import choose_device
@@ -21,6 +22,7 @@ from scaffold.building.origins import initial_weights
 from scaffold.building.stored import add_import_paths
 from scaffold.checks.trial_evaluation import check_before_training
 from scaffold.config.check import checked, for_one_process
+from scaffold.config.monitor import check_mode_is_known, mode_of
 from scaffold.errors import Mistake
 from scaffold.folder.status import Status
 from scaffold.launch.compose import Composer, enter_job_config
@@ -132,8 +134,10 @@ def _check_points(
             build_values = tuple(str(OmegaConf.select(config, key)) for key in BUILD_KEYS)
             if can_build and build_values not in already_built:
                 already_built.add(build_values)
-                _check_parent(config, composer)
-                _try_building(config)
+                with allowing(config.allow):
+                    _check_parent(config, composer)
+                    _try_building(config)
+            check_mode_is_known(config.monitor)
         except Mistake as error:
             description = " ".join(point) or "no overrides"
             return Outcome(EXIT_BAD_INPUT, message=f"{error}\n(in the job with {description})")
@@ -153,9 +157,10 @@ def _check_direction(sweep: DictConfig, config: DictConfig) -> None:
     """Raise a Mistake if a search minimises what `monitor.mode` maximises, or the reverse."""
     direction = str(sweep.hydra.sweeper.get("direction", ""))
     direction = direction.rpartition(".")[2]  # Optuna's is an enum, such as `Direction.minimize`.
-    if direction.endswith("imize") and not direction.startswith(config.monitor.mode):
+    mode = mode_of(config.monitor)
+    if direction.endswith("imize") and not direction.startswith(mode):
         raise Mistake(
-            f"hydra.sweeper.direction={direction} contradicts monitor.mode={config.monitor.mode}, by which each job "
+            f"hydra.sweeper.direction={direction} contradicts monitor.mode={mode}, by which each job "
             "picks the value that it returns. Set only monitor.mode and monitor.metric."
         )
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from scaffold.distributed.collectives import rank
 from scaffold.loading.reading import MicroBatch
 from scaffold.state.rngs import RngSet
 
@@ -15,8 +16,10 @@ class StepRecord:
     rngs: RngSet = GLOBAL_RNGS  # the RNGs to seed before each forward pass; `Stepper.begin` adds the task's RNGs
     updates: int = 0  # optimizer steps so far. The count goes into the seed, so each gets different random numbers.
     skipped_updates: int = 0
+    has_nonfinite_update: bool = False  # whether `on_nonfinite=skip` has left one out
     is_in_update: bool = False  # whether a `Learner.update` is running
     has_scalar_loss: bool = False  # whether `forward` returned its loss as one number, which is assumed to be a mean
+    has_label_mean: bool = False  # whether that number was torch's cross-entropy, and was weighted by its labels
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,16 @@ class Batch:
     skipped: int = 0  # how many of this process's samples were None; they are in no micro-batch
     has_own_sizes: bool = False  # whether a batch sampler chose the micro-batches
     record: StepRecord = field(default_factory=StepRecord, repr=False, compare=False)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the step has more than one micro-batch, over all processes."""
+        return len(self.starts) > 1 or len(self.starts[0]) > 1
+
+    @property
+    def start(self) -> int:
+        """The position of this process's first sample within the whole batch."""
+        return self.starts[rank()][0]
 
     @property
     def generators(self) -> RngSet:

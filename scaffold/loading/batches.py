@@ -52,6 +52,7 @@ class TrainBatches(Handle):
     whole_micros: bool = False  # whether the micro-batches are the same on any number of processes
     stages: Sizes = ()  # pairs of a later step and the batch size from then on, such as [(101, 512)]
     batch_sampler: Any = None  # Each of its lists is a micro-batch, and `size` is then the number of lists in a step.
+    salt: str = ""  # for the seeds of the RNGs that the dataset and the sampler hold
 
     def __post_init__(self) -> None:
         if self.batch_sampler is None:
@@ -109,7 +110,9 @@ class TrainBatches(Handle):
         self.source.close()
 
     def _make_source(self) -> IndexedSource | StreamSource:
-        options = LoaderOptions(self.workers, self.seed, self.collate_fn, self.move.device, self.worker_init_fn)
+        options = LoaderOptions(
+            self.workers, self.seed, self.collate_fn, self.move.device, self.worker_init_fn, self.salt
+        )
         sharded = sharded_for_split(self.sharded, "train")
         if self.batch_sampler is not None:
             self._check_dataset_takes("data.batch_sampler")
@@ -156,10 +159,13 @@ class EvalBatches(Handle):
     name: str = "The split"  # for messages
     split: str = "val"  # passed to the task's methods that take a `split`
     batch_sampler: Any = None  # Its lists are the micro-batches, and must contain each index once.
+    salt: str = ""  # for the seeds of the RNGs that the dataset holds
 
     def __post_init__(self) -> None:
         self.move = DeviceMover(self.device)
-        options = LoaderOptions(self.workers, self.seed, self.collate_fn, self.move.device, self.worker_init_fn)
+        options = LoaderOptions(
+            self.workers, self.seed, self.collate_fn, self.move.device, self.worker_init_fn, self.salt
+        )
         self.stream: Stream | None = None
         self.lists: dict[int, np.ndarray] = {}  # the batch sampler's lists, by the number of samples before each
         if self.batch_sampler is not None:
@@ -170,7 +176,7 @@ class EvalBatches(Handle):
             self.stream.require_sharded()  # A test split is not opened until all the training is done.
         else:
             dataset = () if self.dataset is None else self.dataset
-            self.loader = Loader(Reader(dataset, self.collate_fn), options, self.workers)
+            self.loader = Loader(Reader(dataset, self.collate_fn, self.salt), options, self.workers)
 
     def __iter__(self) -> Iterator[MicroBatch]:
         if self.stream:

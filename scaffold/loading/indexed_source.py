@@ -13,7 +13,7 @@ from scaffold.errors import Mistake
 from scaffold.loading.mixture import Mixture, MixtureOrder
 from scaffold.loading.orders import Order
 from scaffold.loading.plan import BatchPlan, Period, Starts
-from scaffold.loading.reading import Loader, LoaderOptions, MicroBatch, Reader, ReadRequest, StepRead
+from scaffold.loading.reading import Loader, LoaderOptions, Reader, ReadRequest, StepRead
 from scaffold.loading.samplers import ListOrder, SamplerOrder
 from scaffold.state.walk import walk
 
@@ -27,11 +27,12 @@ class IndexedSource:
     def __init__(self, dataset: Any, sampler: Any, plan: BatchPlan, options: LoaderOptions) -> None:
         self.plan = plan
         self.seed = options.seed
+        self.salt = options.salt
         self.length = len(dataset)
         self.order = self._make_order(dataset, sampler)
         self.epoch_length = self.order.epoch_length
         most_micros = max(len(stage.spans[rank()]) for stage in plan.stages)
-        reader = Reader(dataset, options.collate_fn)
+        reader = Reader(dataset, options.collate_fn, options.salt)
         self.loader = Loader(reader, options, options.workers, requests_per_step=most_micros)
         self._leaps = 0  # how many steps skip an epoch; see `leap_over_epochs`
         self._leap_after_step = 0
@@ -77,13 +78,6 @@ class IndexedSource:
         self._leaps = min(spare_epochs, 2)
         self._leap_after_step = done
 
-    def peek_samples(self, done: int, count: int) -> MicroBatch | None:
-        """Return the next step's first samples, read under a seed that all ranks share. Call it only before `read`."""
-        count = min(count, self.plan.at(done + 1).size)
-        positions = self._position(done) + np.arange(count)
-        indices, epochs = self.order.samples_at(positions)
-        return self.loader.read_one(ReadRequest((self.seed, "aside"), 0, indices, epochs))
-
     def seeded_rng_names(self) -> list[str]:
         """Return the names of the RNGs in the dataset, the collate function and the sampler that get seeded."""
         # The reader looks for RNGs in the list [dataset, collate_fn], so their names begin with a list index.
@@ -110,7 +104,7 @@ class IndexedSource:
     def load_state_dict(self, state: dict[str, Any], done: int, data_changed: bool, saved_processes: int) -> None:
         """Continue the saved order. Only a `StreamSource` needs the other arguments."""
         if state["order"]["kind"] != type(self.order).__name__:
-            log.warning("data.train had another kind of order up to here, so this epoch may repeat or skip samples.")
+            log.info("data.train had another kind of order up to here, so this epoch may repeat or skip samples.")
         self.order.load_state_dict(state["order"])
 
     def start_after(self, done: int) -> None:
@@ -123,7 +117,7 @@ class IndexedSource:
 
     def _make_order(self, dataset: Any, sampler: Any) -> Order:
         if sampler is not None:
-            return SamplerOrder(sampler, self.length, self.seed)
+            return SamplerOrder(sampler, self.length, self.seed, self.salt)
         if isinstance(dataset, Mixture):
             return MixtureOrder(dataset, self.plan, self.seed)
         _check_holds_no_mixture(dataset)
@@ -199,7 +193,7 @@ class ListSource(IndexedSource):
             yield StepRead(planned.step, planned.epoch, planned.size, planned.starts, micros)
 
     def _make_order(self, dataset: Any, sampler: Any) -> Order:
-        return ListOrder(sampler, self.length, self.seed)
+        return ListOrder(sampler, self.length, self.seed, self.salt)
 
     def _plan_step(self, step: int) -> _PlannedStep:
         stage = self.plan.at(step)

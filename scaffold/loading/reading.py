@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import logging
 import math
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
@@ -15,18 +17,24 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorD
 
 from scaffold.base import signals
 from scaffold.base.torch_adapter import set_worker_info, stop_workers
+from scaffold.base.unseeded import new_rngs_seeded, set_key
+from scaffold.loading.forked_clients import renew_fsspec_clients
 from scaffold.loading.mixture import Mixture
 from scaffold.loading.plan import Starts
+from scaffold.loading.summaries import Summary, summarize
 from scaffold.nested.tree import copied, map_leaves
 from scaffold.state.rngs import RngSet
 
+log = logging.getLogger(__name__)
 Collate = Callable[[list[Any]], Any]
 SeedKey = tuple[int | str, ...]  # what RNGs are seeded from, such as (seed, purpose, step)
 CPU = torch.device("cpu")
 # MPS has no float64, which is what `default_collate` makes of a Python float.
 WIDEST_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 STEPS_AHEAD = 2  # Together, the workers prefetch at least this many steps.
+SUMMARIZED_SAMPLES = 5
 MAX_GROUP_SIZE = 8  # requests that a worker answers together. Each tensor that waits in a worker keeps a file open.
+_until_worker_ends = ExitStack()
 
 
 class MicroBatch(NamedTuple):
@@ -57,6 +65,12 @@ class ReadRequest(NamedTuple):
     epochs: np.ndarray  # for each index, the value to pass to the dataset's `set_epoch`
 
 
+class SummaryRequest(NamedTuple):
+    """A request for the summaries of a few evenly spaced samples."""
+
+    seed: int
+
+
 def collated(samples: list[Any], start: int, collate_fn: Collate | None) -> MicroBatch:
     """Collate samples into a micro-batch, leaving out those that are None."""
     kept = [sample for sample in samples if sample is not None]
@@ -77,16 +91,17 @@ class Reader(Dataset):
     # Two splits may be views of one dataset, so the epoch that a reader has set holds only until another reader reads.
     _latest_reader_id = 0
 
-    def __init__(self, dataset: Any, collate_fn: Collate | None) -> None:
+    def __init__(self, dataset: Any, collate_fn: Collate | None, salt: str = "") -> None:
         self.dataset = dataset
         self.collate_fn = collate_fn
-        self.rngs = RngSet([dataset, collate_fn])
+        self.rngs = RngSet([dataset, collate_fn], salt=salt)
+        self._has_read = False
         self.sources = [dataset]
         self.source_starts = [0]
         if isinstance(dataset, Mixture):
             self.sources = dataset.datasets
             self.source_starts += dataset.cumulative_sizes[:-1]
-        self.epoch_setters = [list(_epoch_setters(source)) for source in self.sources]
+        self.epoch_setters = [list(epoch_setters(source)) for source in self.sources]
         self.epoch_by_source: dict[int, int] = {}  # what `set_epoch` was last called with
 
         # A TensorDataset, or a Subset of one, is indexed once for each micro-batch instead of once for each sample.
@@ -98,18 +113,42 @@ class Reader(Dataset):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker must find the RNGs itself, because those of a class or a module are new objects there.
-        return Reader, (self.dataset, self.collate_fn)
+        return Reader, (self.dataset, self.collate_fn, self.rngs.salt)
 
-    def __getitem__(self, request: ReadRequest) -> MicroBatch:
-        seed_key, start, indices, _ = request
+    def __getitem__(self, request: ReadRequest | SummaryRequest) -> Any:
+        if isinstance(request, SummaryRequest):
+            return self._summarize_samples(request.seed)
+        _, start, indices, _ = request
         if self.tensors is not None:
             return MicroBatch(start, len(indices), self._select_rows(self.tensors, indices))
+        return collated(self._read(request), start, self.collate_fn)
+
+    def _read(self, request: ReadRequest) -> list[Any]:
+        seed_key, start, indices, _ = request
         if len(self.sources) > 1 or self.epoch_setters[0]:
             samples = self._read_by_source_and_epoch(request)
         else:
             self.rngs.reseed(*seed_key, start)
             samples = _read_samples(self.dataset, indices.tolist())
-        return collated(samples, start, self.collate_fn)
+        if self._has_read:
+            return samples
+        # A dataset may create its RNG when it is first read. Then that is seeded too, and the samples are read again.
+        self._has_read = True
+        known = self.rngs
+        self.rngs = RngSet([self.dataset, self.collate_fn], salt=known.salt)
+        known_ids = {id(rng) for _, rng in known.held}
+        late = [(name, rng) for name, rng in self.rngs.held if id(rng) not in known_ids]
+        self.rngs.held = known.held + late
+        return self._read(request) if late else samples
+
+    def _summarize_samples(self, seed: int) -> list[Summary]:
+        indices = np.unique(np.linspace(0, len(self.dataset) - 1, SUMMARIZED_SAMPLES).astype(np.int64))
+        try:
+            samples = self._read(ReadRequest((seed, "aside"), 0, indices, epochs=np.zeros_like(indices)))
+        except Exception as error:  # A sampler's keys need not be numbers, and it may avoid samples that are broken.
+            log.debug("The samples cannot be summarized: %r", error)
+            return []
+        return list(map(summarize, samples))
 
     def _select_rows(self, tensors: tuple[torch.Tensor, ...], indices: np.ndarray) -> list[torch.Tensor]:
         if self.subset_rows is not None:
@@ -178,15 +217,15 @@ def _unwrap_subsets(dataset: Any) -> tuple[Any, np.ndarray | None]:
     return dataset, rows
 
 
-def _epoch_setters(dataset: Any) -> Iterator[Callable[[int], None]]:
+def epoch_setters(dataset: Any) -> Iterator[Callable[[int], None]]:
     """Yield the dataset's `set_epoch`. For torch's wrappers, which have none, yield those of the datasets inside."""
     if hasattr(dataset, "set_epoch"):
         yield dataset.set_epoch
     elif isinstance(dataset, Subset):
-        yield from _epoch_setters(dataset.dataset)
+        yield from epoch_setters(dataset.dataset)
     elif isinstance(dataset, ConcatDataset):
         for inner in dataset.datasets:
-            yield from _epoch_setters(inner)
+            yield from epoch_setters(inner)
 
 
 class LoaderOptions(NamedTuple):
@@ -197,6 +236,7 @@ class LoaderOptions(NamedTuple):
     collate_fn: Collate | None
     device: torch.device
     worker_init_fn: Callable[[int], None] | None
+    salt: str = ""  # for the seeds of the RNGs that the dataset holds
 
 
 class Loader:
@@ -237,6 +277,15 @@ class Loader:
     def read_one(self, request: Any) -> Any:
         """Return the answer to one request. Like `read`, this abandons earlier requests."""
         return next(self.read(iter([request])))
+
+    def summarize_samples(self) -> list[Summary]:
+        """Summarize a few samples of a map-style dataset. With workers, one is started for just that.
+
+        A file that this process opened would be shared by all later workers.
+        """
+        reported_id = (0, self.workers)
+        with closing(Loader(self.reader, self.options, min(self.workers, 1), reported_id=reported_id)) as loader:
+            return loader.read_one(SummaryRequest(self.options.seed))
 
     def close(self) -> None:
         """Stop the workers. The next `read` starts new ones."""
@@ -290,6 +339,9 @@ def _set_up_worker(
     number, workers = reported_id or (worker, info.num_workers)
     seed = info.seed + number - worker
     set_worker_info(id=number, num_workers=workers, seed=seed, dataset=info.dataset.dataset)
+    _until_worker_ends.enter_context(new_rngs_seeded())  # A spawned worker has not inherited this.
+    set_key((seed, "worker"))
+    renew_fsspec_clients(info.dataset)
     if worker_init_fn is not None:
         worker_init_fn(number)
 

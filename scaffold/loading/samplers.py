@@ -30,11 +30,11 @@ class IndexList(NamedTuple):
 class BaseSamplerOrder(Order):
     """Makes each epoch one pass over a sampler, under a seed for that epoch. Every rank must create one."""
 
-    def __init__(self, sampler: Any, dataset_length: int, seed: int) -> None:
+    def __init__(self, sampler: Any, dataset_length: int, seed: int, salt: str = "") -> None:
         self.sampler = sampler
         self.dataset_length = dataset_length
         self.seed = seed
-        self.rngs = RngSet(sampler)
+        self.rngs = RngSet(sampler, salt=salt)
         self._cached_epoch = -1
         self._cached_pass: Any = None
         super().__init__(len(self._pass(0)), seed)
@@ -92,8 +92,8 @@ class SamplerOrder(BaseSamplerOrder):
 class ListOrder(BaseSamplerOrder):
     """Concatenates the passes of a batch sampler. Each position holds one list, and passes may differ in length."""
 
-    def __init__(self, sampler: Any, dataset_length: int, seed: int) -> None:
-        super().__init__(sampler, dataset_length, seed)
+    def __init__(self, sampler: Any, dataset_length: int, seed: int, salt: str = "") -> None:
+        super().__init__(sampler, dataset_length, seed, salt)
         self.epoch_ends = [self.epoch_length]  # grows as later epochs are needed
 
     def list_at(self, position: int) -> IndexList:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
+from scaffold.base.unseeded import was_created_unseeded
 from scaffold.loading.reading import Collate, MicroBatch, SeedKey, collated
+from scaffold.loading.summaries import Summary, summarize
 from scaffold.seeding import reseed
 from scaffold.state.hashing import hash_of
 from scaffold.state.objects import rng_state, set_rng_state
@@ -43,7 +45,7 @@ class StreamReader(Dataset):
     It is a Dataset whose index is `(method name, *arguments)`, so that a DataLoader worker can run its methods.
     """
 
-    def __init__(self, dataset: Any, collate_fn: Collate | None, seed: int, initial_state: Any) -> None:
+    def __init__(self, dataset: Any, collate_fn: Collate | None, seed: int, initial_state: Any, salt: str = "") -> None:
         self.dataset = dataset
         self.collate_fn = collate_fn
         self.seed = seed
@@ -52,8 +54,8 @@ class StreamReader(Dataset):
         self.epoch = 0
         self.taken = 0  # the number of samples read in this epoch
         self.samples: Iterator[Any] | None = None  # the open pass
-        self.sample_rngs = RngSet()  # seeded before each micro-batch
-        self.pass_rngs = RngSet()  # seeded before each pass
+        self.sample_rngs = RngSet(salt=salt)  # seeded before each micro-batch
+        self.pass_rngs = RngSet(salt=salt)  # seeded before each pass
         self._is_prepared = False
 
     def __getitem__(self, request: tuple[Any, ...]) -> Any:
@@ -143,14 +145,22 @@ class StreamReader(Dataset):
             set_rng_state(rng, state)
         return hashes
 
+    def summarize_first(self, count: int) -> list[Summary]:
+        """Return the summaries of the first samples, read under seeds that are the same in every process."""
+        self.sample_rngs.reseed("peek")
+        return list(map(summarize, islice(self._open(0), count)))
+
     def seeded_rng_names(self) -> list[str]:
         """Return the names of the dataset's and the collate function's RNGs that get seeded."""
         seeded = self.sample_rngs.held + self.pass_rngs.held
         return [name for name, _ in seeded]
 
     def rng_hashes(self) -> set[str]:
-        """Return the hashes of the states of the RNGs that are seeded before each micro-batch."""
-        return set(map(_hash_of_rng, _rngs_in(self.sample_rngs)))
+        """Return the hashes of the states of the RNGs that are seeded before each micro-batch.
+
+        One that the dataset has created without a seed is left out, since it is meant to differ between the ranks.
+        """
+        return {_hash_of_rng(rng) for rng in _rngs_in(self.sample_rngs) if not was_created_unseeded(rng)}
 
     def stop_seeding(self, rng_hashes: set[str]) -> None:
         """Stop seeding those RNGs before each micro-batch whose states have these hashes."""

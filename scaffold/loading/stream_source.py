@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from scaffold.base.findings import Finding, report
 from scaffold.distributed.collectives import all_gather_object, rank, world_size
 from scaffold.errors import Mistake
 from scaffold.loading.plan import BatchPlan, Stage
@@ -135,7 +136,7 @@ class StreamSource:
         self._rewind(readers)
 
         if data_changed and not self._begins_with(own["identity"]):
-            log.warning("data.train begins differently, so it is taken for another stream and read from its start.")
+            log.info("data.train begins differently, so it is taken for another stream and read from its start.")
             self.seeds_own_generators = True
             self.stream.sharded = declared_sharded
             self.stream.close()
@@ -169,10 +170,11 @@ class StreamSource:
         if samples <= MAX_SAMPLES_REPLAYED_FOR_BUFFER:
             log.info("data.train does not save its shuffle buffer, so it is replayed from its start to its place.")
             return True
-        log.warning(
-            "data.train does not save its shuffle buffer, and has been read too far to be replayed. The samples "
-            "that were in the buffer are skipped, so the run is not bitwise identical to an uninterrupted one."
+        message = (
+            "data.train does not save its shuffle buffer, and has been read too far to be replayed, so a resume would "
+            "skip the samples that were in the buffer. Shuffle only the order of its files, or shuffle them beforehand."
         )
+        report(Finding("state_lost", message))
         return False
 
     def _seek(self, saved: dict[str, Any], steps: int) -> None:

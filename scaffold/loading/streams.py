@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from scaffold.base.findings import Finding, report
 from scaffold.distributed.collectives import all_gather_object, rank, world_size
 from scaffold.errors import Mistake
 from scaffold.loading.reading import Loader, LoaderOptions, MicroBatch
@@ -29,6 +30,15 @@ def sharded_for_split(sharded: Sharded, split: str) -> bool | None:
     if value not in (True, False, None):
         raise Mistake(f"data.sharded must be true, false or null, or a dict of those by split, not {sharded!r}.")
     return value
+
+
+def not_repeatable(name: str) -> Finding:
+    """Return the finding for a stream that does not give the same samples under the same seeds."""
+    return Finding(
+        "data_not_repeatable",
+        f"{name} gives different samples each time that it is read, so no run could be repeated, and a resume would "
+        "skip some samples and repeat others. Give its shuffle a seed that does not come from the clock or the system.",
+    )
 
 
 class Stream:
@@ -92,7 +102,7 @@ class Stream:
     @contextmanager
     def copy_in_workers(self) -> Iterator["Stream"]:
         """Yield a copy of this open stream that has its own workers, so that reading it does not affect this one."""
-        readers = len(self.loaders)
+        readers = len(self.loaders) or 1
         clone = Stream(self.dataset, self.name, self.options._replace(workers=readers), self.sharded)
         clone._start_readers(readers)
         try:
@@ -108,10 +118,11 @@ class Stream:
 
     def _start_readers(self, readers: int) -> None:
         self.close()
-        use_workers = readers > 1 or self.options.workers > 0
+        options = self.options
+        use_workers = readers > 1 or options.workers > 0
         for number in range(readers):
-            reader = StreamReader(self.dataset, self.options.collate_fn, self.options.seed, self.initial_state)
-            loader = Loader(reader, self.options, workers=int(use_workers), reported_id=(number, readers))
+            reader = StreamReader(self.dataset, options.collate_fn, options.seed, self.initial_state, options.salt)
+            loader = Loader(reader, options, workers=int(use_workers), reported_id=(number, readers))
             self.loaders.append(loader)
 
     def _start_as_many_readers_as_needed(self) -> None:
@@ -133,7 +144,7 @@ class Stream:
             # A dataset that differs between two reads also differs between workers, even if it does not split itself.
             if self.call_all("peek", count) == by_worker:
                 return True
-            log.warning("%s gives different samples each time it is read, so runs are not reproducible.", self.name)
+            report(not_repeatable(self.name))
             return False
         return False
 

@@ -70,6 +70,7 @@ class Mirror:
     def __init__(self, upload: Upload, fetched_step: int = 0) -> None:
         self.upload = upload
         self.failure = ""  # why the last upload failed; empty if it succeeded
+        self.superseded_by: str | None = None  # the host of a newer launch that has taken the mirror over
         self._fetched_step = fetched_step  # the step that the mirror had when this launch started
         self._is_ending = threading.Event()
         self._thread = threading.Thread(target=self._upload_until_closed, name="mirror", daemon=True)
@@ -114,6 +115,7 @@ class Mirror:
                 self._catch_up(status, is_ending)
             except Superseded as host:
                 log.warning("A newer launch, on %s, now owns the mirror %s, so this one stops uploading.", host, url)
+                self.superseded_by = str(host)
                 self.failure = ""
                 return
             except Exception as error:

@@ -84,6 +84,10 @@ class Upload:
         """Return whether the copy still has this launch's token."""
         return self._read_record(OWNER).get("token") == self.token
 
+    def has_finished_run(self) -> bool:
+        """Return whether the store holds the end of the run, whichever launch has put it there."""
+        return self._their_status().status == "finished"
+
     def scan_store(self, status: Status, first_step: int) -> Status:
         """Find out which files the store already has, and return the status that it has.
 

@@ -17,7 +17,7 @@ class _ConsoleHandler(logging.Handler):
     """This handler prints above the progress bar. Warnings go to stderr."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = self.format(record)
+        message = masked(self.format(record))  # A tracker such as W&B uploads the console too.
         if record.levelno >= logging.WARNING:
             say(f"Warning: {message}", error=True)
         else:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
+from scaffold.base.findings import allowed_so_far
 from scaffold.base.formats import flatten
 from scaffold.base.secrecy import environment_variables
 from scaffold.building.device import gpu_name
@@ -72,7 +73,7 @@ class Recorder:
         if is_first_launch:
             self._write_env_and_config(self.folder.path, config_text)
 
-        self.status = self.status.running(launch) | progress.replace(updated=time.time())
+        self.status = self.status.running(launch) | self._stamped(progress)
         launch_record = strict_json(self.status.launch_record(), indent=1)
         write_text(launch_folder / LAUNCH_RECORD, launch_record + "\n")
         self.folder.write_status(self.status)
@@ -133,8 +134,15 @@ class Recorder:
         write_text(folder / "config.yaml", config_text)
 
     def _write(self, change: Status) -> None:
-        self.status |= change.replace(updated=time.time())
+        self.status |= self._stamped(change)
         self.folder.write_status(self.status)
+
+    def _stamped(self, change: Status) -> Status:
+        """Add the time to a change, and any finding that has been allowed since the last write."""
+        allowed = sorted({*self.status.allowed, *allowed_so_far()})
+        if allowed:
+            change = change.replace(allowed=allowed)
+        return change.replace(updated=time.time())
 
 
 def _environment_hashes(config: dict[str, Any], salt: str) -> dict[str, str]:

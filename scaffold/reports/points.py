@@ -2,7 +2,7 @@
 
 Runs belong to one experiment, a `Point`, if their configs differ only in the seed and in the keys of `average_over`.
 They must also agree in what no config shows: the weights and the data that they started from, the config changes made
-at a resume, and whether their loops ran to the end.
+at a resume, the findings that they have allowed, and whether their loops ran to the end.
 """
 
 import math
@@ -238,6 +238,7 @@ def _hidden_differences(records: list[Record], averaged: list[str]) -> dict[str,
         "training data": _mismatches(records, requested=requested_data, actual=_actual_data),
         "environment": _mismatches(records, requested=averaged_values, actual=environment_hash),
         "changed": {run.folder.path: _changes_at_resumes(run) for run in records},
+        "allowed": {run.folder.path: ", ".join(run.stored.allowed) for run in records},
         "loop": {run.folder.path: _loop_note(run) for run in records},
     }
     return {name: column for name, column in columns.items() if any(column.values())}

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from scaffold.base.formats import flatten
 from scaffold.base.secrecy import masked_by_format, masked_value
+from scaffold.config.monitor import mode_from_name
 from scaffold.errors import Mistake
 from scaffold.folder.folder import FETCHING, Code, RunFolder, describe_drift, load_code
 from scaffold.folder.status import Status
@@ -39,6 +40,9 @@ class Record:
             stored.check_complete()
             if not config:
                 raise Mistake("config.yaml is missing.")
+            # A default that has changed between releases must not set runs apart where it has made no difference.
+            config["monitor.mode"] = config["monitor.mode"] or mode_from_name(config["monitor.metric"])
+            config["ema_warmup"] = bool(config["ema"] and config["ema_warmup"])
         except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
             return cls(folder, error=str(error))
         # The step is written only every few seconds, so the last checkpoint may be ahead of it.

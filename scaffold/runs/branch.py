@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from scaffold.base.formats import read_record
+from scaffold.building.origins import check_source_has_finished
 from scaffold.checkpoint.format import read_progress
 from scaffold.config.resolve import absolute_address
 from scaffold.config.schema import with_defaults
@@ -65,6 +66,7 @@ class Parent:
         location = stack.enter_context(open_run(absolute_address(branch_from), "*"))
         folder, checkpoint_name = RunFolder.with_checkpoint(location)
         checkpoint = folder.checkpoint(checkpoint_name or "latest")
+        check_source_has_finished("branch_from", checkpoint, absolute_address(branch_from))
         fetch_checkpoint(folder, checkpoint, ["training.pt"])
         progress = read_progress(checkpoint)
         step = progress["step"]

@@ -16,21 +16,24 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.base.findings import allowing
 from scaffold.base.formats import flatten
 from scaffold.base.ownership import targets_as_user_code
 from scaffold.base.secrecy import masked, remember_secrets
 from scaffold.base.signals import Signals
 from scaffold.base.torch_adapter import preload_compiler
+from scaffold.base.unseeded import new_rngs_seeded
 from scaffold.building.data import check_batch_fits_processes
 from scaffold.building.device import layout_of, set_up_torch
 from scaffold.checks.memory import advice_on_memory, is_out_of_memory
+from scaffold.checks.trace import is_trace_requested
 from scaffold.config.changes import as_stored, describe, differences
 from scaffold.config.check import OwnKeys, checked
 from scaffold.config.resolve import as_written
 from scaffold.distributed.collectives import all_gather_object, barrier, is_main
 from scaffold.distributed.rendezvous import RankInfo, process_group
 from scaffold.env import collect_env
-from scaffold.errors import Failure, Mistake, comma_list
+from scaffold.errors import Failure, Mistake
 from scaffold.files import write_text
 from scaffold.folder.folder import RunFolder, lock_folder
 from scaffold.folder.status import Status
@@ -40,7 +43,7 @@ from scaffold.records.log import append_to_log, logging_to
 from scaffold.records.recorder import Recorder
 from scaffold.runs.loop import describe_early_end
 from scaffold.runs.plan import LaunchPlan, plan_from_records, plan_launch
-from scaffold.runs.run import Run
+from scaffold.runs.run import EarlyFailure, Run
 from scaffold.runs.stopping import Interrupted, StopSignals
 
 log = logging.getLogger(__name__)
@@ -76,6 +79,7 @@ class Outcome:
     message: str = ""
     interrupted: bool = False
     out_of_time: bool = False
+    has_begun: bool = False  # for an exit status of 2: whether the run folder has been written to
     overrides_to_try: list[str] = field(default_factory=list)  # overrides that may avoid the failure next time
 
     @property
@@ -94,6 +98,8 @@ def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
         return Outcome(stop.code, message=message, interrupted=True, out_of_time=stop.out_of_time)
     except Mistake as error:
         return Outcome(EXIT_BAD_INPUT, message=str(error))
+    except EarlyFailure as error:
+        return Outcome(EXIT_BAD_INPUT, message=str(error), has_begun=True)
     except Failure as error:
         return Outcome(EXIT_FAILED, message=str(error))
     except Exception as error:
@@ -117,6 +123,8 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
 
     open_log_file = stack.enter_context(logging_to(job.folder, rank))
     config = _checked_config(job, processes)
+    # `scaffold check` looks at the loss itself, and tries a second process whatever the config says.
+    stack.enter_context(allowing([*config.allow, "loss_depends_on_split"] if is_trace_requested() else config.allow))
     preload_compiler()
     layout = layout_of(config)
     device = set_up_torch(config, job.threads, local_rank, processes)
@@ -134,6 +142,7 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
         status = plan.status
     else:
         stack.enter_context(targets_as_user_code(as_written(plan.config)))
+        stack.enter_context(new_rngs_seeded())
         recorder = Recorder(plan.folder, plan.status, plan.history, _describe_nodes(local_rank))
         stack.callback(recorder.close)
         stop_signals = StopSignals(signals, plan.config.checkpoint.minutes, job.deadline)
@@ -146,43 +155,25 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
     if mirror is not None and mirror.failure:
         # Whoever sees exit status 0 may delete the machine, so a run has failed unless its end is in the mirror.
         raise Failure(f"{mirror.failure} The run is finished on this disk; repeat the command here to upload it.")
+    if mirror is not None and mirror.superseded_by is not None and not mirror.upload.has_finished_run():
+        raise Failure(
+            f"The run is finished, but only on this disk: a newer launch, on {mirror.superseded_by}, has taken over "
+            f"{mirror.upload.remote.url}. Let that launch finish, or stop it and repeat the command here."
+        )
     return status.best.get(plan.config.monitor.metric)
 
 
 def _checked_config(job: Job, processes: int) -> DictConfig:
     """Return a copy of the job's config with each value converted to its type. Raises a Mistake for a bad key."""
-    secret_keys = _remember_secrets(job.config)
+    _remember_secrets(job.config)
     config = checked(job.config, job.own_keys, processes)
     check_batch_fits_processes(config, processes)
-    _warn_of_monitor_mode(config)
-    _warn_of_secrets(config, secret_keys)
     return config
 
 
-def _remember_secrets(config: DictConfig) -> list[str]:
-    """Have the config's secrets masked in all later output, and return the keys that hold one as plain text."""
-    return remember_secrets(flatten(as_written(config)))
-
-
-def _warn_of_monitor_mode(config: DictConfig) -> None:
-    metric = config.monitor.metric or ""
-    higher_is_better = metric.endswith(("acc", "accuracy", "auc", "auroc", "f1"))
-    if higher_is_better and config.monitor.mode == "min":
-        log.warning("`best` will be the lowest %s; you may want monitor.mode=max.", metric)
-
-
-def _warn_of_secrets(config: DictConfig, secret_keys: list[str]) -> None:
-    if not secret_keys:
-        return
-    upload_note = ""
-    if config.mirror:
-        upload_note = ", and which is uploaded to the mirror with it"
-    log.warning(
-        "%s seems to hold a secret, which each config.yaml must store for a resume%s. "
-        "To keep it out of the run folder, write ${oc.env:NAME} in its place.",
-        comma_list(secret_keys),
-        upload_note,
-    )
+def _remember_secrets(config: DictConfig) -> None:
+    """Have the config's secrets masked in all later output."""
+    remember_secrets(flatten(as_written(config)))
 
 
 def _check_ranks_agree(config: DictConfig) -> None:
@@ -239,6 +230,7 @@ def record_failure(job: Job, message: str) -> None:
     """
     _remember_secrets(job.config)
     with suppress(Exception), lock_folder(job.folder), ExitStack() as stack:
+        stack.enter_context(allowing(job.config.allow))
         plan = plan_from_records(RunFolder(job.folder), job.config, job.own_keys, job.origin, stack)
         status = Status(step=0, metrics={}, best={}) | plan.status
         is_finished = status.status == "finished"

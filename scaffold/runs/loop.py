@@ -12,8 +12,11 @@ that the user makes on `run`.
 | ENDED | is over, and its last step is saved | The same as in LEFT. |
 | STOPPING | runs on while the last save is written | Nothing more. |
 
-A step is done once `Task.step` has returned, or the loop calls `track` or `save`. The RNGs are seeded before the loop,
-before each step and after the last, so the loop's own random numbers are the same in every launch and on every rank.
+A step is saved when the loop asks for the next one, wherever in its body it has called `run.save()`. So a checkpoint
+has the effect of every line, and a resume can begin at the top of the body.
+
+A step is done once `Task.step` has returned, or the loop calls `track`. The RNGs are seeded before the loop, before
+each step and after the last, so the loop's own random numbers are the same in every launch and on every rank.
 
 A signal handler only records the signal. The ranks agree on it between steps, and inside an evaluation that was given
 `stop=run.stopping`. A validation ends early only if a resume will redo it.
@@ -25,20 +28,20 @@ the process exits with 128 + the signal's number. `stop_at` and `max_minutes` st
 """
 
 import logging
-import math
 import signal
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from scaffold.base.findings import Finding, report
+from scaffold.base.findings import Finding, is_allowed, report
 from scaffold.checks.base import Checks
-from scaffold.distributed.collectives import is_main
+from scaffold.distributed.collectives import all_gather_object, barrier, is_main
 from scaffold.folder.status import Status
 from scaffold.runs.profiling import profiled
 from scaffold.runs.run_state import RunState
 from scaffold.runs.stopping import EXIT_PAUSED, Interrupted, StopSignals
+from scaffold.state.hashing import hash_of
 from scaffold.training import Batch, Step
 from scaffold.training.stepper import stepper_of
 from scaffold.writers.base import Writers
@@ -82,8 +85,10 @@ class Loop:
         # This is True if each step that has reported anything has reported only "val", and when `every.eval` was due.
         # It is None until a step has reported.
         self._only_validates: bool | None = None
-        # If the loop saves before its step is known to be done, this is the number of updates that the step had made.
-        self._updates_at_save = math.inf
+        self._redoes_validation = False  # whether the script has asked for `owes_evaluation`
+        self._is_save_requested = False
+        self._best_weights: str | None = None  # their hash, if the loop has asked to save the best step
+        self._steps_finished = 0  # in this launch
         # If the loop was left with `break` at this step, only `resume=` trains further; a repeated command does not.
         self.was_left_here = 0 < self.step == self._recorder.status.loop_left_at and state.config.resume is None
 
@@ -95,8 +100,14 @@ class Loop:
         return self._phase
 
     @property
+    def has_just_begun(self) -> bool:
+        """Whether training is under way, and this launch has finished no more than one step."""
+        return self._steps_finished <= 1 and self.phase is not ENDED
+
+    @property
     def owes_evaluation(self) -> bool:
         """Whether a validation is due before the first step of this launch."""
+        self._redoes_validation = True
         last_step = self._state.train.steps
         if self.step == 0:
             return (self._state.config.evaluate_first or last_step == 0) and "val" not in self._reported
@@ -113,12 +124,13 @@ class Loop:
         """Yield the remaining steps, each with its batch."""
         self._raise_if_stopping()
         self._enter(BETWEEN_STEPS)
+        self._state.begin_loop()
         if self.was_left_here:
             self.was_left_here = False
             self._enter(LEFT)
             return
-        if self._metrics.progress.cut_short:
-            message = f"A signal interrupted step {self.step}'s evaluation; check `run.owes_evaluation` to redo it."
+        if self._metrics.progress.cut_short and self.step < self._state.train.steps:
+            message = f"A signal interrupted step {self.step}'s validation. Redo it `if run.owes_evaluation`."
             report(Finding("evaluation_not_redone", message))
         batches = self._open_batches()
         while self.step < self._state.train.steps and not self._metrics.is_out_of_patience:
@@ -130,6 +142,8 @@ class Loop:
                     raise stop
             elif self.step % SYNCHRONIZE_EVERY == 0:
                 self._state.synchronize()
+            if self._state.workers.stop_outdated():
+                batches = self._state.train.after(self.step)
             step, batch = self._metrics.next_batch(batches)
             if is_first:
                 self._checks.run("before_first_step", batch)
@@ -137,6 +151,9 @@ class Loop:
             if is_first:
                 self._checks.run("after_first_step", batch)
                 self._state.prepare_to_save()
+            self._steps_finished += 1
+            if self._is_save_requested or self.wants_save:
+                self._save()
         if self._metrics.is_out_of_patience:
             log.info("Stopping early, with no improvement since step %s.", self._metrics.progress.best_step)
         else:
@@ -147,7 +164,8 @@ class Loop:
         """Add a step's values to the running means. The step then counts as done, even if the loop is left."""
         self._metrics.track(values, self.step)
         self._run_checks_if_step_ended()
-        self._mark_step_done()
+        if self._phase is IN_STEP:
+            self._phase = AFTER_STEP
 
     def log(self) -> None:
         """Write the training means since the last call."""
@@ -176,19 +194,22 @@ class Loop:
             self._state.point_to_best()
 
     def save_on_request(self) -> None:
-        """Carry out `run.save()`. If the step is already saved, only warn about what has changed since that save."""
+        """Carry out `run.save()`: within the loop at the end of its body, and otherwise at once."""
         self._run_checks_if_step_ended()
-        if self.phase not in (BETWEEN_STEPS, STOPPING) and self.step and self._state.is_saved(self.step):
-            self._state.report_changes_since_save(self.step)
-        if self.phase is IN_STEP and self._unchecked is not None:
-            self._updates_at_save = self._unchecked.record.updates
-        self._save()
+        if self.phase in (IN_STEP, AFTER_STEP):
+            self._is_save_requested = True
+            if self._metrics.progress.best_step == self.step:
+                self._best_weights = self._hash_weights()
+        elif self.phase in (LEFT, ENDED) and self._state.is_saved(self.step):
+            self._state.save_after_training(self.step)
+        else:
+            self._save()
 
     def should_stop_evaluating(self) -> bool:
         """Return whether a signal has come, and the evaluation in progress may end early.
 
         After a step, a resume redoes only the validation. So an evaluation may end early there only once the loop has
-        been seen to report the validation and nothing else.
+        been seen to report the validation and nothing else, and to look at `owes_evaluation`.
         """
         if self.phase is STOPPING:
             return True
@@ -196,9 +217,9 @@ class Loop:
             return False
         if self.phase is not AFTER_STEP:
             return True
-        if not self._only_validates or self._reported:
+        if not self._only_validates or not self._redoes_validation or self._reported:
             return False
-        return self._current.due(self._eval_every) and not self._state.is_saved(self.step)
+        return self._current.due(self._eval_every)
 
     def end(self) -> None:
         """End the training, and save its last step."""
@@ -210,6 +231,7 @@ class Loop:
         self._save()
         if self._state.train.steps == 0:
             self._state.save_step_zero()
+        self._metrics.check_has_score()
         self.seed_rngs("end")
 
     def seed_rngs(self, key: int | str) -> None:
@@ -267,28 +289,40 @@ class Loop:
         if batch is None or self._stepper.batch is not None:
             return
         self._unchecked = None
-        if batch.record.updates > self._updates_at_save:
-            message = (
-                f"Step {self.step} was saved before its update, which a resume would skip. Put `run.save()`, and any "
-                "validation, below the update."
-            )
-            report(Finding("saved_before_update", message))
-        self._updates_at_save = math.inf
+        if batch.record.has_nonfinite_update:
+            self._metrics.note_skipped(self.step)
         self._checks.run("after_step", batch, self._stepper.last_values)
         self._raise_if_stopping()
 
-    def _mark_step_done(self) -> None:
-        if self._phase is IN_STEP:
-            self._phase = AFTER_STEP
-
     def _save(self) -> None:
+        """Save the current step. If a check has a finding, stop the run once the step is safe on the disk."""
+        self._is_save_requested = False
         if self.phase is STOPPING or self._state.is_saved(self.step):
             return
-        self._mark_step_done()
         self._state.synchronize()  # This comes first, because a non-finite loss is the more useful error to raise.
-        self._checks.run("before_save", self.step)
-        self._state.save(self.step)
+        findings = [*self._checks.find("before_save", self.step), *self._check_best_weights()]
+        refused = [finding for finding in findings if not is_allowed(finding)]
+        if not refused:
+            for finding in findings:
+                report(finding)
+        self._state.save(self.step, refused)
         self._signals.restart_save_clock()
+        if refused:
+            self._state.checkpointer.wait()
+            barrier()
+            report(refused[0])
+
+    def _check_best_weights(self) -> Iterator[Finding]:
+        requested, self._best_weights = self._best_weights, None
+        if requested is not None and any(all_gather_object(requested != self._hash_weights())):
+            message = (
+                f"Step {self.step} is the best, but a line below `run.save()` changes the weights, so its checkpoint "
+                "does not have those that were validated. Move that line above the validation."
+            )
+            yield Finding("changed_after_save", message)
+
+    def _hash_weights(self) -> str:
+        return hash_of(list(self._state.task.model.parameters()))
 
     def _leave(self) -> None:
         """Note that the user's loop was left. A step that has made no update by then does not count."""
@@ -311,9 +345,6 @@ class Loop:
         """
         self._signals.poll()
         is_in_loop = self.phase in (IN_STEP, AFTER_STEP)
-        if is_in_loop and self._state.is_saved(self.step):
-            message = f"Step {self.step} was saved before its {split} evaluation, so a resume will not redo that."
-            report(Finding("evaluation_not_redone", message))
         can_redo = split == "val" and not (is_in_loop and self._reported)
         if can_redo:
             self._metrics.progress.cut_short = True

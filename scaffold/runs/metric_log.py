@@ -14,15 +14,17 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
+from scaffold.base.findings import Finding, report
 from scaffold.config.resolve import bind_target
 from scaffold.errors import Failure, comma_list
 from scaffold.folder.status import Status
 from scaffold.training import Batch, Learner, Step
-from scaffold.training.metrics import SKIPPED, TOKENS, RunningMeans
+from scaffold.training.metrics import SKIPPED, SKIPPED_UPDATES, TOKENS, RunningMeans
 from scaffold.training.results import images_in, numbers_in
 from scaffold.writers.base import Writer, Writers
 
 log = logging.getLogger(__name__)
+MAX_LISTED_SKIPS = 1000
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Progress:
     window: dict[str, list[float]] = field(default_factory=dict)  # training sums and counts since the last log
     marks: dict[str, int] = field(default_factory=dict)  # each writer's position, for its `rewind`
     tokens: int | None = 0  # the number trained on up to the last log; None if the first steps did not count them
+    skipped_steps: list[int] = field(default_factory=list)  # the first steps that had a non-finite update
 
     @property
     def best_step(self) -> int | None:
@@ -45,7 +48,10 @@ class Progress:
 
     def summary(self, step: int) -> Status:
         """Return the fields of `status.json` that follow from this progress."""
-        return Status(step=step, metrics=dict(self.metrics), best=self.best)
+        summary = Status(step=step, metrics=dict(self.metrics), best=self.best)
+        if self.skipped_steps:
+            return summary.replace(skipped_steps=list(self.skipped_steps))
+        return summary
 
 
 class MetricLog:
@@ -98,6 +104,22 @@ class MetricLog:
         self.means.add(values, step)
         self.speed.end_step()
 
+    def note_skipped(self, step: int) -> None:
+        """Record that an update of this step was not finite."""
+        if len(self.progress.skipped_steps) < MAX_LISTED_SKIPS:
+            self.progress.skipped_steps.append(step)
+
+    def check_has_score(self) -> None:
+        """At the end of training, report a monitored metric that has never been finite."""
+        progress = self.progress
+        value = progress.metrics.get(self.metric or "", 0)
+        if not progress.best and not math.isfinite(value):
+            message = (
+                f"monitor.metric={self.metric} was never finite, so no checkpoint is the best. Its last value was "
+                f"{value}. Look for a sample that gives such a value, or monitor another metric."
+            )
+            report(Finding("no_finite_score", message))
+
     def synchronize(self) -> Failure | None:
         """Fetch the tracked values from the device and the other ranks. Returns an error if a loss is not finite."""
         with self.speed.computing():
@@ -122,7 +144,11 @@ class MetricLog:
                 self.progress.tokens += round(tokens)
                 values.setdefault("tokens", float(self.progress.tokens))
         values = {f"train/{name}": value for name, value in values.items()}
-        self.progress.metrics |= values
+        totals = {}  # The curve has the count of each interval, and the run's result has their sum.
+        for name, count in values.items():
+            if name.endswith((SKIPPED, SKIPPED_UPDATES)):
+                totals[name] = self.progress.metrics.get(name, 0) + count
+        self.progress.metrics |= values | totals
         self.writers.write_scalar_dict(values | self.speed.flush(tokens_per_step), step)
 
     def write_evaluation(self, split: str, results: Mapping[str, Any], step: int) -> None:
@@ -172,7 +198,7 @@ class MetricLog:
         if is_best:
             progress.best = {"step": step, **numbers, self.metric: value}
             progress.stale = 0
-        else:
+        elif progress.best:  # Before any finite value, there is nothing to improve on.
             progress.stale += 1
         if step:  # An evaluation before training must not move a schedule.
             for learner in self.learners:

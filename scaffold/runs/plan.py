@@ -13,12 +13,16 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.base.findings import Finding, report
+from scaffold.base.formats import flatten
 from scaffold.base.remote import Remote, is_url
+from scaffold.base.secrecy import remember_secrets
 from scaffold.building.device import layout_of
 from scaffold.checkpoint.checkpointer import check_disk_is_shared, newest_valid_step
 from scaffold.config.changes import accepted_changes, gives_more_work
 from scaffold.config.check import OwnKeys
-from scaffold.config.resolve import as_written, find_pins, pinned, timestamped_keys, with_pins
+from scaffold.config.monitor import mode_from_name
+from scaffold.config.resolve import as_written, find_pins, is_typed, pinned, timestamped_keys, with_pins
 from scaffold.config.schema import FREE, UNLESS_SCHEDULER, WITH_RESUME, OnResume, affects_metrics
 from scaffold.distributed.collectives import broadcast_object, is_main, world_size
 from scaffold.errors import Mistake, comma_list
@@ -107,14 +111,16 @@ def plan_from_records(
     config.seed = seed
 
     changes = {}
+    is_unsaved = bool(stored) and _died_before_first_save(folder, status, stored, config)
+    _fill_in_stored_defaults(config, stored, keeps_them=bool(stored) and not (is_unsaved and _first_step(status) == 0))
     if stored:
-        is_unsaved = _died_before_first_save(folder, status, stored, config)
         starts_branch = parent is not None or (is_unsaved and _first_step(status) > 0)
         if is_unsaved and not starts_branch:
             allowed = set(OnResume)  # No saved step was trained with the old values, so any of them may be corrected.
         else:
             allowed = _allowed_changes(stored, config, starts_branch)
         changes = accepted_changes(stored, config, own_keys, folder.path, starts_branch, allowed)
+    _check_new_values(config, list(changes) if stored else None)
 
     # If the user's loop ended early with `break`, only `resume=` trains further. Repeating the command does not.
     continues_after_break = status.loop_left_at is not None and config.resume is not None
@@ -193,6 +199,42 @@ def _choose_seed(config: DictConfig, stored: dict[str, Any]) -> int:
     if stored:
         return stored["seed"]
     return draw_seed()
+
+
+def _fill_in_stored_defaults(config: DictConfig, stored: dict[str, Any], keeps_them: bool) -> None:
+    """Decide what null means for the keys whose default has changed. A run that `keeps_them` goes on as it began."""
+    if stored:
+        stored["ema_warmup"] = bool(stored["ema_warmup"])  # The first release had no such key.
+    if as_written(config)["ema_warmup"] is None:
+        config.ema_warmup = stored["ema_warmup"] if keeps_them else True
+
+    monitor = as_written(config)["monitor"]
+    if keeps_them and monitor["metric"] == stored["monitor"]["metric"]:
+        is_same_mode = stored["monitor"]["mode"] is None and monitor["mode"] == mode_from_name(monitor["metric"])
+        if monitor["mode"] is None or is_same_mode:
+            config.monitor.mode = stored["monitor"]["mode"]
+
+
+def _check_new_values(config: DictConfig, changed_keys: list[str] | None) -> None:
+    """Report what is wrong with the values that this launch brings in. For a new run, `changed_keys` is None."""
+    written = flatten(as_written(config))
+    if changed_keys is not None:
+        written = {key: value for key, value in written.items() if key in changed_keys}
+    secret_keys = remember_secrets(written)
+    if secret_keys:
+        message = (
+            f"{comma_list(secret_keys)} seems to hold a secret, which would be stored in the run folder and in any "
+            "mirror. Put it in an environment variable, and write ${oc.env:NAME} in its place."
+        )
+        report(Finding("secret_in_config", message))
+
+    # A mode that comes from a YAML file or from a parent run may have been meant for another metric.
+    metric, mode = config.monitor.metric, config.monitor.mode
+    implied = mode_from_name(metric)
+    is_opposite = metric and mode and implied not in (None, mode)
+    if is_opposite and "monitor.metric" in written and not is_typed("monitor.mode"):
+        message = f"With monitor.mode={mode}, `best` would have the worst {metric}. Set monitor.mode={implied}."
+        report(Finding("monitor_mode", message))
 
 
 def _first_step(status: Status) -> int:

@@ -14,22 +14,25 @@ from typing import Any, NoReturn, Self
 import torch
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from scaffold.base.formats import flatten
+from scaffold.base.findings import Refusal
+from scaffold.base.formats import RULES, flatten
 from scaffold.base.markers import Handle
 from scaffold.base.secrecy import masked_value
 from scaffold.building.build import Built, build, module_sizes
 from scaffold.building.data import Data, build_source
 from scaffold.building.origins import hash_of_data, hash_of_env_numbers, initial_weights, record_of_weights
 from scaffold.checks.base import Check, Checks
-from scaffold.checks.datasets import SameDataCheck, StaleWorkersCheck
 from scaffold.checks.loss_reduction import LossReductionCheck
-from scaffold.checks.overlap import ShardOverlapCheck
+from scaffold.checks.own_optimizer import OwnOptimizerCheck
 from scaffold.checks.resume import ResumeCheck
 from scaffold.checks.settings import ConfigCheck, MpsEmbeddingCheck, StartupNotes
+from scaffold.checks.splits import SameSplitsCheck
+from scaffold.checks.streams import StreamCheck
 from scaffold.checks.trace import Trace, is_trace_requested
 from scaffold.checks.trial_evaluation import TrialEvaluation
 from scaffold.checks.weights import WeightsCheck
 from scaffold.config.changes import as_stored
+from scaffold.config.monitor import check_mode_is_known
 from scaffold.config.resolve import as_written
 from scaffold.distributed.collectives import barrier, is_main
 from scaffold.errors import Failure, Mistake
@@ -38,12 +41,19 @@ from scaffold.loading.plan import sizes_after
 from scaffold.mirror.mirror import Mirror
 from scaffold.records.recorder import Recorder
 from scaffold.runs.loop import ENDED, Loop
+from scaffold.runs.loop_variables import user_frames
+from scaffold.runs.lost_state import LostStateCheck
 from scaffold.runs.run_state import RunState
 from scaffold.runs.stopping import Interrupted, StopSignals
+from scaffold.state.objects import code_objects_in
 from scaffold.training import Batch, Step, Task
 from scaffold.writers.base import RunInfo, Writers
 
 log = logging.getLogger(__name__)
+
+
+class EarlyFailure(Failure):
+    """A finding has stopped a launch within its first step. It exits like bad input, but is recorded as a failure."""
 
 
 class Run(Handle):
@@ -81,8 +91,11 @@ class Run(Handle):
     def start(self) -> tuple[Task, Data]:
         """Build the task and its data, and restore the newest valid checkpoint if there is one."""
         written = as_stored(self.config)
+        monitor = SimpleNamespace(metric=self.config.monitor.metric, mode=self.config.monitor.mode)
         config, task, data = self._build()
         self._cleanup.callback(data.close)
+        if not self._start_step:
+            Checks([ConfigCheck(config, self.config, data)]).run("at_start")
         self._expose_resolved_config(config, data)
 
         state = RunState(config, task, data, self._recorder)
@@ -96,8 +109,9 @@ class Run(Handle):
         stop_at = config.stop_at
         if is_trace_requested():
             stop_at = self._shorten_for_trace(data, stop_at)
-        checks = Checks(self._choose_checks(state, data, written, stop_at))
+        checks = Checks(self._choose_checks(state, data, stop_at))
         checks.run("at_start")
+        check_mode_is_known(monitor)
         self._started = state, Loop(state, checks, self._signals, self.every.eval, stop_at)
 
         # Nothing above writes to the run folder, so an error up to here leaves the folder untouched.
@@ -138,7 +152,10 @@ class Run(Handle):
 
     @property
     def wants_save(self) -> bool:
-        """Whether this step is the best so far, or `checkpoint.keep_every` or `checkpoint.minutes` asks for a save."""
+        """Whether this step is the best so far, or `checkpoint.keep_every` or `checkpoint.minutes` asks for a save.
+
+        The run saves such a step by itself.
+        """
         return self._loop.wants_save
 
     def stopping(self) -> bool:
@@ -161,9 +178,9 @@ class Run(Handle):
         self._loop.report(split, results)
 
     def save(self) -> None:
-        """Start saving this step in the background.
+        """Save this step in the background, once the body of the loop has ended.
 
-        A step is saved only once. A second call in the same step logs a warning if the task has changed in between.
+        After the loop, whose last step is always saved, this writes a changed task into the folder `after_training`.
         """
         self._loop.save_on_request()
 
@@ -195,7 +212,8 @@ class Run(Handle):
                 self.writers.fail()
         # A `Mistake` tells the caller that the folder is untouched, so after the first write it becomes a `Failure`.
         if isinstance(error, Mistake) and self._recorder.has_begun:
-            raise Failure(str(error)) from error
+            is_early = isinstance(error, Refusal) and self._loop.has_just_begun
+            raise (EarlyFailure if is_early else Failure)(str(error)) from error
 
     @property
     def _state(self) -> RunState:
@@ -217,7 +235,8 @@ class Run(Handle):
         source = build_source(config)
         sizes_for = partial(sizes_after, recorder.history.sizes, self._start_step, recorder.history.changes)
         if self._start_step:
-            return build(config, self.device, source, None, sizes_for)
+            return build(config, self.device, source, None, sizes_for, recorder.status.rules)
+        recorder.status |= Status(rules=RULES, allowed=[])
         if is_main():
             recorder.status |= Status(data_digest=hash_of_data(config, source))
         with initial_weights(config, recorder.status) as weights:
@@ -240,24 +259,29 @@ class Run(Handle):
         for name in resolved.every:
             setattr(self.every, name, data.periods.get(f"every.{name}", resolved.every[name]))
 
-    def _choose_checks(self, state: RunState, data: Data, written: dict[str, Any], stop_at: int) -> list[Check]:
+    def _choose_checks(self, state: RunState, data: Data, stop_at: int) -> list[Check]:
         config = state.config
         task = state.task
         loss_check = LossReductionCheck(task, data)
-        checks: list[Check] = [SameDataCheck(data), StaleWorkersCheck(data.train), WeightsCheck(task)]
+        checks: list[Check] = [SameSplitsCheck(state.splits, data), state.workers]
         if self._start_step == 0:
             checks += [
-                ConfigCheck(config, written),
+                OwnOptimizerCheck(task),
                 MpsEmbeddingCheck(task),
-                TrialEvaluation(task, data, config.monitor.metric),
-                ShardOverlapCheck(data),
+                TrialEvaluation(task, data, config.monitor.metric, tries_test=_reports_test_split()),
+                StreamCheck(data),
                 StartupNotes(task, data),
             ]
+        checks.append(WeightsCheck(task))
         if is_trace_requested():
             return [*checks, loss_check, Trace(loss_check, state.restored.lost, last_step=stop_at)]
-        if self._start_step == 0:
+        # A resume may split the batch in a way that the first launch did not.
+        history = self._recorder.history
+        is_split_anew = history.processes_changed_since(len(history.earlier)) or "batch.micro" in history.changes
+        if self._start_step == 0 or (is_split_anew and task.recipe.rules >= 2):
             checks.append(loss_check)
-        return [*checks, ResumeCheck(task, state.restored, state.checkpointer, self._recorder, config.determinism)]
+        resume_check = ResumeCheck(task, state.restored, state.checkpointer, self._recorder, config.determinism)
+        return [*checks, resume_check, LostStateCheck(resume_check, state.script)]
 
     def _shorten_for_trace(self, data: Data, stop_at: int) -> int:
         """Return the step to stop at under `scaffold check`, which runs only a few steps and records a trace of them.
@@ -279,6 +303,8 @@ class Run(Handle):
             status = status.replace(loop_left_at=None)
         batch_sizes = train.plan.sizes if train.batch_sampler is None else ()
         self._recorder.begin_launch(written, self.device, status, batch_sizes)
+        if state.former_best is not None:
+            self._recorder.folder.checkpoints.protect(state.former_best, "The best step on an earlier validation set.")
         if self.step:
             state.point_to_best()
         state.checkpointer.remove_leftovers(progress.best_step)
@@ -317,3 +343,8 @@ class Run(Handle):
         log.debug("The run is %s at step %d.", ending.status, ending.step)
         self._recorder.update(ending)
         self._cleanup.close()
+
+
+def _reports_test_split() -> bool:
+    """Return whether the user's running functions, or those inside them, have the text "test" for `run.report`."""
+    return any("test" in code.co_consts for frame in user_frames() for code in code_objects_in(frame.f_code))

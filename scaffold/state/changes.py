@@ -82,13 +82,13 @@ class Baseline:
     `weight_memory` is as in `SavedSeparately`. Those tensors are neither copied nor hashed.
     """
 
-    def __init__(self, task: Any, weight_memory: Collection[int]) -> None:
+    def __init__(self, task: Any, weight_memory: Collection[int], foreign: Collection[int] = ()) -> None:
         check_listed_paths(task)
 
         def is_not_weight(array: Any) -> bool:
             return memory_of(array) not in weight_memory
 
-        self.snapshot = Snapshot(task, needs_copy=is_not_weight)
+        self.snapshot = Snapshot(task, needs_copy=is_not_weight, foreign=foreign)
         self.memory_owners: dict[int, Any] = {}  # by `memory_of`; `Packer` keeps a view of one of these a view
         for tracked in self.snapshot.tracked.values():
             value = tracked.value

@@ -58,7 +58,7 @@ def _summarize(node: Node, in_full: bool) -> str | None:
     if isinstance(value, Tensor | np.ndarray):
         if isinstance(value, Tensor) and torch.nn.parameter.is_lazy(value):
             return None
-        return "#" + hash_of(value if in_full else _first_elements(value))
+        return "#" + hash_of(value if in_full else first_elements(value))
     is_text = isinstance(value, str | bytes | range | np.generic | PurePath)
     is_table = node.kind is Kind.OPAQUE and hasattr(type(value), "__len__")  # such as a pandas DataFrame
     if is_text or is_table:
@@ -66,7 +66,8 @@ def _summarize(node: Node, in_full: bool) -> str | None:
     return None
 
 
-def _first_elements(array: Any) -> Any:
+def first_elements(array: Any) -> Any:
+    """Return the first few thousand elements of a tensor or an array, without copying the rest."""
     if isinstance(array, np.ndarray):
         return array.flat[:SAMPLED_ELEMENTS]
     if type(array) is not Tensor or array.layout != torch.strided or array.is_nested:

@@ -20,11 +20,17 @@ class RngSet(Handle):
     """The global RNGs, together with those that an object holds. The constructor searches for the latter once.
 
     `saved_state` returns what checkpoints store of the object. An RNG whose state is part of that is never seeded.
+    `salt` goes into the seeds of the object's RNGs. It stands for the seeds that the config has given the object.
     """
 
     def __init__(
-        self, holder: Any = None, saved_state: Callable[[], Any] | None = None, stop_at: tuple[type, ...] = ()
+        self,
+        holder: Any = None,
+        saved_state: Callable[[], Any] | None = None,
+        stop_at: tuple[type, ...] = (),
+        salt: str = "",
     ) -> None:
+        self.salt = salt
         # Each RNG has a name, which goes into its seed. RNGs that start in the same state share a name, so that they
         # stay in step. The transforms of an image and of its mask often rely on that.
         self.held: list[tuple[str, Any]] = []
@@ -50,7 +56,7 @@ class RngSet(Handle):
     def reseed_held(self, *key: int | str) -> None:
         """Seed the object's RNGs, and leave the global ones alone."""
         for name, rng in self.held:
-            _seed(rng, derive(*key, name)[0])
+            _seed(rng, derive(*key, name + self.salt)[0])
 
 
 def _seed(rng: Any, seed: int) -> None:

@@ -80,10 +80,14 @@ class Snapshot:
     """The objects that a task holds at one moment.
 
     `needs_copy` selects the tensors and arrays whose values are copied. In a container with more than `max_items`
-    items, the snapshot sees items being added or replaced, but does not look inside them.
+    items, the snapshot sees items being added or replaced, but does not look inside them. Nor does it look inside the
+    objects whose ids are in `foreign`.
     """
 
-    def __init__(self, task: Any, needs_copy: Callable[[Any], bool], max_items: float = math.inf) -> None:
+    def __init__(
+        self, task: Any, needs_copy: Callable[[Any], bool], max_items: float = math.inf, foreign: Collection[int] = ()
+    ) -> None:
+        self._foreign = foreign
         self.task = task
         self.root = TrackedObject(task)
         self.tracked = {id(task): self.root}  # by the object's id
@@ -236,7 +240,7 @@ class Snapshot:
         hidden = self.hidden_keys(tracked.value)
         for element, child in entries:
             cls = type(child)
-            if cls in PLAIN or (cls is tuple and PLAIN.issuperset(map(type, child))):
+            if cls in PLAIN or (cls is tuple and PLAIN.issuperset(map(type, child))) or id(child) in self._foreign:
                 continue
             if id(child) in self.pickled:
                 tracked.holds_untracked = True

@@ -23,6 +23,7 @@ from scaffold.state.objects import Kind
 from scaffold.state.outline import outline
 from scaffold.state.snapshot import is_dense
 from scaffold.state.walk import Node
+from scaffold.training.cross_entropy import call_with_label_counts
 from scaffold.training.learner import with_split
 from scaffold.training.metric_objects import MetricsInEvaluation, never
 from scaffold.training.metrics import OUTPUTS, SKIPPED, RunningMeans, as_means
@@ -47,12 +48,15 @@ class Evaluation(NamedTuple):
 def evaluate(task: Task, batches: Split, stop: Callable[[], bool] = never) -> dict[str, Any] | None:
     """Evaluate the task, and return its metrics, images and text by name. Every rank must call it.
 
-    For a dict of datasets, each name begins with its dataset's, as in `clean/loss`.
+    For a dict of datasets, each name begins with its dataset's, as in `clean/loss`. For None, there are only the
+    images and text, for which `illustrate` gets a micro-batch of the latest step.
 
     `stop` is called before each micro-batch. If it returns True, the evaluation ends, its changes to the task are
     undone, and the result is None.
     """
     stepper = stepper_of(task)
+    if batches is None:
+        return _illustrate_training_batch(task)
     before = None if stop is never else stepper.snapshot()
     results: dict[str, Any] = {}
     for prefix, set_batches in sets_of(batches).items():
@@ -64,6 +68,18 @@ def evaluate(task: Task, batches: Split, stop: Callable[[], bool] = never) -> di
         for name, value in evaluation.results.items():
             results[f"{prefix}{name}"] = value
     return results
+
+
+def _illustrate_training_batch(task: Task) -> dict[str, Any]:
+    stepper = stepper_of(task)
+    if stepper.last_micro is None or getattr(task.illustrate, "__func__", None) is Task.illustrate:
+        return {}
+    evaluator = Evaluator(task, EvalBatches(None, 1, seed=stepper.seed, device=task.recipe.device))
+    buffers = _TrainedBuffers(evaluator.parts)
+    with task.evaluating():
+        pictures = evaluator.illustrate(stepper.last_micro)
+        with buffers.undone_after():
+            return dict(pictures)
 
 
 def sets_of(split: Split) -> dict[str, EvalBatches]:
@@ -84,7 +100,7 @@ def evaluate_set(task: Task, batches: EvalBatches, stop: Callable[[], bool] = ne
     stepper = stepper_of(task)
     stepper.settle_metrics()
     evaluator = Evaluator(task, batches)
-    metrics = MetricsInEvaluation(evaluator.parts)
+    metrics = MetricsInEvaluation(evaluator.parts, stepper.updates_before_training)
     stepper.evaluated_metrics = metrics.evaluated
     if batches.dataset is None:  # The task makes its own samples, within `summarize`.
         stepper.rngs.reseed(batches.seed, "summarize", device=task.recipe.device)
@@ -106,7 +122,7 @@ def _evaluate_samples(
     own_outputs: list[MicroOutputs] = []
     buffers = _TrainedBuffers(evaluator.parts)
     with task.evaluating():
-        values_before = _outline_if_needed(evaluator.parts)
+        values_before = outline_if_needed(evaluator.parts)
         for micro, values in _forward_in_rounds(evaluator, metrics, stop):
             if micro is None:
                 return None
@@ -119,7 +135,7 @@ def _evaluate_samples(
         if batches.lists:  # A batch sampler chose the order.
             indices = np.concatenate(list(batches.lists.values()))
             outputs = reorder(outputs, np.argsort(indices).tolist())
-        values_after = _outline_if_needed(evaluator.parts)
+        values_after = outline_if_needed(evaluator.parts)
         pictures = evaluator.illustrate()
         with torch.autocast(device.type, enabled=False), buffers.undone_after(), metrics.summarizing():
             summary = evaluator.summarize(outputs)
@@ -145,11 +161,15 @@ class Evaluator:
 
     def forward(self, micro: MicroBatch) -> Mapping[str, Any]:
         """Call the task's `forward`."""
-        return self._call(self.task.forward, micro, "eval", micro.start)
+        method = with_split(self.task.forward, self.batches.split)
+        if self.task.recipe.rules >= 2:
+            method = functools.partial(call_with_label_counts, method)
+        return self._call(method, micro, "eval", micro.start)
 
-    def illustrate(self) -> Mapping[str, Any]:
-        """Call the task's `illustrate` on the first micro-batch."""
-        pictures = self._call(self.task.illustrate, self.first_micro_batch(), "illustrate")
+    def illustrate(self, micro: MicroBatch | None = None) -> Mapping[str, Any]:
+        """Call the task's `illustrate`, by default on the dataset's first micro-batch."""
+        method = with_split(self.task.illustrate, self.batches.split)
+        pictures = self._call(method, micro or self.first_micro_batch(), "illustrate")
         if not isinstance(pictures, Mapping):
             raise Mistake(f"The task's `illustrate` must return a dict by name, not a {type(pictures).__name__}.")
         return pictures
@@ -160,7 +180,6 @@ class Evaluator:
 
     def _call(self, method: Callable[[Any], Any], micro: MicroBatch, *seed_key: int | str) -> Any:
         stepper_of(self.task).rngs.reseed(self.batches.seed, *seed_key, device=self.task.recipe.device)
-        method = with_split(method, self.batches.split)
         try:
             result = method(micro.data)
         except RuntimeError as error:
@@ -215,7 +234,7 @@ def _forward_in_rounds(
             yield micro, values
 
 
-def _outline_if_needed(parts: Parts) -> dict[str, str]:
+def outline_if_needed(parts: Parts) -> dict[str, str]:
     """Summarize the task's values, if there are several ranks and a `summarize` that could read them."""
     task = parts.task
     if world_size() == 1 or getattr(task.summarize, "__func__", None) is Task.summarize:
@@ -246,10 +265,10 @@ def _check_ranks_agree(summary: Mapping[str, Any], before: dict[str, str], after
                 ranks_disagree = True
     if collected and ranks_disagree:
         message = (
-            f"`summarize` gives a different result on each rank, and rank 0's is logged. {comma_list(collected, 3)} "
-            'has only one rank\'s samples; have `forward` return them under "outputs" instead.'
+            f"`summarize` gives a different result on each rank, since {comma_list(collected, 3)} has only one rank's "
+            'samples. Have `forward` return them under "outputs" instead.'
         )
-        _report_once(Finding("rank_dependent_metric", message))
+        report(Finding("rank_dependent_metric", message))
 
 
 class _TrainedBuffers:
@@ -297,9 +316,6 @@ class _TrainedBuffers:
         if before.shape != buffer.shape or before.equal(buffer):
             return False
         return hash_of(before) != hash_of(buffer)  # `equal` is False for a NaN that has not changed.
-
-
-_report_once = functools.cache(report)
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """`Learner`, which updates one module: gradients, clipping, optimizer and schedule. Read `Learner._update` first.
 
 The learner's strategy, from `distributed/`, runs the forward and backward passes and sums the gradients over the ranks.
-`updater.py` steps each kind of optimizer, `rates.py` sets the learning rates, and `unfreezing.py` adds parameters.
+`passes.py` has the passes themselves, `updater.py` steps each kind of optimizer, `rates.py` sets the learning rates,
+and `unfreezing.py` adds parameters.
 
 A *step* is one batch of the training loop. An *update* is one optimizer step, and a step may have several, as in a GAN.
 A *manual step* is an update in which the user calls `backward` and `optimizer.step` instead of `Learner.update`.
@@ -11,7 +12,7 @@ import functools
 import inspect
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -20,13 +21,15 @@ from torch import Tensor, nn
 
 from scaffold.base.findings import Finding, report
 from scaffold.base.markers import SavesOwnState
-from scaffold.distributed.collectives import all_reduce_max, full_tensor, is_main, reduce_scalars, world_size
+from scaffold.distributed.collectives import all_reduce_max, is_main, reduce_scalars, world_size
 from scaffold.errors import Failure, Mistake
 from scaffold.loading.batch import Batch, StepRecord
-from scaffold.loading.reading import MicroBatch
 from scaffold.seeding import generators_kept, reseed
-from scaffold.training.metrics import SKIPPED_UPDATES, Mean, TokenMean, as_means
+from scaffold.training.clipping import clip_gradients, gradient_norm
+from scaffold.training.manual_steps import check_manual_step
+from scaffold.training.metrics import SKIPPED_UPDATES, Mean
 from scaffold.training.module_setup import prepare_module
+from scaffold.training.passes import Forward, Passes
 from scaffold.training.rates import LearningRates
 from scaffold.training.recipe import PRECISIONS, Recipe
 from scaffold.training.unfreezing import TrainedParameters
@@ -35,9 +38,9 @@ from scaffold.training.updater import StepHooks, Updater
 log = logging.getLogger(__name__)
 MAX_SKIPS_IN_A_ROW = 20
 OPTIMIZER_REPLACED = (
-    "A resume cannot restore the {} that has replaced an optimizer. Create a Learner for each in the constructor."
+    "A resume cannot restore the {} that replaces the optimizer in mid-run. Create a Learner for each optimizer in the "
+    "task's constructor, and choose between them in `train_step`."
 )
-Forward = Callable[[Any], Mapping[str, Any]]
 
 
 class Learner(SavesOwnState):
@@ -53,7 +56,9 @@ class Learner(SavesOwnState):
         # An RNG inside an optimizer is seeded from its attribute path, so renaming `updaters` would change results.
         self.updaters = self.trained.updaters
         if self.updaters[0].has_line_search and recipe.clip_norm is not None:
-            message = "clip_norm has no effect on LBFGS, whose line search needs the true gradients."
+            message = (
+                "clip_norm has no effect on LBFGS, whose line search needs the true gradients. Set clip_norm=null."
+            )
             report(Finding("clip_norm_ignored", message))
         self.is_second_order = any(updater.is_second_order for updater in self.updaters)
         if self.is_second_order and world_size() > 1:
@@ -82,9 +87,9 @@ class Learner(SavesOwnState):
     @optimizer.setter
     def optimizer(self, optimizer: Any) -> None:
         if type(optimizer) is not type(self.optimizer):
-            self._replaced_by = type(optimizer).__name__
             if self.rates.step:
-                report(Finding("optimizer_replaced", OPTIMIZER_REPLACED.format(self._replaced_by)))
+                report(Finding("optimizer_replaced", OPTIMIZER_REPLACED.format(type(optimizer).__name__)))
+            self._replaced_by = type(optimizer).__name__
         self.updaters[0] = Updater(optimizer, factors=[1] * len(optimizer.param_groups))
         self.updaters[0].register_hooks(self.trained.hooks)
         self.rates.remember_groups()
@@ -98,6 +103,11 @@ class Learner(SavesOwnState):
     def parameters(self) -> list[nn.Parameter]:
         """The parameters that are being trained."""
         return self.strategy.parameters
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether `update` has been called, or the user has stepped the optimizer in this launch."""
+        return self._has_used_update or self._has_checked_manual_step
 
     @property
     def lr(self) -> float:
@@ -158,7 +168,7 @@ class Learner(SavesOwnState):
         return means
 
     def _compute_gradients(self, forward: Forward, batch: Batch) -> dict[str, Mean]:
-        passes = _Passes(self, forward, batch)
+        passes = Passes(forward, batch, self.recipe, self.autocast, self.scaler, self.is_second_order)
         self.strategy.compute_gradients(passes)
         return passes.means
 
@@ -166,7 +176,7 @@ class Learner(SavesOwnState):
         """Clip the gradients if the recipe says so, and return their norm before clipping."""
         if self.recipe.clip_norm is None:
             return None
-        return full_tensor(nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm))
+        return clip_gradients(self.parameters, self.recipe.clip_norm)
 
     def _recompute(self, forward: Forward, batch: Batch) -> Tensor:
         """Serve as an optimizer's closure: recompute the gradients, and return the mean loss over all ranks."""
@@ -192,9 +202,7 @@ class Learner(SavesOwnState):
         """Return whether the loss and the gradients are finite on every rank."""
         is_finite = not means or math.isfinite(means["loss"].total.item())
         if not self.scaler:  # Under fp16, the scaler deals with gradients that overflow.
-            gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-            norm = full_tensor(nn.utils.get_total_norm(gradients))
-            is_finite &= math.isfinite(norm.item())
+            is_finite &= math.isfinite(gradient_norm(self.parameters).item())
         [failed_anywhere] = all_reduce_max(not is_finite)
         return not failed_anywhere
 
@@ -206,7 +214,8 @@ class Learner(SavesOwnState):
         self.skips_in_a_row += 1
         if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise Failure(f"{self.skips_in_a_row} updates in a row were not finite, up to step {batch.step}.")
-        log.debug("The update of step %d is not finite, and is skipped.", batch.step)
+        log.info("The update of step %d is not finite, and is skipped.", batch.step)
+        batch.record.has_nonfinite_update = True
         if is_main():
             return {SKIPPED_UPDATES: Mean(1, 1)}
         return {}
@@ -256,7 +265,7 @@ class Learner(SavesOwnState):
             return
         if not self._has_checked_manual_step:
             self._has_checked_manual_step = True
-            self._check_manual_step()
+            check_manual_step(self.recipe, self.updaters, self._has_used_autocast)
         self._step.updates += 1
         self.strategy.average_unless_done()
         self._clip()
@@ -265,23 +274,6 @@ class Learner(SavesOwnState):
     def _after_optimizer_step(self, *_hook_arguments: Any) -> None:
         if self._is_manual_step():
             self.rates.withdraw()
-
-    def _check_manual_step(self) -> None:
-        recipe = self.recipe
-        if len(self.updaters) > 1:
-            raise Mistake("`learner.optimizer` is only the first of several optimizers; use `learner.update` instead.")
-        disabled = []
-        if self.scaler is not None:
-            disabled.append("the loss scaling of precision=fp16")
-        if recipe.precision != "fp32" and not self._has_used_autocast:
-            disabled.append(f"precision={recipe.precision}, outside `with learner.autocast():`")
-        if recipe.skip_nonfinite:
-            disabled.append("on_nonfinite=skip")
-        if recipe.exact and world_size() > 1:
-            disabled.append("the promise of determinism=exact across numbers of processes")
-        if disabled:
-            message = f"Calling optimizer.step() yourself disables {'; '.join(disabled)}. Use learner.update() instead."
-            report(Finding("manual_step", message))
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Return a context in which a forward pass has the recipe's precision."""
@@ -312,7 +304,7 @@ class Learner(SavesOwnState):
     def state_dict(self) -> dict[str, Any]:
         """Return all state except the module's weights, which its owner saves."""
         if self._step is None or self._step.updates:
-            self.rates.end_step()  # A loop that does not call `Task.step` saves before its step has been ended.
+            self.rates.end_step()  # A loop that does not call `Task.step` may be left before its step has been ended.
         state = self.trained.state_dict() | self.rates.state_dict()
         state["scaler"] = self.scaler.state_dict() if self.scaler else None
         state["skips_in_a_row"] = self.skips_in_a_row
@@ -336,7 +328,7 @@ class Learner(SavesOwnState):
 
     def _make_rates(self) -> LearningRates:
         recipe = self.recipe
-        return LearningRates(self.updaters, recipe.schedule, recipe.steps, recipe.monitor_mode)
+        return LearningRates(self.updaters, recipe.schedule, recipe.steps, recipe.monitor_mode, recipe.rules)
 
 
 def with_split(method: Callable[..., Any], split: str) -> Callable[..., Any]:
@@ -349,63 +341,3 @@ def with_split(method: Callable[..., Any], split: str) -> Callable[..., Any]:
     if code is not None and "split" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
         return functools.partial(method, split=split)
     return method
-
-
-class _Passes:
-    """Runs the forward and backward passes of one update when the strategy asks, and sums up their metrics.
-
-    `Alone.compute_gradients` in `distributed/replicated.py` is the simplest caller.
-
-    A pass with `counts=False` is padding: a rank that has fewer micro-batches runs it only to join in collectives.
-    """
-
-    def __init__(self, learner: Learner, forward: Forward, batch: Batch) -> None:
-        self.learner = learner
-        self.task_forward = forward
-        self.batch = batch
-        self.micros = batch.micros
-        self.starts = batch.starts
-        self.size = batch.size
-        self.means: dict[str, Mean] = {}
-
-    @property
-    def count(self) -> Any:
-        """The number of samples or tokens in this rank's losses so far."""
-        return self.means["loss"].count if self.means else 0
-
-    def forward(self, micro: MicroBatch, counts: bool = True) -> Tensor:
-        """Seed the RNGs, run the task's `forward` on a micro-batch, and return the sum of its losses."""
-        batch = self.batch
-        record = batch.record
-        device = self.learner.recipe.device
-        record.rngs.reseed(batch.seed, "train", batch.step, record.updates, micro.start, device=device)
-        with self.learner.autocast():
-            returned = self.task_forward(micro.data)
-            values = as_means(returned, micro.size)
-        if "loss" not in values:
-            raise Mistake(f"The task must return a 'loss', but returned {list(values)}.")
-        loss = values["loss"].total
-        if isinstance(returned["loss"], Mean):
-            values["loss"] = TokenMean(loss, values["loss"].count)
-        elif not getattr(returned["loss"], "ndim", 0):
-            record.has_scalar_loss = True
-        if counts:
-            self._add_to_means(values)
-        return loss
-
-    def backward(self, loss: Tensor, counts: bool = True) -> None:
-        """Accumulate the gradients of `loss / batch.size`. The strategy rescales them if the true count differs."""
-        if self.learner.scaler:
-            loss = self.learner.scaler.scale(loss)
-        weight = 1 / self.size if counts else 0
-        loss.backward(torch.full_like(loss, weight), create_graph=self.learner.is_second_order)
-
-    def _add_to_means(self, values: dict[str, Mean]) -> None:
-        is_exact = self.learner.recipe.exact
-        for name, mean in values.items():
-            if is_exact and isinstance(mean.total, Tensor) and not mean.total.is_mps:
-                # A few float32 values add up without rounding in float64, so the order and the ranks do not matter.
-                mean = type(mean)(mean.total.detach().double(), mean.count)
-            if name in self.means:
-                mean = self.means[name] + mean
-            self.means[name] = mean

@@ -33,9 +33,14 @@ class EvaluatedMetric(NamedTuple):
 class MetricsInEvaluation:
     """Manages a task's torchmetrics during one evaluation. Creating it resets them. All ranks make the same calls."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, updates_before_training: dict[str, int] | None) -> None:
         self.parts = parts
         self.metrics, self.trackers = _separate_trackers(parts.metrics)
+        # What a metric held before the first step belongs in each evaluation, as the real features of FID do.
+        self.updated_by_steps = set()
+        for name, metric in self.metrics.items():
+            if updates_before_training is not None and metric.update_count > updates_before_training.get(name, 0):
+                self.updated_by_steps.add(name)
         self.evaluated: list[EvaluatedMetric] = []  # filled by `summarizing`
         self.earlier_states = {name: _attributes_of(metric) for name, metric in self.metrics.items()}
         versions = _versions_of(self.metrics)
@@ -80,8 +85,8 @@ class MetricsInEvaluation:
             if name in others:
                 if version == versions_before[name] or self._is_best_so_far(metric):
                     continue
-                if name in self.had_updates:
-                    message = f"`summarize` adds to {name}, which holds the training steps' updates; use one for each."
+                if name in self.updated_by_steps:
+                    message = f"`summarize` adds to {name}, which holds the training steps' samples. Use one for each."
                     report(Finding("shared_metric", message))
             earlier_state = self.earlier_states[name] if name in self.had_updates else None
             self.evaluated.append(EvaluatedMetric(metric, version, earlier_state))

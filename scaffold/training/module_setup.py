@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from scaffold.base.findings import Finding, report
 from scaffold.distributed.collectives import has_group
 from scaffold.errors import Mistake, comma_list
 from scaffold.training.recipe import PRECISIONS, Recipe
@@ -26,19 +25,17 @@ def prepare_module(module: nn.Module, recipe: Recipe) -> None:
         raise Mistake("An EMA or several processes need a lazy module's shapes; call it once in its constructor.")
     _check_weight_precision(module)
     unfrozen_later = () if recipe.freeze_until is None else recipe.frozen_names
-    _enter_training_mode(module, unfrozen_later)
+    is_wholly_in_eval_mode = not any(submodule.training for submodule in module.modules())
+    if is_wholly_in_eval_mode or (not module.training and recipe.rules < 2):
+        module.train()
+    else:
+        _enter_training_mode(module, unfrozen_later)
     recipe.parallel.place(module, recipe.device, PRECISIONS[recipe.precision])
     if recipe.compile:
         _compile(module, dynamic=recipe.compile == "dynamic")
 
 
 def _enter_training_mode(module: nn.Module, unfrozen_later: Collection[str]) -> None:
-    if not module.training:
-        if any(submodule.training for submodule in module.modules()):
-            log.info("%s arrives partly in eval mode, and is put in training mode as a whole.", type(module).__name__)
-        module.train()
-        return
-
     trained = set()
     for name, parameter in module.named_parameters():
         if parameter.requires_grad or name in unfrozen_later:
@@ -88,11 +85,12 @@ def _check_weight_precision(module: nn.Module) -> None:
     dtypes = {parameter.dtype for parameter in module.parameters() if parameter.requires_grad}
     for dtype in dtypes & {torch.bfloat16, torch.float16}:
         dtype_name = str(dtype).removeprefix("torch.")
-        message = (
-            f"{type(module).__name__} is trained with {dtype_name} weights, which round small updates away. Give it "
-            "float32 weights, with +model.dtype=float32 for a transformers model, and set precision=bf16 for speed."
+        log.warning(
+            "%s is trained with %s weights, which round small updates away. Give it float32 weights, with "
+            "+model.dtype=float32 for a transformers model, and set precision=bf16 for speed.",
+            type(module).__name__,
+            dtype_name,
         )
-        report(Finding("half_precision_weights", message))
 
 
 def _compile(module: nn.Module, dynamic: bool) -> None:
@@ -114,9 +112,8 @@ def _forward_of_class(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _report_recompile_limit(record: logging.LogRecord) -> bool:
     """Repeat torch's warning of the limit, which does not reach the run's log and does not say what follows."""
     if "recompile_limit" in record.getMessage():
-        message = (
+        log.warning(
             "torch.compile has reached its limit of recompilations, so steps with any new shape run uncompiled, and "
             "may round differently after a resume. Set compile=dynamic, or pad to fewer shapes."
         )
-        report(Finding("recompile_limit", message))
     return True

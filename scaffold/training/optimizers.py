@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from scaffold.base.findings import Finding, report
 from scaffold.base.patterns import matches, matches_any
 from scaffold.errors import Mistake, comma_list
 from scaffold.training.updater import Updater
 
+log = logging.getLogger(__name__)
 # A factory that has one of these arguments is given the module instead of its parameters. timm uses the second.
 MODULE_ARGUMENTS = ("model", "model_or_params")
 
@@ -124,7 +125,7 @@ def _regroup(optimizers: list[Any], parameters: dict[str, nn.Parameter], treatme
         optimizer.param_groups[:] = groups
     left_out = [name for name, parameter in parameters.items() if parameter not in covered]
     if left_out:
-        report(Finding("untrained", f"No optimizer has {comma_list(left_out)}, so nothing trains it."))
+        log.warning("No optimizer has %s, so nothing trains it.", comma_list(left_out))
 
 
 def _split_group(group: dict[str, Any], treatments: dict[Tensor, _Treatment]) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Sets the learning rates of a learner's optimizers: from a function of the step, or from a torch or timm scheduler."""
 
 import inspect
+import logging
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -13,6 +14,7 @@ from scaffold.base.findings import Finding, report
 from scaffold.errors import Mistake
 from scaffold.training.updater import Updater
 
+log = logging.getLogger(__name__)
 HOW_TO_ADD_PARAMETERS = (
     "Create each parameter in the model's constructor, frozen, and call `requires_grad_(True)` when it should train. "
     "`lr_factors` can give it its own learning rate."
@@ -28,10 +30,13 @@ class LearningRates:
     was created with, and all other groups follow in proportion. The scheduler never sees `lr_factors`, which some would
     overwrite: the groups have those factors only between `apply` and `withdraw`.
 
-    Without a scheduler, a learning rate that the user writes into a group is kept, as in a plain loop.
+    If the user writes a learning rate into a group, the schedule continues in proportion from there, as torch's do.
     """
 
-    def __init__(self, updaters: list[Updater], schedule: Callable[..., Any], steps: int, monitor_mode: str) -> None:
+    def __init__(
+        self, updaters: list[Updater], schedule: Callable[..., Any], steps: int, monitor_mode: str, rules: int
+    ) -> None:
+        self.rules = rules
         self.updaters = updaters
         self.schedule = schedule
         self.steps = steps
@@ -41,7 +46,9 @@ class LearningRates:
                 self.scheduler = _make_scheduler(schedule, updaters[0].optimizer, monitor_mode)
         self.follows_metric = self.scheduler is not None and _follows_metric(self.scheduler)
         self.manual_rates: dict[int, Any] = {}  # the learning rates that the user has set, by the group's index
-        self.latest = self._compute(step=None)  # each group's learning rate in the latest update
+        self.manual_references: dict[int, float] = {}  # the schedule's factor at the time when each was set
+        self._factor = 1.0  # the schedule's factor in the rates that the groups have now
+        self.latest = self._compute(1)  # each group's learning rate in the latest update
         self.step = 0
         self._is_timm = hasattr(self.scheduler, "step_update")
         self._evaluations = 0  # timm's plateau scheduler counts its warm-up in evaluations, like its patience.
@@ -57,6 +64,7 @@ class LearningRates:
         """Begin a step. If the step before was never ended, this ends it."""
         if step != self.step:
             self.end_step()
+            self._check_scheduler_was_left_alone()
             self.step = step
             self._has_ended = False
 
@@ -66,17 +74,14 @@ class LearningRates:
         scheduled_count = self.updaters[0].initial_group_count
         if self.scheduler is None:
             self.detect_manual_rates()
+            self._factor = self.schedule(step=self.step, steps=self.steps)
         else:
             self.withdraw()  # An optimizer may step another one inside it, which calls this a second time.
             self._scheduler_rates = [group["lr"] for group in groups[:scheduled_count]]
         if len(groups) > scheduled_count:
             self._copy_cycled_settings(groups)
-        self.latest = self._compute(self.step)
-        self._known_rates = list(map(_remembered, self.latest))
-        if len(groups) != len(self.latest):
-            raise Mistake(f"A learner's optimizer does not support `add_param_group`. {HOW_TO_ADD_PARAMETERS}")
-        for group, rate in zip(groups, self.latest, strict=True):
-            group["lr"] = rate
+        self.latest = self._compute(self._factor)
+        self._write(self.latest)
 
     def withdraw(self) -> None:
         """Undo `apply` after an update, by giving the groups the scheduler's own learning rates back."""
@@ -92,32 +97,37 @@ class LearningRates:
         self.withdraw()
 
     def end_step(self) -> None:
-        """Advance the scheduler, unless that has been done for this step."""
-        if self._has_ended or self.scheduler is None:
+        """Advance the schedule, unless that has been done for this step."""
+        if self._has_ended:
             return
         self._has_ended = True
+        if self.scheduler is None:
+            self._show_next_rates()
+            return
         if self.follows_metric:
             return
-        user_stepped_it = getattr(self.scheduler, "last_epoch", None) != self._known_last_epoch
-        if not user_stepped_it:
+        # A `train_step` may step the scheduler itself, as long as it does so in every step.
+        if self._we_stepped_scheduler:
+            self._check_scheduler_was_left_alone()
+        self._we_stepped_scheduler = not self._was_scheduler_stepped()
+        if self._we_stepped_scheduler:
             self._step_scheduler()
-        elif self._we_stepped_scheduler:
-            message = "The scheduler is stepped for you after each training step; remove your own call of its `step`."
-            report(Finding("scheduler_stepped_twice", message))
-        self._we_stepped_scheduler = not user_stepped_it
-        self._known_last_epoch = getattr(self.scheduler, "last_epoch", None)
+        self._remember_scheduler()
 
     def observe(self, metric: float) -> None:
         """Give the monitored metric to a scheduler that depends on it, such as ReduceLROnPlateau."""
         self.end_step()
         if not self.follows_metric:
             return
+        self._check_scheduler_was_left_alone()
         with self._only_scheduled_groups():
             if self._is_timm:
                 self._evaluations += 1
                 self.scheduler.step(self._evaluations, metric)
             else:
                 self.scheduler.step(metric)
+        self._we_stepped_scheduler = True
+        self._remember_scheduler()
 
     def fast_forward(self, steps_done: int) -> None:
         """Advance a new scheduler to the end of a step."""
@@ -132,7 +142,7 @@ class LearningRates:
     def remember_groups(self) -> None:
         """Record the state of the groups and the scheduler, so that later changes by the user can be detected."""
         self._known_rates = [_remembered(group["lr"]) for group in self._groups()]
-        self._known_last_epoch = getattr(self.scheduler, "last_epoch", None)
+        self._remember_scheduler()
 
     def remember_new_groups(self) -> None:
         """Call `remember_groups` if unfreezing has added any."""
@@ -147,13 +157,16 @@ class LearningRates:
         for index, (group, known) in enumerate(zip(self._groups(), self._known_rates, strict=False)):
             if group["lr"] is not known and group["lr"] != known:
                 self.manual_rates[index] = group["lr"]
+                if self.rules >= 2:
+                    self.manual_references[index] = self._factor or 1
         if had_none and self.manual_rates:
-            self._report_if_schedule_is_overridden()
+            self._note_if_factors_are_overridden()
 
     def rate_at(self, step: int) -> float:
         """Return the first group's learning rate at a step. For a scheduler, only the latest one is known."""
-        rates = self.latest if self.scheduler else self._compute(step)
-        return float(rates[0] or 0)
+        if self.scheduler:
+            return float(self.latest[0] or 0)
+        return float(self._compute(self.schedule(step=step, steps=self.steps))[0] or 0)
 
     def describe(self) -> str | None:
         """Return a sentence that says when the scheduler is stepped, or None if there is no scheduler."""
@@ -167,6 +180,8 @@ class LearningRates:
     def state_dict(self) -> dict[str, Any]:
         """Return this object's entries of the learner's state."""
         self.detect_manual_rates()
+        if self._has_ended:
+            self._check_scheduler_was_left_alone()
         state = {
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "lr": self.latest[0],
@@ -174,6 +189,11 @@ class LearningRates:
         }
         if self.manual_rates:
             state["rates_by_hand"] = self.manual_rates
+            state["references"] = self.manual_references
+        if self._factor != 1:
+            state["factor"] = self._factor
+        if self._we_stepped_scheduler:
+            state["steps_scheduler"] = True
         if self._evaluations:
             state["scores_seen"] = self._evaluations
         if self._scheduler_has_factors:
@@ -191,6 +211,9 @@ class LearningRates:
         """Restore the schedule, once the optimizers are loaded."""
         self.latest = state["rates"]
         self.manual_rates = {}
+        self.manual_references = dict(state.get("references", {}))
+        self._factor = state.get("factor", 1.0)
+        self._we_stepped_scheduler = state.get("steps_scheduler", False)
         if state["configured"][0]["lr"] == self.updaters[0].configured[0]["lr"]:  # A new optimizer.lr replaces them.
             self.manual_rates.update(state.get("rates_by_hand", {}))
         if self.scheduler and state["scheduler"] is not None:  # A branch may have another schedule.
@@ -205,17 +228,18 @@ class LearningRates:
             groups += updater.optimizer.param_groups
         return groups
 
-    def _compute(self, step: int | None) -> list[Any]:
-        """Return each group's learning rate at a step, or before any schedule if `step` is None."""
+    def _compute(self, schedule_factor: float) -> list[Any]:
+        """Return each group's learning rate. A scheduler, if there is one, takes the place of `schedule_factor`."""
         first = self.updaters[0]
         base_rate = first.configured[0]["lr"]
         scheduled_groups = []
-        multiplier = 1  # of the configured learning rate, for the groups that no scheduler controls
+        multiplier = schedule_factor  # of the configured learning rate, for the groups that no scheduler controls
         if self.scheduler is not None:
             scheduled_groups = first.optimizer.param_groups[: first.initial_group_count]
             multiplier = scheduled_groups[0]["lr"] / base_rate if base_rate else 0
-        elif step is not None:
-            multiplier = self.schedule(step=step, steps=self.steps)
+        manual_rates = dict(self.manual_rates)
+        for index in manual_rates.keys() & self.manual_references.keys():
+            manual_rates[index] = manual_rates[index] * (schedule_factor / self.manual_references[index])
 
         rates: list[Any] = []
         for updater in self.updaters:
@@ -224,11 +248,11 @@ class LearningRates:
                 if index < len(scheduled_groups):
                     rates.append(_scaled(scheduled_groups[index]["lr"], factor))
                     continue
-                if index == first.initial_group_count and 0 in self.manual_rates:
+                if index == first.initial_group_count and 0 in manual_rates:
                     # The user's loop may not know of the later groups, so they follow the rate that it gave the first.
-                    multiplier = self.manual_rates[0] / (base_rate * first.factors[0] or 1)
+                    multiplier = manual_rates[0] / (base_rate * first.factors[0] or 1)
                 rate = _scaled(_scaled(configured["lr"], factor), multiplier)
-                rates.append(self.manual_rates.get(index, rate))
+                rates.append(manual_rates.get(index, rate))
         return rates
 
     def _copy_cycled_settings(self, groups: list[dict[str, Any]]) -> None:
@@ -255,19 +279,41 @@ class LearningRates:
         first = self.updaters[0]
         return first.only_first_groups(first.initial_group_count)
 
-    def _report_if_schedule_is_overridden(self) -> None:
-        probed_steps = {1, self.step or 1, self.steps // 2 or 1, self.steps or 1}
-        is_constant = all(self.schedule(step=step, steps=self.steps) == 1 for step in probed_steps)
-        factors = set().union(*(updater.factors for updater in self.updaters))
-        groups_got_one_rate = len(self.manual_rates) > 1 and len(set(self.manual_rates.values())) == 1
-        if not is_constant:
-            overridden = "the schedule; use schedule=constant with no warmup"
-        elif len(factors) > 1 and groups_got_one_rate:
-            overridden = "lr_factors; give each group its own learning rate"
-        else:
+    def _write(self, rates: list[Any]) -> None:
+        groups = self._groups()
+        if len(groups) != len(rates):
+            raise Mistake(f"A learner's optimizer does not support `add_param_group`. {HOW_TO_ADD_PARAMETERS}")
+        self._known_rates = list(map(_remembered, rates))
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
+
+    def _show_next_rates(self) -> None:
+        """Give the groups the next step's learning rates, as a scheduler does, for a loop that reads or scales them."""
+        if self.rules < 2 or self.step >= self.steps:
             return
-        message = f"A learning rate that is set in `param_groups` is used from then on, and overrides {overridden}."
-        report(Finding("schedule_overridden", message))
+        factor = self.schedule(step=self.step + 1, steps=self.steps)
+        if factor != self._factor:
+            self.detect_manual_rates()
+            self._factor = factor
+            self._write(self._compute(factor))
+
+    def _remember_scheduler(self) -> None:
+        self._known_last_epoch = getattr(self.scheduler, "last_epoch", None)
+
+    def _was_scheduler_stepped(self) -> bool:
+        return getattr(self.scheduler, "last_epoch", None) != self._known_last_epoch
+
+    def _check_scheduler_was_left_alone(self) -> None:
+        if self._we_stepped_scheduler and self._was_scheduler_stepped():
+            message = (
+                f"{self.describe()} Remove your own call of the scheduler's `step`, and give it lengths such as 2ep."
+            )
+            report(Finding("scheduler_stepped_twice", message))
+
+    def _note_if_factors_are_overridden(self) -> None:
+        factors = set().union(*(updater.factors for updater in self.updaters))
+        if len(factors) > 1 and len(self.manual_rates) > 1 and len(set(self.manual_rates.values())) == 1:
+            log.warning("The loop has given all of `param_groups` one learning rate, which overrides lr_factors.")
 
 
 def is_scheduler(schedule: Callable[..., Any]) -> bool:

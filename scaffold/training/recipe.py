@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from scaffold.base.formats import RULES
 from scaffold.distributed.layout import Layout
 from scaffold.training import schedules
 
@@ -34,3 +35,4 @@ class Recipe:
     freeze_until: int | None = None
     frozen_names: Collection[str] = ()  # the parameters of the task's model that `freeze_until` unfreezes
     ema_warmup: bool = False
+    rules: int = RULES  # lower for a run that an earlier release began

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 
 from scaffold.base.markers import Handle
 from scaffold.loading.batch import Batch
+from scaffold.loading.reading import MicroBatch
 from scaffold.state.packed_weights import weight_formats_kept
 from scaffold.state.rngs import RngSet
 from scaffold.state.snapshot import Snapshot
@@ -28,6 +29,9 @@ class Stepper(Handle):
         self.batch: Batch | None = None  # the batch of the step in progress, or None between steps
         self.last_values: Mapping[str, Any] = {}  # what the last `train_step` returned
         self.evaluated_metrics: list[EvaluatedMetric] = []  # torchmetrics that still hold the last evaluation's samples
+        self.updates_before_training: dict[str, int] | None = None  # of each torchmetric, as this launch's steps began
+        self.last_micro: MicroBatch | None = None  # from the latest step, to illustrate if there is no validation set
+        self.seed = 0  # the run's, once a step has begun
         self._rngs: RngSet | None = None
         self._learners: list[Learner] = []  # found at the first step
         self._frozen_for_now: list[nn.Parameter] | None = None  # the parameters that train only after `freeze_until`
@@ -37,10 +41,10 @@ class Stepper(Handle):
         """The RNGs to seed before the task's code runs: the global ones, and those that the task holds."""
         return self._rngs or self.find_rngs()
 
-    def find_rngs(self) -> RngSet:
+    def find_rngs(self, salt: str = "") -> RngSet:
         """Search the task for RNGs. A run does this right after the constructor, so all launches find the same RNGs."""
         # An IterableDataset's RNGs are seeded by whatever reads it.
-        self._rngs = RngSet(self.task, self.task.state_dict, stop_at=(IterableDataset, Stepper))
+        self._rngs = RngSet(self.task, self.task.state_dict, stop_at=(IterableDataset, Stepper), salt=salt)
         return self._rngs
 
     def begin(self, batch: Batch) -> None:
@@ -53,9 +57,16 @@ class Stepper(Handle):
             return
         self.batch = batch
         batch.record.rngs = self.rngs
+        self.seed = batch.seed
+        if batch.micros:
+            self.last_micro = batch.micros[0]
         self.settle_metrics()
         if not self._learners:
-            self._learners = list(Parts.of(self.task).learners.values())
+            parts = Parts.of(self.task)
+            self._learners = list(parts.learners.values())
+            self.updates_before_training = {
+                name: getattr(each, "update_count", 0) for name, each in parts.metrics.items()
+            }
         for learner in self._learners:
             learner.begin_step(batch)
 
@@ -69,7 +80,11 @@ class Stepper(Handle):
         for learner in self._learners:
             learner.prepare_manual_steps()
         if reseed:
-            self.rngs.reseed(batch.seed, "step", batch.step, device=recipe.device)
+            key: tuple[int | str, ...] = (batch.seed, "step", batch.step)
+            # Each rank gets its own random numbers, unless the result must not depend on the number of ranks.
+            if batch.start and not recipe.exact and recipe.rules >= 2:
+                key += (batch.start,)
+            self.rngs.reseed(*key, device=recipe.device)
         if self.task.ema:
             self.task.ema.follow_unfreezing()
 

@@ -6,10 +6,9 @@ A checkpoint stores the task's state in three ways:
 - The *objects* are whatever else the steps have changed. `state/changes.py` explains how they are recorded.
 - The *rank differences* are the parts and objects in which another rank differs from rank 0 (`checkpoint/ranks.py`).
 
-A value is *lost* if a resume cannot give it the state that it had at the save. That only logs a warning.
+A value is *lost* if a resume cannot give it the state that it had at the save. `checks/resume.py` decides what follows.
 """
 
-import copy
 import logging
 from typing import Any
 
@@ -18,7 +17,6 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from scaffold.base.findings import Finding, report
 from scaffold.base.imports import gc_paused
 from scaffold.base.patterns import is_within
 from scaffold.checkpoint.contents import CheckpointState
@@ -58,11 +56,14 @@ class TaskState:
     def __init__(self, task: Any, keeps_constants: bool = False) -> None:
         self.task = task
         self._keeps_constants = keeps_constants
-        self._reported_as_lost: set[str] = set()
         parts = saved_parts(task)
         _check_unsaved_has_no_weights(task, parts)
         with gc_paused():
-            self._baseline = Baseline(task, _weight_memory(parts))
+            self._baseline = Baseline(task, weight_memory(parts))
+
+    def object_ids(self) -> set[int]:
+        """Return the ids of the objects that the task's constructor has made or was given."""
+        return set(self._baseline.snapshot.tracked)
 
     def check_storable(self) -> None:
         """Raise a Mistake if a `state_dict` returns something that a checkpoint cannot hold."""
@@ -77,19 +78,18 @@ class TaskState:
         if parts is None:
             parts = saved_parts(self.task)
         state = self._state_of_this_rank(parts)
-        state["lost"] = _lost_on_any_rank(state["lost"])
-        self._report_not_saved(state["lost"])
+        state["lost"] = lost_on_any_rank(state["lost"])
         state["next_hook_id"] = RemovableHandle.next_id
         state["ranks"] = gather_rank_differences(state, _synchronized_parts(parts))
         return state
 
-    def load_state_dict(self, state: CheckpointState, follow_config: bool = False) -> list[str]:
+    def load_state_dict(self, state: CheckpointState, follow_config: bool = False) -> Lost:
         """Give the task this rank's saved state.
 
         Set `follow_config` if the config has changed since the save. A tensor outside the parts' state dicts then keeps
         the value that the constructor has given it, unless a step had changed it.
 
-        Return the names of the values that could not be restored, on any rank, and report each of them.
+        Return the values that could not be restored, on any rank, and log each of them.
         """
         task = self.task
         stepper_of(task).settle_metrics()
@@ -126,7 +126,7 @@ class TaskState:
 
         separate = SavedSeparately(
             part_ids=set(map(id, parts.values())),
-            weight_memory=_weight_memory(parts),
+            weight_memory=weight_memory(parts),
             seeded_rng_ids={id(rng) for _, rng in stepper_of(task).rngs.held},
         )
         changes = record_changes(self._baseline, separate, self._keeps_constants)
@@ -170,7 +170,7 @@ class TaskState:
             causes = "".join(f" task.{name} is not restored: {reason}." for name, reason in result.lost.items())
             raise Mistake(f"{error}{causes}") from error
         for name, owner, state_dict in inner_states:
-            _load_part(name, owner, state_dict)
+            load_part(name, owner, state_dict)
 
         errors = []
         for round_trip in round_trips:
@@ -202,16 +202,7 @@ class TaskState:
 
         return [RoundTrip(load.name, load.owner, load.state, was_changed) for load in loads]
 
-    def _report_not_saved(self, lost: Lost) -> None:
-        for name in sorted(lost.keys() - self._reported_as_lost):
-            self._reported_as_lost.add(name)
-            message = (
-                f'task.{name} is not saved: {lost[name]}. List "{name}" in the task\'s `pickled` to save it with '
-                "pickle, or in `unsaved` if a resume can do without it."
-            )
-            report(Finding("state_not_saved", message))
-
-    def _report_not_restored(self, result: RestoreResult, lost_at_save: Lost, follow_config: bool) -> list[str]:
+    def _report_not_restored(self, result: RestoreResult, lost_at_save: Lost, follow_config: bool) -> Lost:
         if result.differing_constants:
             names = comma_list(f"task.{name}" for name in result.differing_constants)
             source = "the constructor's new value" if follow_config else "the checkpoint's value"
@@ -221,11 +212,11 @@ class TaskState:
         for name, expected in result.expected_hashes.items():
             if hash_of(entry_at(self.task, name).value) != expected:
                 lost[name] = "a checkpoint cannot hold it, and no `load_state_dict` has brought it back"
-        reported = []
-        for name, reason in _lost_on_any_rank(lost).items():
+        reported = {}
+        for name, reason in lost_on_any_rank(lost).items():
             if not _is_unsaved(self.task, name):
-                report(Finding("state_not_restored", f"task.{name} is not restored: {reason}."))
-                reported.append(f"task.{name}")
+                log.warning("task.%s is not restored: %s.", name, reason)
+                reported[f"task.{name}"] = reason
         return reported
 
 
@@ -243,7 +234,18 @@ def save_parts(parts: PartsByName) -> dict[str, Any]:
         with learner.evaluation_weights():
             for name, part in parts.items():
                 if part is learner.module:
-                    state[name] = copy.deepcopy(part.state_dict())
+                    state[name] = _with_trained_weights_copied(part, learner)
+    return state
+
+
+def _with_trained_weights_copied(module: nn.Module, learner: Learner) -> dict[str, Any]:
+    """Return a module's state dict. Frozen weights keep their memory, by which `checkpoint.frozen=once` knows them."""
+    trained = {parameter for updater in learner.updaters for parameter in updater.parameters}
+    copies = {parameter: parameter.detach().clone() for parameter in trained}  # one each, so that tied keys stay tied
+    state = module.state_dict()
+    for key, value in module.state_dict(keep_vars=True).items():
+        if isinstance(value, Tensor) and value in copies:
+            state[key] = copies[value]
     return state
 
 
@@ -257,10 +259,11 @@ def load_parts(parts: PartsByName, state: dict[str, Any]) -> None:
         raise Mistake(f"The task has {comma_list(missing)}, but the checkpoint has no state for it.")
     modules_first = of_type(parts, nn.Module) | parts
     for name, part in modules_first.items():
-        _load_part(name, part, state[name])
+        load_part(name, part, state[name])
 
 
-def _load_part(name: str, part: Any, state: Any) -> None:
+def load_part(name: str, part: Any, state: Any) -> None:
+    """Call an object's `load_state_dict`. Raise a Mistake if the state does not fit."""
     if isinstance(part, nn.Module):
         for key, current in part.state_dict().items():
             if key in state:
@@ -285,7 +288,7 @@ def _overrides(task: Any, method_name: str) -> bool:
     return method_name in vars(task) or has_custom_method(task, method_name)
 
 
-def _weight_memory(parts: PartsByName) -> set[int]:
+def weight_memory(parts: PartsByName) -> set[int]:
     """Return the `memory_of` of each tensor that is saved as a part of a module."""
     memory: set[int] = set()
     for module in of_type(parts, nn.Module).values():
@@ -334,7 +337,8 @@ def _check_unsaved_has_no_weights(task: Any, parts: PartsByName) -> None:
                 )
 
 
-def _lost_on_any_rank(own_lost: Lost) -> Lost:
+def lost_on_any_rank(own_lost: Lost) -> Lost:
+    """Merge what each rank has lost. Every rank must call it."""
     lost: Lost = {}
     for lost_on_rank in all_gather_object(own_lost):
         lost.update(lost_on_rank)

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from scaffold.base.findings import Finding, report
 from scaffold.errors import Mistake, comma_list
 from scaffold.training.optimizers import make_updaters
 from scaffold.training.recipe import Recipe
@@ -55,8 +54,7 @@ class TrainedParameters:
         for updater in self.updaters[existing:]:
             if type(updater.optimizer) in existing_types:
                 name = type(updater.optimizer).__name__
-                message = f"{name} cannot take more parameters, so the unfrozen ones get an optimizer of their own."
-                report(Finding("separate_optimizer", message))
+                log.warning("%s cannot take more parameters, so the unfrozen ones get an optimizer of their own.", name)
 
     def added_since_construction(self) -> dict[str, nn.Parameter]:
         """Return the trainable parameters that the module has gained, which none of these optimizers knows."""

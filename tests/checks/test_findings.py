@@ -6,6 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from scaffold.checks.datasets import SameDataCheck, StaleWorkersCheck
+from scaffold.checks.overlap import ShardOverlapCheck
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import IterableDataset, Subset, TensorDataset
@@ -13,9 +15,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 from scaffold.base.findings import Finding
 from scaffold.building.data import Data
 from scaffold.checks.base import Check, Checks
-from scaffold.checks.datasets import SameDataCheck, StaleWorkersCheck
 from scaffold.checks.loss_reduction import LossReductionCheck
-from scaffold.checks.overlap import ShardOverlapCheck
 from scaffold.checks.weights import WeightsCheck
 from scaffold.distributed import rank, world_size
 from scaffold.errors import Mistake

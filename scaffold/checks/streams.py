@@ -1,21 +1,25 @@
-"""Checks whether the ranks' shards of an IterableDataset overlap, as far as their first samples can show.
+"""Checks that an IterableDataset repeats, and that the ranks' shards do not overlap, as far as its first samples show.
 
-The usual cause is a list of files that is shuffled with a global RNG before each rank takes its share. That is right if
-all ranks have the same seed, but here each rank has its own. If the files are large, the ranks' first samples rarely
-coincide. So each rank also starts the pass under many different seeds, and no two ranks may ever start at one place.
+The usual cause of an overlap is a list of files that is shuffled with a global RNG before each rank takes its share.
+That is right if all ranks have the same seed, but here each rank has its own. If the files are large, the ranks' first
+samples rarely coincide. So each rank also starts the pass under many seeds, and no two may ever start at one place.
 """
 
 import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any, NamedTuple
 
 from scaffold.base.findings import Finding
 from scaffold.building.data import Data
 from scaffold.checks.base import Check
 from scaffold.distributed.collectives import all_gather_object, rank
+from scaffold.loading.streams import not_repeatable
+from scaffold.loading.summaries import differing_fields
+from scaffold.state.objects import Kind
+from scaffold.state.walk import walk
 
 log = logging.getLogger(__name__)
 FIRST_SAMPLES = 256
@@ -36,19 +40,38 @@ class _Probe(NamedTuple):
         return len(shared) > max(len(self.first_samples) / 50, 1) or bool(self.starts & other.starts)
 
 
-class ShardOverlapCheck(Check):
-    """Finds a sharded IterableDataset that gives two ranks some of the same samples."""
+class StreamCheck(Check):
+    """Finds an IterableDataset that differs between two reads, or that gives two ranks some of the same samples."""
 
     def __init__(self, data: Data) -> None:
         self.data = data
 
     def before_first_batch(self, steps_done: int) -> Iterator[Finding]:
         for stream in self.data.streams():
-            if not stream.shared:
-                yield from _check_stream(stream)
+            if not all(all_gather_object(_is_repeatable(stream))):
+                yield not_repeatable(stream.name)
+            elif not stream.shared:
+                yield from _check_shards(stream)
 
 
-def _check_stream(stream: Any) -> Iterator[Finding]:
+def _is_repeatable(stream: Any) -> bool:
+    """Read the first samples in two new processes. A stream that cannot be read in that way counts as repeatable."""
+    for node in walk(stream.dataset):
+        # Reading from an open file or a queue in another process would take the samples away from this one.
+        if node.kind is Kind.HANDLE and not isinstance(node.value, logging.Logger):
+            return True
+    reads = []
+    try:
+        for _ in range(2):
+            with stream.copy_in_workers() as copy:
+                reads.append(chain.from_iterable(copy.call_all("summarize_first", SAMPLES_PER_START)))
+    except Exception as error:
+        log.debug("%s could not be read twice: %r", stream.name, error)
+        return True
+    return not any(map(differing_fields, *reads))
+
+
+def _check_shards(stream: Any) -> Iterator[Finding]:
     probe = _Probe(set(), set())
     try:
         with stream.copy_in_workers() as copy:

@@ -1,0 +1,122 @@
+"""Follows what the training loop changes in the datasets, as a curriculum does, for a resume and for the workers."""
+
+import logging
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from scaffold.base.findings import Finding
+from scaffold.base.patterns import is_within
+from scaffold.building.data import Data
+from scaffold.checks.base import Check
+from scaffold.distributed.collectives import all_gather_object
+from scaffold.errors import comma_list
+from scaffold.loading.reading import epoch_setters
+from scaffold.state.watching import Watcher
+from scaffold.training import Batch
+
+log = logging.getLogger(__name__)
+
+
+class DatasetChanges:
+    """Tells what has changed in the datasets since the loop began. Create it before any of them is read."""
+
+    def __init__(self, data: Data, foreign: Collection[int]) -> None:
+        self._datasets = {name: batches.dataset for name, batches in data.by_name().items()}
+        self._foreign = foreign
+        self._changed_by_reading: dict[str, Any] = {}
+        self.watch_from_now()
+
+    def watch_from_now(self) -> None:
+        """Forget the changes so far."""
+        self.watchers = {name: Watcher(dataset, name, self._foreign) for name, dataset in self._datasets.items()}
+
+    def note_changes_by_reading(self) -> None:
+        """Call this once a few samples have been read. What has changed by then is a cache, a file or a counter."""
+        for watcher in self.watchers.values():
+            self._changed_by_reading |= watcher.changes()
+
+    def changes(self) -> tuple[dict[str, Any], list[str]]:
+        """Return the changed values that a resume needs, and the names of those that the dataset manages itself.
+
+        A counter of reads is needed. But the number of a cached file would be wrong without that file's contents.
+        """
+        needed = {}
+        own = []
+        has_cache = any(type(value) not in (int, float) for value in self._changed_by_reading.values())
+        for name, watcher in self.watchers.items():
+            dataset = self._datasets[name]
+            changes_itself = isinstance(dataset, IterableDataset) or any(epoch_setters(dataset))
+            for path, value in watcher.changes().items():
+                if changes_itself or (has_cache and is_within(path, self._changed_by_reading)):
+                    own.append(path)
+                else:
+                    needed[path] = value
+        return needed, own
+
+
+class WorkerCopies(Check):
+    """Keeps the workers' copies of the datasets up to date, or finds that this is not possible."""
+
+    def __init__(self, data: Data) -> None:
+        self._splits = {name: batches for name, batches in data.by_name().items() if batches.workers}
+        self._watchers = {name: Watcher(batches.dataset, name) for name, batches in self._splits.items()}
+
+    def stop_outdated(self) -> bool:
+        """Stop the workers of each dataset that has been assigned a new value. Return whether data.train is one.
+
+        The next read starts new workers. This is fast enough to call at every step.
+        """
+        stopped = []
+        for name, watcher in self._watchers.items():
+            if watcher.has_changed_entries() and not self._is_stream(name) and watcher.changed_entries():
+                log.debug("%s has changed, so its workers are restarted.", comma_list(watcher.changed_entries(), 3))
+                stopped.append(name)
+        for name in stopped:
+            self._stop(name)
+        return "data.train" in stopped
+
+    def before_first_batch(self, steps_done: int) -> Iterable[Finding]:
+        for name, watcher in self._watchers.items():
+            if self._is_stream(name):
+                watcher.reset()
+            elif watcher.changes():
+                self._stop(name)
+        return ()
+
+    def after_first_step(self, batch: Batch) -> Iterator[Finding]:
+        return self.before_save(batch.step)
+
+    def before_save(self, step: int) -> Iterator[Finding]:
+        """Find a change within an array, which is too slow to look for at each step, and any change to a stream."""
+        if not self._watchers:
+            return
+        own = []
+        for name, watcher in self._watchers.items():
+            own += [path for path, array in watcher.changed_arrays().items() if not _may_be_shared(array)]
+            if self._is_stream(name):
+                own += watcher.changed_entries()
+        stale = max(all_gather_object(own))
+        if stale:
+            yield Finding(
+                "stale_workers",
+                f"{comma_list(stale, 3)} has changed, but the loader's workers keep the copy that they began with. "
+                "Compute it in the dataset's `set_epoch`, or set batch.workers=0.",
+            )
+
+    def _is_stream(self, name: str) -> bool:
+        return isinstance(self._splits[name].dataset, IterableDataset)
+
+    def _stop(self, name: str) -> None:
+        self._splits[name].close()
+        self._watchers[name] = Watcher(self._splits[name].dataset, name)
+
+
+def _may_be_shared(array: Any) -> bool:
+    """Return whether an array may lie in shared memory, where the workers do see a change."""
+    if isinstance(array, np.ndarray):
+        return not array.flags.owndata
+    return isinstance(array, Tensor) and array.is_shared()
