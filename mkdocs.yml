@@ -19,6 +19,7 @@ nav:
   - Reference:
       - Configuration: config.md
       - Run folders: runs.md
+      - When a run stops itself: findings.md
       - Troubleshooting: troubleshooting.md
       - Known limits: limits.md
       - Utilities: utilities.md
