@@ -10,7 +10,7 @@ from torch import nn
 
 from scaffold.building.pretrained import load_initial_weights, open_weights
 from scaffold.errors import Mistake
-from tests.harness import bits
+from tests.harness import LAB, Process, bits, weights
 from tests.lab.parts import Net
 
 
@@ -74,3 +74,42 @@ def test_keys_and_shapes_that_do_not_fit_are_named(tmp_path):
         load(Net(8, 4, 0, batchnorm=True, spare=True), tmp_path / "w.pt")
     assert "missing: spare.weight" in str(error.value)
     assert "mismatched: head.weight (3, 8) for (4, 8)" in str(error.value)
+
+
+GAN = "experiment=gan", "batch.size=8", "diagnose.eval_batches=1"
+
+
+def critic_of(run):
+    return bits(weights(run, file="training.pt")["task"]["critic"])
+
+
+def test_a_second_trained_module_is_loaded_too_unless_it_is_skipped(lab):
+    lab.train("name=a", *GAN, "steps=2", preset=())
+    start = *GAN, "steps=0", "init_from=outputs/a"
+    assert "tensors of the task's critic" in lab.train("name=b", *start, preset=()).output
+    lab.train("name=c", *start, "init_skip=[critic]", preset=())
+    assert critic_of(lab["a"]) == critic_of(lab["b"]) != critic_of(lab["c"])
+
+
+def test_a_run_that_has_only_been_paused_is_no_start_for_another_unless_its_step_is_named(lab):
+    lab.train("name=a", "max_minutes=0.00001", expect=75)
+    for source in ("init_from=outputs/a", "init_from=outputs/a/checkpoints/latest", "branch_from=outputs/a"):
+        preset = {"preset": ()} if source.startswith("branch") else {}
+        assert "has only been paused, at step 1 of 20" in lab.train("name=b", source, expect=2, **preset).output
+    lab.train("name=b", "init_from=outputs/a/checkpoints/step_00000001", "steps=1")
+
+
+def test_a_stage_of_a_script_does_not_start_from_one_that_has_stopped_early(lab):
+    stages = f"launch(train, [*{LAB}, 'name=a', 'stop_at=2'])\nlaunch(train, [*{LAB}, 'init_from=outputs/a'])\n"
+    (lab.path / "stages.py").write_text(f"from scaffold.launch import launch\nfrom train import train\n{stages}")
+    assert "has only been paused, at step 2" in Process("stages.py", cwd=lab.path).wait(1).output
+    lab.train("init_from=outputs/a", "steps=1")
+
+
+def test_a_layer_of_a_sequential_is_named_by_its_number(lab):
+    args = "model._target_=on_gpu.ConvNet", "freeze=[0]", "+lr_factors={1:0}"
+    lab.train("name=a", *args, "steps=0")
+    lab.train("name=b", *args, "steps=2")
+    before, after = weights(lab["a"]), weights(lab["b"])
+    assert [before[f"{number}.weight"].equal(after[f"{number}.weight"]) for number in (0, 1, 3)] == [True, True, False]
+    assert "with quotes around" in lab.train(args[0], "freeze=[1.10]", expect=2).output

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from tests.harness import LAB, ROOT, Process, assert_same_run, contents, logged, status, verified
+from tests.harness import LAB, ROOT, Process, assert_same_run, contents, logged, status, verified, weights
 
 PLAIN = "task._target_=research.Plain"
 
@@ -35,28 +35,46 @@ def test_buffers_that_depend_on_the_number_of_processes_are_warned_of(lab, batch
     assert verified(lab["a"]) == [None, True]
 
 
-def test_lost_state_is_warned_of_and_shown_but_never_refused(lab):
-    lab.train("name=a", "model._target_=research.Warming", "stop_at=7", expect=75)
+def test_a_step_that_differs_for_no_known_reason_goes_on_and_its_checkpoint_is_kept(lab):
+    lab.train("name=a", "model._target_=research.Erratic", "stop_at=7", "checkpoint.keep=1", expect=75)
     output = lab.resume("a").output
     assert "Step 8 was redone, and its batch is the same, but its computation differs, in the loss, weights" in output
-    assert "suspect state that is not saved" in output
+    assert "suspect a nondeterministic kernel" in output
     assert (status(lab["a"])["status"], verified(lab["a"])) == ("finished", [None, False])
+    assert (lab["a"] / "checkpoints/step_00000007/model.pt").exists()
     assert json.loads(lab.scaffold("runs", "--json").output)[0]["verified"] is False
 
 
-def test_other_data_of_the_same_length_is_named_also_beside_a_requested_change(lab):
-    lab.train("name=a", PLAIN, "data._target_=research.faulty_data", "+data.note=Points", "stop_at=7", expect=75)
-    assert "its data differs" in lab.resume("a", "optimizer.lr=0.5", DATA_SEED=2).output
-    assert verified(lab["a"]) == [None, False]
+FAULTY = "name=a", PLAIN, "data._target_=research.faulty_data", "+data.note=Points"
 
 
-def test_a_failed_resume_that_was_redone_no_longer_marks_the_run(lab):
-    args = "name=a", "data._target_=research.faulty_data", "+data.note=Points"
+def test_other_data_of_the_same_length_stops_a_resume_and_an_evaluation(lab, monkeypatch):
+    lab.train(*FAULTY, "stop_at=7", expect=75)
+    before = contents(lab["a"])
+    assert "data.train has other samples" in lab.resume("a", "optimizer.lr=0.5", DATA_SEED=2, expect=2).output
+    assert contents(lab["a"]) == before
+    monkeypatch.setenv("DATA_SEED", "2")
+    assert "data.train has other samples" in lab.scaffold("eval", lab["a"], "--split=train", expect=2).output
+    lab.scaffold("eval", lab["a"], "--split=val")
+
+
+def test_a_change_that_only_the_redone_batch_shows_stops_the_resume(lab):
+    args = *FAULTY[:-1], "+data.note=MostlyAlike"
     lab.train(*args, "stop_at=7", expect=75)
-    assert "its data differs" in lab.train(*args, "every.save=null", DATA_SEED=2, TRIP="SIGKILL@9", expect=-9).output
+    assert "its data differs" in lab.train(*args, DATA_SEED=2, expect=2).output
+    assert (status(lab["a"])["saved"], verified(lab["a"])) == (7, [None, False])
     lab.train(*args)
     assert verified(lab["a"]) == [None, False, True]
     assert "verified" not in lab.scaffold("runs").output
+
+
+@pytest.mark.parametrize(("change", "is_reset"), [("data.val=50", True), ("data.noise=0.3", False)])
+def test_another_validation_set_starts_the_scores_anew_and_keeps_the_old_best(lab, change, is_reset):
+    args = "name=a", "monitor.mode=max", "checkpoint.keep=1"  # The first validation is then the best.
+    lab.train(*args, "stop_at=7", expect=75)
+    lab.resume("a", change)
+    assert (status(lab["a"])["best"]["step"] > 5) == is_reset
+    assert (lab["a"] / "checkpoints/step_00000005/model.pt").exists()
 
 
 def test_what_is_known_to_have_changed_is_named_and_a_secret_is_not_stored(lab):
@@ -69,7 +87,9 @@ def test_what_is_known_to_have_changed_is_named_and_a_secret_is_not_stored(lab):
     recorded["launches"][0] |= {"cpu_kernels": "Z80", "gpu": "Voodoo", "threads": 9}
     (lab["a"] / "status.json").write_text(json.dumps(recorded))
     [warning] = [
-        line for line in lab.train(*args, RATE="0.5").output.splitlines() if "is not bitwise identical" in line
+        line
+        for line in lab.train(*args, RATE="0.5", expect=2).output.splitlines()
+        if "is not bitwise identical" in line
     ]
     for words in (
         "code: outside/mine.py",
@@ -238,7 +258,11 @@ def test_the_loops_own_draws_are_the_same_in_every_launch_and_on_every_rank(lab,
     assert draws(train("name=a", "stop_at=5", expect=75), train("name=a", other, "every.eval=2")) == whole
 
 
-@pytest.mark.parametrize("change", ["task.model.head.bias.data += 1", "task.threshold = 0.3", "pass"])
-def test_a_save_after_the_last_steps_says_if_it_leaves_a_change_out(lab, change):
+@pytest.mark.parametrize("change", ["task.model.head.bias.data.fill_(7)", "task.threshold = 0.3", "pass"])
+def test_a_save_after_the_loop_writes_what_has_changed_and_says_where(lab, change):
     train = own_loop(lab, "    if data.test", f"    {change}\n    run.save()\n    if data.test")
-    assert ("Step 2 is already saved" in train("name=a", "steps=2").output) == (change != "pass")
+    folder = lab["a"] / "after_training"
+    assert (str(folder) in train("name=a", "steps=2").output) == folder.exists() == (change != "pass")
+    if "bias" in change:
+        lab.train("name=b", f"init_from={folder}", "steps=0")
+        assert weights(lab["b"])["head.bias"].tolist() == [7] * 3 != weights(lab["a"])["head.bias"].tolist()

@@ -11,6 +11,8 @@ from tests.harness import ROOT, Process, contents, status
 pytestmark = pytest.mark.slow
 OWN = "--config-dir", "lab/conf", "experiment=lab"
 
+WORD = "hunter2"  # A file that spelled it as a password would be left out of each run's recorded code.
+
 
 @pytest.fixture
 def clone(tmp_path):
@@ -19,7 +21,7 @@ def clone(tmp_path):
     for name in ("train.py", "pyproject.toml", ".gitignore"):
         shutil.copy(ROOT / name, tmp_path)
     git(tmp_path, "init")
-    git(tmp_path, "remote", "add", "origin", "https://me:hunter2@example.org/project.git")
+    git(tmp_path, "remote", "add", "origin", f"https://me:{WORD}@example.org/project.git")
     git(tmp_path, "config", "diff.noprefix", "true")
     commit(tmp_path)
     return tmp_path
@@ -95,7 +97,7 @@ def test_outside_git_it_says_so_and_examples_can_be_deleted(clone):
 
 def test_an_edit_is_noticed_in_a_module_that_git_ignores_and_in_a_script_of_ones_own(clone):
     (clone / ".git/info/exclude").write_text("private.py\n")
-    (clone / "private.py").write_text("PASSWORD = 'hunter2'\n")
+    (clone / "private.py").write_text(f"PASSWORD = '{WORD}'\n")
     (clone / "mine.py").write_text("import private\n" + (clone / "train.py").read_text())
     edit(clone / "mine.py", "        run.track(", "        task.model.blocks[0][2].p = 0.5\n        run.track(")
     python(clone, "mine.py", *OWN, "name=a", "stop_at=7", expect=75)
@@ -116,9 +118,9 @@ def test_secret_and_large_files_are_left_out_and_a_branch_still_reproduces_witho
     commit(clone)
     (clone / ".env").write_text("DB=hunter2\n")
     (clone / "table.csv").write_text("1,2,3\n" * 400_000)
-    (clone / "env.sh").write_text("export WANDB_API_KEY=hunter2hunter2\n")
+    (clone / "env.sh").write_text(f"export WANDB_API_KEY={WORD}{WORD}\n")
     (clone / "lab/secrets.py").write_text("CODE = 'hunter2'\n")  # It must not hide Python's module of that name.
-    (clone / "lab/squash.py").write_text("from torch.nn import GELU as Squash\npassword = 'hunter2!'\n")
+    (clone / "lab/squash.py").write_text(f"from torch.nn import GELU as Squash\npassword = '{WORD}!'\n")
     edit(clone / "lab/parts.py", "nn.Tanh()", "__import__('squash').Squash()")
     said = python(clone, "train.py", *OWN, "name=a", "stop_at=8", expect=75)
     files = contents(clone / "outputs/a")

@@ -22,7 +22,7 @@ WRONG_VALUES = {
     "steps=true": "steps=True must be",
     "steps=null epochs=null": "set one",
     "steps=${nothing}": "steps: Interpolation key 'nothing' not found",
-    "monitor.mode=maximum": "monitor.mode=maximum must be one of min, max",
+    "monitor.mode=maximum": "monitor.mode=maximum must be null or one of min, max",
     "ema=1": "ema=1 must be null or a number above 0 and below 1",
     "steps=inf": "steps=inf must be",
     "clip_norm=nan": "clip_norm=nan must be",
@@ -199,10 +199,11 @@ def test_a_file_in_config_dir_wins_over_one_of_the_same_name(lab):
     [
         (
             "task._target_=quirks.Headed monitor.metric=val/accuracy name=nan",
-            0,
-            ["Nothing trains the task's head", "you may want monitor.mode=max"],
+            2,
+            ["Nothing trains the task's head"],
         ),
-        ("task._target_=quirks.EvalOnly monitor.metric=train/extra", 1, ["train/extra is not among"]),
+        ("task._target_=quirks.EvalOnly monitor.metric=val/extra", 2, ["val/extra needs monitor.mode"]),
+        ("task._target_=quirks.EvalOnly monitor.metric=train/extra monitor.mode=min", 1, ["train/extra is not among"]),
         ("model._target_=quirks.lazy monitor.metric=null", 0, ["Run folder"]),
     ],
 )

@@ -11,6 +11,7 @@ import torch
 import yaml
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
+from scaffold.loading.reading import SUMMARIZED_SAMPLES
 from tests.conftest import Lab
 from tests.harness import LAB, TRAIN, bits, charted, contents, events, logged, status, weights
 
@@ -52,7 +53,9 @@ def test_a_logged_value_is_the_mean_since_the_last(detailed, reference):
 
 def test_epochs_give_the_length(detailed):
     assert status(detailed.runs()[0])["step"] == 20  # 3.25 epochs of six steps, rounded up
-    assert sorted(map(int, (detailed.path / "reads").read_text().split()[:288])) == sorted([*range(144)] * 2)
+    assert sorted(map(int, (detailed.path / "reads").read_text().split()[SUMMARIZED_SAMPLES:][:288])) == sorted(
+        [*range(144)] * 2
+    )
 
 
 def test_a_secret_from_the_environment_is_never_written(lab, detailed):

@@ -151,7 +151,8 @@ class HoldsLambda(Plain):
 
 class GainsIterator(Plain):
     def adjust(self, logits, labels):
-        self.rows = (row for row in logits)
+        self.rows = getattr(self, "rows", None) or (number for number in range(999))
+        logits = logits + self.model.training * next(self.rows) * torch.eye(3)[0] / 99
         return logits
 
 
@@ -328,21 +329,39 @@ class ScoresInTrainingMode(Plain):
 # Each of these breaks one promise.
 
 
-warmth = 0.0
+warmth, scratch = 0.0, None  # The number is not saved, because it changes along with something that is not plain.
 
 
 class Warming(parts.Net):
     def forward(self, x):
-        global warmth
+        global warmth, scratch
+        scratch = object()
         warmth += 0.125 * self.training
         return super().forward(x) * (1 + warmth)
+
+
+class Erratic(parts.Net):
+    """As on a GPU whose kernel is not deterministic."""
+
+    def forward(self, x):
+        return super().forward(x) * (1 + 1e-4 * random.SystemRandom().random())
+
+
+class MostlyAlike(parts.Points):
+    """The seed changes only samples that a summary of the split does not read."""
+
+    def __init__(self, length, seed):
+        super().__init__(length, 1)
+        self.x[1:30] *= seed
+        self.x[40:70] *= seed
 
 
 class Remembers(Plain):
     """No step reads the variable yet."""
 
     def train_step(self, batch):
-        global warmth
+        global warmth, scratch
+        scratch = object()
         warmth += 1
         return super().train_step(batch)
 

@@ -25,6 +25,7 @@ class Lone(Task):
             "plain": lambda: cross_entropy(logits, labels),
             "noisy": lambda: cross_entropy(logits + torch.randn_like(logits), labels),
             "weighted": lambda: cross_entropy(logits, labels, torch.tensor([1.0, 3, 9])),
+            "scaled": lambda: 2 * cross_entropy(logits, labels, torch.tensor([1.0, 3, 9])),
             "contrastive": lambda: cross_entropy(logits @ logits.T, torch.arange(len(labels))),
         }
         return {"loss": losses[self.kind]()}
@@ -146,3 +147,40 @@ class Langevin(torch.optim.SGD):
         super().step()
         for weight in self.param_groups[0]["params"]:
             weight.data += 0.01 * torch.randn_like(weight)
+
+
+def unlabelled_test(**_):
+    return {"train": Points(48, 0), "val": Points(9, 1), "test": [{"x": torch.ones(8)}]}
+
+
+class Numbers(list):
+    def collate_fn(self, numbers):
+        return {"x": torch.ones(len(numbers), 8), "y": torch.zeros(len(numbers), dtype=int), "first": numbers[0]}
+
+
+def in_order(**_):
+    return {"train": Numbers(range(60)), "val": None, "shuffle": False}
+
+
+class Counts(research.Plain):
+    def forward(self, batch):
+        return super().forward(batch) | {"first": batch["first"]}
+
+
+class Undefined(research.Plain):
+    """Its score is NaN until a step."""
+
+    def __init__(self, model, recipe, until):
+        super().__init__(model, recipe)
+        self.until, self.done = until, 0
+
+    def train_step(self, batch):
+        self.done = batch.step
+        return super().train_step(batch)
+
+    def summarize(self, outputs):
+        return {"score": float("nan") if self.done < self.until else 1.0}
+
+
+def no_validation(**_):
+    return {"train": Points(48, 0), "val": None}

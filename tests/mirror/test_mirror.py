@@ -16,6 +16,8 @@ from scaffold.mirror.mirror import mirror_of
 from tests.conftest import Lab
 from tests.harness import LAB, SCRIPTS, Process, assert_same_run, bits, contents, status, until, weights
 
+WORD = "hunter2"  # A file that spelled it as a password would be left out of each run's recorded code.
+
 
 class Machine:
     """A working directory of its own, which shares only the folder `bucket` with the others."""
@@ -74,16 +76,16 @@ def test_the_same_command_goes_on_from_an_empty_disk_with_only_what_it_needs(lab
     assert_same_run(first.run, reference(*args))
 
 
-def test_a_secret_is_warned_of_before_its_upload_and_another_run_cannot_replace_the_mirror(lab, machines):
+def test_a_secret_is_not_uploaded_and_another_run_cannot_replace_the_mirror(lab, machines):
     first, second, third = machines
-    secret = "+data.note=hf_" + "A1" * 15
-    said = first.train(secret, "stop_at=1", expect=75)
-    assert said.index("uploaded to the mirror") < said.index("Starting in")
-    third.train(secret, "mirror=null", "stop_at=2", expect=75)
+    assert "write ${oc.env:NAME}" in first.train("+data.note=hf_" + "A1" * 15, expect=2)
+    assert contents(first.bucket) == {}
+    first.train("stop_at=1", expect=75)
+    third.train("mirror=null", "stop_at=2", expect=75)
     before = contents(first.bucket)
-    assert f"{first.bucket}/a holds a different run: model.width" in second.train(secret, "model.width=8", expect=2)
+    assert f"{first.bucket}/a holds a different run: model.width" in second.train("model.width=8", expect=2)
     assert list(second.path.iterdir()) == []
-    assert "holds another run than" in third.train(secret, expect=2)
+    assert "holds another run than" in third.train(expect=2)
     assert "holds a single run" in second.train("-m", "seed=0,1", expect=2)
     assert contents(first.bucket) == before
 
@@ -93,7 +95,7 @@ def test_a_secret_is_warned_of_before_its_upload_and_another_run_cannot_replace_
     [
         ("hydra.run.dir=memory://bucket/a", "hydra.run.dir must be a local path, not a URL. To keep"),
         ("writers.tensorboard.save_dir=gs://bucket/a", "use mirror=URL"),
-        ("mirror=sftp://me:hunter2hunter2@127.0.0.1/runs", "me:***@127.0.0.1/runs/a holds a credential"),
+        (f"mirror=sftp://me:{WORD}{WORD}@127.0.0.1/runs", "me:***@127.0.0.1/runs/a holds a credential"),
         ("mirror=/dev/null", "/dev/null/a"),
     ],
 )
@@ -220,6 +222,17 @@ def test_a_replaced_job_stops_writing(machines, reference):
     assert old.wait().output.count("A newer launch") == 1
     assert contents(first.bucket) == before
     assert_same_run(second.run, reference(), unverified=[2])
+
+
+@pytest.mark.slow
+def test_a_replaced_job_fails_if_its_end_is_in_no_mirror(machines):
+    first, second, _ = machines
+    old = first.start(WAIT="10")
+    until(lambda: safe_step(first.bucket / "a") == 8)
+    second.train("stop_at=13", expect=75)
+    (first.path / "go10").touch()
+    assert "The run is finished, but only on this disk" in old.wait(1).output
+    assert status(first.bucket / "a")["step"] == 13
 
 
 @pytest.mark.slow

@@ -115,9 +115,12 @@ def test_files_with_secrets_are_told_from_ordinary_ones(name, text, expected):
     assert holds_secret(name, text) == expected
 
 
-def test_secrets_in_a_config_are_only_in_the_files_that_a_resume_needs(lab):
+ALLOW = "allow=[secret_in_config]"
+
+
+def test_allowed_secrets_in_a_config_are_only_in_the_files_that_a_resume_needs(lab):
     note = f"+data.note=['s3://me:{SECRET}@bucket','${{oc.env:KEY}}']"
-    args = "-m", "name=s", "task._target_=quirks.Leaking", note, "seed=0", "distributed.nproc=2"
+    args = "-m", "name=s", "task._target_=quirks.Leaking", note, "seed=0", "distributed.nproc=2", ALLOW
     assert "write ${oc.env:NAME}" in lab.train(*args, KEY=OTHER_SECRET, expect=1).output
     lab.scaffold("runs", "--json")
     files = contents(lab.outputs)
@@ -127,8 +130,8 @@ def test_secrets_in_a_config_are_only_in_the_files_that_a_resume_needs(lab):
 
 
 def test_the_tools_mask_a_secret_that_differs_between_runs(lab):
-    lab.train("-m", "name=s", "steps=1", f"+data.note='ftp://a:{SECRET}@x','ftp://b:{SECRET}@x'")
-    shown = lab.scaffold("runs").output + lab.scaffold("diff", *lab.runs()).output
+    lab.train("-m", "name=s", "steps=1", ALLOW, f"+data.note='ftp://a:{SECRET}@x','ftp://b:{SECRET}@x'")
+    shown = lab.scaffold("runs", "--csv").output + lab.scaffold("diff", *lab.runs()).output
     shown += (lab["s"] / "summary.csv").read_text()
     assert SECRET not in shown and shown.count("ftp://a:***@x") == 3
 

@@ -66,6 +66,14 @@ KINDS = {
         {"0.2": "branch_from=outputs/parent steps=12 schedule=wsd schedule.warmup=0 schedule.decay=6"},
         parent=f"steps=3 batch.workers=2 {DATA}Replayed",
     ),
+    "earlier_rules": Kind(
+        {
+            "0.3": f"{TASK}OldHabits {DATA}Unshuffled +data.coin_seed=1 +data.batch_size=3 distributed.nproc=2 "
+            "model._target_=stored_experiment.HeadInTraining monitor.metric=val/accuracy epochs=5 ~schedule "
+            "+schedule._target_=torch.optim.lr_scheduler.CosineAnnealingLR +schedule.T_max=${epochs}"
+        },
+        repeats_command=True,
+    ),
     "mirror_and_stages": Kind(
         {"0.3": "mirror=bucket batch.stages=[{from_step:4,size:6},{from_step:10,size:10}]"}, repeats_command=True
     ),

@@ -279,3 +279,38 @@ class HelperObjects(Attributes):
         if self.model.training:
             self.agent.learn(logits.detach()[2])
         return adjusted
+
+
+class HeadInTraining(Net):
+    def __init__(self):
+        super().__init__()
+        self.blocks.requires_grad_(False)
+        self.eval()
+        self.head.train()
+
+
+class Uncollatable(FlippedPoints):
+    def collate_fn(self, samples):
+        raise NotImplementedError
+
+
+class Unshuffled(Data):
+    shuffle = False
+
+    def __init__(self, coin_seed, batch_size):
+        super().__init__()
+        self.train = Uncollatable(0, 40)
+
+
+class OldHabits(Listing):
+    """With the two classes above, it does each thing that release 0.4 treats differently in a new run."""
+
+    def train_step(self, batch):
+        self.shift = torch.rand(3)
+        return super().train_step(batch)
+
+    def forward(self, batch):
+        logits = self.model(batch["x"])
+        shifted = logits + (self.shift if self.model.training else 0)
+        loss = nn.functional.cross_entropy(shifted, batch["y"], torch.tensor([1.0, 3, 9]))
+        return {"loss": loss, "logit": logits[:, 0], "accuracy": logits.argmax(1) == batch["y"]}

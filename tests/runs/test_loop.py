@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.harness import LAB, SCRIPTS, Process
+from tests.harness import LAB, SCRIPTS, Process, assert_same_run, status
 
 
 @pytest.mark.parametrize(
@@ -22,12 +22,36 @@ def test_a_real_loop_goes_through_these_phases_and_steps(lab, ending, code, phas
     assert ", ".join(re.findall(r"^phase (.*)", output, re.MULTILINE)) == phases
 
 
-@pytest.mark.parametrize("update", ["task.step(batch)", "task.learner.update(task.forward, batch)"])
-@pytest.mark.parametrize("saves_first", [True, False])
-def test_a_save_that_comes_before_its_steps_update_is_warned_of(lab, update, saves_first):
-    first, second = ["if step == 2: run.save()", update][:: 1 if saves_first else -1]
-    lines = ["task, _ = run.start()", "for step, batch in run.steps():", f"    {first}", f"    {second}"]
-    body = "".join(f"    {line}\n" for line in lines)
-    (lab.path / "own.py").write_text(f"from scaffold.launch import launch\ndef train(run):\n{body}launch(train)\n")
-    output = Process("own.py", *LAB, "steps=4", cwd=lab.path).wait().output
-    assert re.findall(r"Warning: (.{34})", output) == ["Step 2 was saved before its update"] * saves_first
+def script(lab, *body):
+    lines = ["task, data = run.start()", "for step, batch in run.steps():", *(f"    {line}" for line in body)]
+    imports = "from scaffold.launch import launch\nfrom scaffold.training import evaluate\n"
+    function = "def train(run):\n" + "".join(f"    {line}\n" for line in lines)
+    (lab.path / "own.py").write_text(f"{imports}{function}launch(train)\n")
+    return lambda *args, expect=0, **env: Process("own.py", *LAB, *args, cwd=lab.path, env=env).wait(expect)
+
+
+SAVE = "if step % 4 == 0: run.save()"
+VALIDATE = "if step % 5 == 0: run.report('val', evaluate(task, data.val))"
+SHRINK = "task.model.head.bias.data *= 0.5"
+
+
+@pytest.mark.parametrize(
+    "body", [(SAVE, "task.step(batch)"), ("task.step(batch)", SAVE, SHRINK), ("task.step(batch)", SAVE, VALIDATE)]
+)
+def test_a_checkpoint_has_the_effect_of_every_line_wherever_the_save_stands(lab, body):
+    train = script(lab, *body, "run.log()")
+    train("name=whole")
+    train("name=a", TRIP="SIGKILL@11", expect=-9)
+    train("name=a")
+    assert status(lab["a"])["launches"][-1]["step"] > 0
+    assert_same_run(lab["a"], lab["whole"], unverified=[2])
+
+
+def test_the_best_step_is_saved_by_a_loop_that_never_asks(lab):
+    script(lab, "task.step(batch)", VALIDATE)("name=a", "monitor.mode=max")
+    assert (lab["a"] / "checkpoints/best").resolve().name == "step_00000005"
+
+
+def test_weights_that_change_below_the_save_of_the_best_step_stop_the_run(lab):
+    train = script(lab, "task.step(batch)", VALIDATE, "run.save()", SHRINK)
+    assert "Step 5 is the best, but a line below `run.save()` changes" in train("name=a", expect=1).output

@@ -12,6 +12,7 @@ import pytest
 import torch
 import yaml
 
+from scaffold.loading.reading import SUMMARIZED_SAMPLES
 from tests.harness import (
     LAB,
     TRAIN,
@@ -111,7 +112,8 @@ def test_weights_do_not_depend_on_workers_writers_or_periods(lab, reference):
 def test_a_resume_reads_only_the_samples_that_it_trains_on(lab, data, replayed):
     lab.train("name=a", *data.split(), "stop_at=7", expect=75)
     output = lab.resume("a", READS="reads").output
-    assert len((lab.path / "reads").read_text().split()) == (20 - 7 + replayed) * 24
+    summarized = 0 if "streams" in data else SUMMARIZED_SAMPLES
+    assert len((lab.path / "reads").read_text().split()) == (20 - 7 + replayed) * 24 + summarized
     assert ("replayed" in output) == bool(replayed)
 
 

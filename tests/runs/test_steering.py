@@ -5,6 +5,7 @@ import csv
 import pytest
 
 import scaffold
+from scaffold.loading.reading import SUMMARIZED_SAMPLES
 from tests.harness import assert_same_run, bits, contents, logged, status, verified, weights
 
 WSD = "schedule=wsd", "schedule.warmup=2"
@@ -37,7 +38,23 @@ def test_a_branch_reads_other_data_from_its_start_but_cannot_change_the_model(la
     assert "model.width" in lab.train(branch, "model.width=8", preset=(), expect=2).output
     assert lab.runs() == []
     lab.train(branch, "name=b", "data.train=48", "steps=10", preset=(), READS="reads")
-    assert sorted(map(int, (lab.path / "reads").read_text().split())) == list(range(48))
+    assert sorted(map(int, (lab.path / "reads").read_text().split()[2 * SUMMARIZED_SAMPLES :])) == list(range(48))
+
+
+@pytest.mark.slow
+def test_frozen_weights_are_stored_once_under_a_schedule_free_optimizer_too(lab, resumes):
+    pytest.importorskip("schedulefree")
+    optimizer = "optimizer._target_=schedulefree.AdamWScheduleFree", "schedule=constant"
+    resumes(*optimizer, "freeze=[blocks]", "checkpoint.frozen=once")
+    assert [key for key in weights(lab["a"]) if key.startswith("blocks")] == []
+    assert len(weights(lab["a"], file="frozen.pt")["model"]) == 4
+
+
+def test_the_skipped_updates_are_counted_over_the_whole_run_and_their_steps_are_named(lab):
+    args = "name=a", "on_nonfinite=skip"
+    lab.train(*args, "stop_at=7", TRIP="nan@2", expect=75)
+    assert "step 10 is not finite" in lab.train(*args, TRIP="nan@10").output
+    assert (status(lab["a"])["metrics"]["train/skipped_updates"], status(lab["a"])["skipped_steps"]) == (2, [2, 10])
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def stored(state):
 
 
 def load(state, data, **options):
-    return state.load_state_dict(torch.load(io.BytesIO(data), weights_only=True), **options)
+    return list(state.load_state_dict(torch.load(io.BytesIO(data), weights_only=True), **options))
 
 
 def resumed(construct, step, **options):

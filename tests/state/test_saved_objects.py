@@ -279,17 +279,17 @@ LOADER = DataLoader(TensorDataset(torch.arange(9)))
 @pytest.mark.parametrize(
     "make", [itertools.count, lambda: (n for n in range(9)), lambda: iter(LOADER), lambda: itertools.cycle(LOADER)]
 )
-def test_what_has_changed_and_cannot_be_stored_is_named_once_with_both_remedies(make, warnings):
+def test_what_has_changed_and_cannot_be_stored_is_named_unless_it_is_listed_as_unsaved(make, warnings):
     construct = sets(env=lambda: Thing(source=make(), at=0))
     task, state = launch(construct)
     task.env.at = 1
     next(task.env.source)
     data = [stored(state), stored(state)][-1]
-    [warning] = warnings()
-    assert all(words in warning for words in ("task.env.source ", '"env.source"', "`pickled`", "`unsaved`"))
     later, state = launch(construct)
     assert (load(state, data), later.env.at) == (["task.env.source"], 1)
     assert load(launch(construct, unsaved=("env.source",))[1], data) == []
+    [warning] = warnings()
+    assert warning.startswith("task.env.source is not restored")
 
 
 def test_a_dataset_is_not_saved_and_one_that_has_grown_is_named(warnings):

@@ -139,15 +139,17 @@ def test_state_that_cannot_be_stored_is_named_before_the_first_step(lab):
     assert not lab.outputs.exists()
 
 
-def test_an_attribute_that_cannot_be_stored_is_named_once_and_its_resume_is_not_verified(lab):
+def test_an_attribute_that_cannot_be_stored_is_named_once_and_stops_a_resume(lab):
     output = lab.train("name=a", "task._target_=research.GainsIterator", "stop_at=9", expect=75).output
     [warning] = [line for line in output.splitlines() if "task.rows" in line]
     assert all(words in warning for words in ("generator", '"rows"', "`pickled`", "`unsaved`"))
-    output = lab.resume("a").output
-    assert "task.rows is not restored" in output
+    output = lab.resume("a", expect=2).output
+    assert "The resume has lost task.rows" in output
     assert "Verified" not in output
     assert verified(lab["a"]) == [None, False]
-    assert status(lab["a"])["launches"][-1]["lost"] == ["task.rows"]
+    assert status(lab["a"])["launches"][-1]["lost"] == list(status(lab["a"])["not_saved"]) == ["task.rows"]
+    lab.resume("a", "allow=[state_lost]", "checkpoint.keep=1")
+    assert (lab["a"] / "checkpoints/step_00000009").exists()
 
 
 OFF_POLICY = "task._target_=research.OffPolicy"

@@ -212,3 +212,8 @@ def test_a_method_with_a_reserved_name_is_named():
 
     with pytest.raises(Mistake, match="`step` is taken, so rename this method"):
         check_names(Agent(nn.Linear(1, 1), Recipe(torch.optim.SGD)))
+
+
+def test_pictures_are_drawn_without_a_validation_set(lab):
+    lab.train("name=a", "data._target_=unlike_plain.no_validation")
+    assert len(list(lab["a"].glob("images/**/*.png"))) == 4

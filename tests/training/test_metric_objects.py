@@ -1,11 +1,13 @@
 """torchmetrics score each evaluation's samples once, wherever they are held, and keep the training steps' state."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
+from scaffold.base.findings import Refusal
 from scaffold.training import EvalBatches, Recipe, TrainBatches, evaluate
 from tests.harness import on_ranks
 from tests.training.test_learner import SGD, Classify, problem
@@ -118,3 +120,30 @@ def retrieval_score(size):
 def test_a_metric_of_lists_takes_unequal_numbers_of_batches(size):
     for found, plain in on_ranks(2, retrieval_score, size):
         assert found == pytest.approx(plain)
+
+
+@pytest.mark.parametrize("steps_update_it", [False, True])
+def test_summarize_may_add_to_what_a_metric_held_from_the_start_but_not_to_training_samples(steps_update_it):
+    from torchmetrics import SumMetric
+
+    class Adds(Classify):
+        def __init__(self, model, recipe):
+            super().__init__(model, recipe)
+            self.seen = SumMetric()
+            self.seen.update(1000)  # as the real features of FID
+
+        def train_step(self, batch):
+            if steps_update_it:
+                self.seen.update(batch.size)
+            return super().train_step(batch)
+
+        def summarize(self, outputs):
+            self.seen.update(24)
+            return {"seen": self.seen.compute()}
+
+    model, data = problem()
+    task = Adds(model, Recipe(SGD))
+    with pytest.raises(Refusal, match="holds the training steps' samples") if steps_update_it else nullcontext():
+        for _, batch in TrainBatches(data, 8, 3).after():
+            task.step(batch)
+            assert evaluate(task, EvalBatches(data, 8))["seen"] == 1024

@@ -1,6 +1,7 @@
 """Each kind of optimizer, schedule and freezing, against a plain torch loop that is fed the same batches."""
 
 import copy
+import math
 from contextlib import nullcontext
 from functools import partial, wraps
 from itertools import islice
@@ -13,6 +14,7 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import TensorDataset
 
+from scaffold.base.findings import Refusal, allowing
 from scaffold.distributed import all_gather, rank, world_size
 from scaffold.distributed.collectives import full_tensor
 from scaffold.distributed.layout import Layout
@@ -437,21 +439,36 @@ def test_a_scheduler_is_known_by_its_type_or_signature_and_not_by_its_name(kind,
     assert task.learner.lr == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("schedule", [schedules.constant, partial(schedules.cosine, warmup=0)])
+@pytest.mark.parametrize("is_cosine", [False, True])
 @pytest.mark.parametrize("steps_that_set_it", [range(1, 9), [1, 3]])
-def test_a_rate_that_the_loop_sets_is_used_and_a_clash_with_the_schedule_is_named(schedule, steps_that_set_it, caplog):
+@pytest.mark.parametrize("new_rate", [lambda rate, step: 0.3 / (step + 1), lambda rate, step: rate / 2])
+def test_a_rate_that_the_loop_sets_is_used_and_the_schedule_goes_on_from_it_as_torchs_does(
+    is_cosine, steps_that_set_it, new_rate
+):
     def set_rate(optimizer, step):
         for group in optimizer.param_groups if step in steps_that_set_it else ():
-            group["lr"] = 0.3 / (step + 1)
+            group["lr"] = new_rate(group["lr"], step)
 
     model, _ = problem()
     optimizer = MOMENTUM(model.parameters())
-    expected = plain_loop(model, lambda step, _: (set_rate(optimizer, step), optimizer.step()))
-    task = ours(
-        Recipe(MOMENTUM, schedule, STEPS), before_step=lambda task, step: set_rate(task.learner.optimizer, step)
-    )
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, STEPS if is_cosine else math.inf)
+    expected = plain_loop(model, lambda step, _: (set_rate(optimizer, step), optimizer.step(), scheduler.step()))
+    recipe = Recipe(MOMENTUM, schedules.cosine if is_cosine else schedules.constant, STEPS)
+    task = ours(recipe, before_step=lambda task, step: set_rate(task.learner.optimizer, step))
     torch.testing.assert_close(task.model.state_dict(), expected)
-    assert ("overrides the schedule" in caplog.text) == (schedule is not schedules.constant)
+
+
+@pytest.mark.parametrize("kind", ["StepLR", "ReduceLROnPlateau"])
+def test_a_scheduler_that_the_loop_steps_too_stops_the_run_before_the_next_update(kind):
+    options = {"step_size": 2} if kind == "StepLR" else {}
+    task = Classify(problem()[0], Recipe(SGD, partial(getattr(lr_scheduler, kind), **options)))
+    steps = batches()
+    task.step(next(steps)[1])
+    task.learner.rates.observe(1.0)
+    task.learner.scheduler.step(*[1.0] * (kind != "StepLR"))
+    for go_on in (task.state_dict, lambda: task.step(next(steps)[1])):
+        with pytest.raises(Refusal, match="Remove your own call"):
+            go_on()
 
 
 class ByHand(Classify):
@@ -469,7 +486,8 @@ class ByHand(Classify):
 def stepped_by_hand(options, steps_scheduler):
     ByHand.steps_scheduler = steps_scheduler
     halving = partial(lr_scheduler.ExponentialLR, gamma=0.5)
-    return whole(ours(Recipe(MOMENTUM, halving, clip_norm=0.3, lr_factors={"3": 2}, **options), kind=ByHand).model)
+    with allowing(["manual_step"] if "exact" in options else []):
+        return whole(ours(Recipe(MOMENTUM, halving, clip_norm=0.3, lr_factors={"3": 2}, **options), kind=ByHand).model)
 
 
 @pytest.mark.parametrize(
@@ -493,9 +511,52 @@ def test_an_optimizer_that_is_stepped_by_hand_gets_averages_clipping_and_the_sch
         torch.testing.assert_close(found, expected)
 
 
-def test_an_option_that_a_step_by_hand_goes_without_is_named(caplog):
-    ByHand(problem()[0], Recipe(SGD, precision="bf16", skip_nonfinite=True)).step(next(batches())[1])
-    assert "disables precision=bf16, outside `with learner.autocast():`; on_nonfinite=skip" in caplog.text
+class ScalesByHand(Classify):
+    unscales = True
+
+    def train_step(self, batch):
+        scaler, optimizer = torch.amp.GradScaler("cpu", 8), self.learner.optimizer
+        scaler.scale(self.forward(batch.micros[0].data)["loss"].mean()).backward()
+        if self.unscales:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "words"),
+    [
+        (ByHand, {"precision": "fp16"}, "the loss scaling of precision=fp16"),
+        (ByHand, {"skip_nonfinite": True}, "on_nonfinite=skip"),
+        (
+            type("Late", (ScalesByHand,), {"unscales": False}),
+            {"precision": "fp16", "clip_norm": 1},
+            "clip_norm, unless",
+        ),
+        (ScalesByHand, {"precision": "fp16", "clip_norm": 1}, None),
+        (ByHand, {"precision": "bf16"}, None),
+    ],
+)
+def test_a_step_by_hand_stops_the_run_only_if_it_bypasses_a_setting(kind, options, words):
+    task = kind(problem()[0], Recipe(SGD, **options))
+    with pytest.raises(Refusal, match=words) if words else nullcontext():
+        task.step(next(batches())[1])
+    assert (bits(task.model.state_dict()) == bits(problem()[0].state_dict())) == bool(words)
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_nonfinite": True}])
+def test_sparse_gradients_are_clipped_as_dense_ones_are(options):
+    class Looks(Task):
+        def forward(self, batch):
+            return {"loss": self.model(batch[1] % 2).square()}
+
+    trained = []
+    for sparse in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(4, 3, sparse=sparse), nn.Linear(3, 2))
+        task = Looks(model, Recipe(SGD, clip_norm=0.01, **options))
+        norms = [task.step(batch)["grad_norm"].total for _, batch in batches()]
+        trained.append((model.state_dict(), norms))
+    torch.testing.assert_close(*trained)
 
 
 class SamOfThoseWithGradients(Sam):
@@ -540,17 +601,34 @@ def block(frozen=False, adapter=False):
     return made.append(nn.Linear(2, 2)) if adapter else made
 
 
+def head_only(frozen=True):
+    model = nn.Sequential(block(frozen), nn.Linear(2, 2)).eval()
+    model[1].train()
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "resting"),
     [
         (lambda: nn.Sequential(block(frozen=True), nn.Linear(2, 2)), {"0", "0.0", "0.1", "0.1.0", "0.1.1"}),
         (lambda: nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2).eval()), {"1"}),
+        (head_only, {"0", "0.0", "0.1", "0.1.0", "0.1.1"}),
+        (lambda: head_only(frozen=False), set()),
         (block, set()),
         (lambda: nn.Sequential(block(), nn.Linear(2, 2)), set()),
         (lambda: nn.Sequential(block(frozen=True, adapter=True)), set()),
         (lambda: nn.Sequential(nn.Linear(2, 2).eval(), nn.BatchNorm1d(2).eval()), set()),
     ],
-    ids=["frozen backbone", "one norm", "pretrained", "pretrained part", "LoRA", "layers of a pretrained model"],
+    ids=[
+        "frozen backbone",
+        "one norm",
+        "head only",
+        "new head",
+        "pretrained",
+        "pretrained part",
+        "LoRA",
+        "layers of a pretrained model",
+    ],
 )
 def test_only_what_was_put_in_eval_mode_on_purpose_stays_so(make, resting):
     model = Classify(make(), Recipe(SGD)).model
