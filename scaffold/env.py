@@ -74,13 +74,12 @@ def packages() -> dict[str, str]:
     """Return the version of each installed package, by lower-case name. The first call's result is cached."""
     versions: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():
-        try:
-            metadata = distribution.metadata
-        except FileNotFoundError:  # Newer versions of importlib raise this for what follows.
-            continue
-        if "Name" in metadata and "Version" in metadata:  # An interrupted install can leave a folder without them.
+        # `distribution.metadata` would parse each package's whole README, which delays every launch.
+        text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or distribution.read_text("")
+        name, version = (re.search(rf"^{field}: *(\S+)", text or "", re.MULTILINE) for field in ("Name", "Version"))
+        if name and version:  # An interrupted install can leave a folder without them.
             # If a package is installed twice, Python imports the first one on the path.
-            versions.setdefault(metadata["Name"].lower(), metadata["Version"])
+            versions.setdefault(name[1].lower(), version[1])
     return dict(sorted(versions.items()))
 
 
