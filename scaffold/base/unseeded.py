@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from scaffold.base.imports import patched
+from scaffold.base.ownership import is_user_code
 
 _SYSTEM_ENTROPY = np.random.bit_generator.randbits  # type: ignore[attr-defined]  # NumPy's only source of seeds
 _SEED_PYTHON_RNG = random.Random.seed
@@ -73,8 +74,11 @@ def _seed_python_rng(self: random.Random, a: Any = None, version: int = 2) -> No
 
 def _next_seed(caller: FrameType) -> int | None:
     """Return 96 bits, or None for an RNG that has nothing to do with training, such as the one for temporary names."""
-    package = str(caller.f_globals.get("__name__")).partition(".")[0]
-    if package in sys.stdlib_module_names or threading.current_thread() is not threading.main_thread():
+    module = str(caller.f_globals.get("__name__"))
+    if module.partition(".")[0] in sys.stdlib_module_names or threading.current_thread() is not threading.main_thread():
+        return None
+    # A library's own global RNG is for names that must be unique, as those of Hugging Face's cache files.
+    if caller.f_code.co_name == "<module>" and not is_user_code(module):
         return None
     creator = caller.f_code.co_qualname
     _created[creator] += 1

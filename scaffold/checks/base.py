@@ -1,6 +1,6 @@
 """`Check`, the interface of everything that watches a run, and `Checks`, through which the loop calls them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from scaffold.base.findings import Finding, report
@@ -46,13 +46,17 @@ class Checks:
     """Calls a list of checks."""
 
     def __init__(self, checks: list[Check]) -> None:
-        self._checks = checks
+        self._methods: dict[str, list[Callable[..., Iterable[Finding]]]] = {}  # by moment; only those that do something
+        for moment, default in vars(Check).items():
+            if callable(default):
+                overriding = [check for check in checks if getattr(type(check), moment) is not default]
+                self._methods[moment] = [getattr(check, moment) for check in overriding]
 
     def find(self, moment: str, *arguments: Any) -> list[Finding]:
         """Call the method named `moment` on each check, and return the findings."""
         findings: list[Finding] = []
-        for check in self._checks:
-            findings += getattr(check, moment)(*arguments)
+        for method in self._methods[moment]:
+            findings += method(*arguments)
         return findings
 
     def run(self, moment: str, *arguments: Any) -> None:

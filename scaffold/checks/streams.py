@@ -17,7 +17,7 @@ from scaffold.building.data import Data
 from scaffold.checks.base import Check
 from scaffold.distributed.collectives import all_gather_object, rank
 from scaffold.loading.streams import not_repeatable
-from scaffold.loading.summaries import differing_fields
+from scaffold.loading.summaries import Summary, differing_fields
 from scaffold.state.objects import Kind
 from scaffold.state.walk import walk
 
@@ -48,27 +48,38 @@ class StreamCheck(Check):
 
     def before_first_batch(self, steps_done: int) -> Iterator[Finding]:
         for stream in self.data.streams():
-            if not all(all_gather_object(_is_repeatable(stream))):
+            reads_by_rank = all_gather_object(_read_twice(stream))
+            if any(_differ(first, second) for first, second in reads_by_rank):
                 yield not_repeatable(stream.name)
             elif not stream.shared:
                 yield from _check_shards(stream)
+            elif any(_differ(reads_by_rank[0][0], first) for first, _ in reads_by_rank):
+                yield Finding(
+                    "data_differs_between_ranks",
+                    f"{stream.name} gives each rank other samples, but the data's `sharded` is False, so each rank "
+                    "would drop most of its own. Set `sharded = True`.",
+                )
 
 
-def _is_repeatable(stream: Any) -> bool:
-    """Read the first samples in two new processes. A stream that cannot be read in that way counts as repeatable."""
+def _read_twice(stream: Any) -> list[list[Summary]]:
+    """Summarize the first samples in two new processes. Both lists are empty if the stream cannot be read so."""
     for node in walk(stream.dataset):
         # Reading from an open file or a queue in another process would take the samples away from this one.
         if node.kind is Kind.HANDLE and not isinstance(node.value, logging.Logger):
-            return True
+            return [[], []]
     reads = []
     try:
         for _ in range(2):
             with stream.copy_in_workers() as copy:
-                reads.append(chain.from_iterable(copy.call_all("summarize_first", SAMPLES_PER_START)))
+                reads.append(list(chain.from_iterable(copy.call_all("summarize_first", SAMPLES_PER_START))))
     except Exception as error:
         log.debug("%s could not be read twice: %r", stream.name, error)
-        return True
-    return not any(map(differing_fields, *reads))
+        return [[], []]
+    return reads
+
+
+def _differ(first: list[Summary], second: list[Summary]) -> bool:
+    return any(map(differing_fields, first, second))
 
 
 def _check_shards(stream: Any) -> Iterator[Finding]:

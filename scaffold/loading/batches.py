@@ -166,6 +166,7 @@ class EvalBatches(Handle):
         options = LoaderOptions(
             self.workers, self.seed, self.collate_fn, self.move.device, self.worker_init_fn, self.salt
         )
+        self.before_reading: Callable[[], None] = lambda: None  # A run stops outdated workers here.
         self.stream: Stream | None = None
         self.lists: dict[int, np.ndarray] = {}  # the batch sampler's lists, by the number of samples before each
         if self.batch_sampler is not None:
@@ -179,6 +180,7 @@ class EvalBatches(Handle):
             self.loader = Loader(Reader(dataset, self.collate_fn, self.salt), options, self.workers)
 
     def __iter__(self) -> Iterator[MicroBatch]:
+        self.before_reading()
         if self.stream:
             micros = self.stream.read_once(self.size)
         else:

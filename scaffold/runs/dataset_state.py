@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from scaffold.distributed.collectives import all_gather_object
 from scaffold.errors import comma_list
 from scaffold.loading.reading import epoch_setters
 from scaffold.state.watching import Watcher
-from scaffold.training import Batch
+from scaffold.training import Batch, EvalBatches
 
 log = logging.getLogger(__name__)
 
@@ -64,27 +65,29 @@ class WorkerCopies(Check):
     def __init__(self, data: Data) -> None:
         self._splits = {name: batches for name, batches in data.by_name().items() if batches.workers}
         self._watchers = {name: Watcher(batches.dataset, name) for name, batches in self._splits.items()}
+        for name, batches in self._splits.items():
+            if isinstance(batches, EvalBatches):
+                batches.before_reading = partial(self._stop_if_changed, name)
 
-    def stop_outdated(self) -> bool:
-        """Stop the workers of each dataset that has been assigned a new value. Return whether data.train is one.
+    def stop_outdated_training(self) -> bool:
+        """Stop the training set's workers if it has been assigned a new value, and return whether it has.
 
         The next read starts new workers. This is fast enough to call at every step.
         """
-        stopped = []
-        for name, watcher in self._watchers.items():
-            if watcher.has_changed_entries() and not self._is_stream(name) and watcher.changed_entries():
-                log.debug("%s has changed, so its workers are restarted.", comma_list(watcher.changed_entries(), 3))
-                stopped.append(name)
-        for name in stopped:
-            self._stop(name)
-        return "data.train" in stopped
+        watcher = self._watchers.get("data.train")
+        if watcher is None or not watcher.has_changed_entries() or self._is_stream("data.train"):
+            return False
+        changed = watcher.changed_entries()
+        if changed:
+            log.debug("%s has changed, so the workers are restarted.", comma_list(changed, 3))
+            self._stop("data.train")
+        return bool(changed)
 
     def before_first_batch(self, steps_done: int) -> Iterable[Finding]:
         for name, watcher in self._watchers.items():
             if self._is_stream(name):
                 watcher.reset()
-            elif watcher.changes():
-                self._stop(name)
+            self._stop_if_changed(name)
         return ()
 
     def after_first_step(self, batch: Batch) -> Iterator[Finding]:
@@ -96,7 +99,8 @@ class WorkerCopies(Check):
             return
         own = []
         for name, watcher in self._watchers.items():
-            own += [path for path, array in watcher.changed_arrays().items() if not _may_be_shared(array)]
+            if name == "data.train" or self._is_stream(name):
+                own += [path for path, array in watcher.changed_arrays().items() if not _may_be_shared(array)]
             if self._is_stream(name):
                 own += watcher.changed_entries()
         stale = max(all_gather_object(own))
@@ -109,6 +113,10 @@ class WorkerCopies(Check):
 
     def _is_stream(self, name: str) -> bool:
         return isinstance(self._splits[name].dataset, IterableDataset)
+
+    def _stop_if_changed(self, name: str) -> None:
+        if not self._is_stream(name) and self._watchers[name].changes():
+            self._stop(name)
 
     def _stop(self, name: str) -> None:
         self._splits[name].close()

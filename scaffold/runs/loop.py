@@ -82,9 +82,10 @@ class Loop:
         self._current = Step(self.step)
         self._unchecked: Batch | None = None  # the current batch, until the checks have seen the end of its step
         self._reported: list[str] = []  # the splits that the loop has reported in this step
-        # This is True if each step that has reported anything has reported only "val", and when `every.eval` was due.
-        # It is None until a step has reported.
+        # This is True if each step that has reported anything has reported only "val", and when `every.eval` was due,
+        # and nothing changed below the first validation. It is None until a step has reported.
         self._only_validates: bool | None = None
+        self._state_after_validation: str | None = None  # a hash, from the first validation to the end of its step
         self._redoes_validation = False  # whether the script has asked for `owes_evaluation`
         self._is_save_requested = False
         self._best_weights: str | None = None  # their hash, if the loop has asked to save the best step
@@ -142,7 +143,7 @@ class Loop:
                     raise stop
             elif self.step % SYNCHRONIZE_EVERY == 0:
                 self._state.synchronize()
-            if self._state.workers.stop_outdated():
+            if self._state.workers.stop_outdated_training():
                 batches = self._state.train.after(self.step)
             step, batch = self._metrics.next_batch(batches)
             if is_first:
@@ -187,6 +188,8 @@ class Loop:
         self._reported.append(split)
         if split != "val":
             return
+        if self._only_validates is None and self.phase is AFTER_STEP:
+            self._state_after_validation = self._state.summary_hash()
         if self._metrics.progress.best_step == self.step == 0:
             self._state.save_step_zero()
         has_checkpoint = self.step > 0 or self._state.has_step_zero
@@ -209,7 +212,7 @@ class Loop:
         """Return whether a signal has come, and the evaluation in progress may end early.
 
         After a step, a resume redoes only the validation. So an evaluation may end early there only once the loop has
-        been seen to report the validation and nothing else, and to look at `owes_evaluation`.
+        been seen to look at `owes_evaluation`, to report nothing else, and to change nothing below the validation.
         """
         if self.phase is STOPPING:
             return True
@@ -226,6 +229,7 @@ class Loop:
         self._run_checks_if_step_ended()
         self._raise_if_stopping()
         self._leave()
+        self._stepper.follow_manual_updates()
         self._record_early_end()  # This precedes the save, so that a repeated command never trains past a `break`.
         self._enter(ENDED)
         self._save()
@@ -278,6 +282,11 @@ class Loop:
         self._raise_if_stopping()
         if self._reported and self._only_validates is not False:
             self._only_validates = self._reported == ["val"] and step.due(self._eval_every)
+        if self._state_after_validation is not None:
+            has_changed = self._state_after_validation != self._state.summary_hash()
+            self._state_after_validation = None
+            if any(all_gather_object(has_changed)):
+                self._only_validates = False
         self._enter(BETWEEN_STEPS)
 
     def _run_checks_if_step_ended(self) -> None:

@@ -104,7 +104,8 @@ def user_frames() -> list[FrameType]:
     while frame is not None and frame.f_back is not None:
         is_training_function = frame.f_back.f_globals.get("__name__") == "scaffold.runs.job"
         module = str(frame.f_globals.get("__name__"))
-        if not is_library_core(module) and (is_training_function or is_user_code(module)):
+        is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        if is_function and not is_library_core(module) and (is_training_function or is_user_code(module)):
             frames.append(frame)
         if is_training_function:
             break

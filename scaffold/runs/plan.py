@@ -232,7 +232,7 @@ def _check_new_values(config: DictConfig, changed_keys: list[str] | None) -> Non
     metric, mode = config.monitor.metric, config.monitor.mode
     implied = mode_from_name(metric)
     is_opposite = metric and mode and implied not in (None, mode)
-    if is_opposite and "monitor.metric" in written and not is_typed("monitor.mode"):
+    if is_opposite and "monitor.metric" in written and config.resume is None and not is_typed("monitor.mode"):
         message = f"With monitor.mode={mode}, `best` would have the worst {metric}. Set monitor.mode={implied}."
         report(Finding("monitor_mode", message))
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from scaffold.base.findings import Finding, report
 from scaffold.base.patterns import is_within, matches, matches_any
@@ -39,12 +40,15 @@ from scaffold.runs.metric_log import MetricLog
 from scaffold.runs.script_state import ScriptState
 from scaffold.state.changes import Lost
 from scaffold.state.encoding import decode, encode
+from scaffold.state.hashing import hash_of
+from scaffold.state.outline import outline
 from scaffold.training import Learner, Step, Task
 from scaffold.training.parts import Parts, of_type, parts_by_name
 from scaffold.training.task_state import TaskState, saved_parts
 
 log = logging.getLogger(__name__)
 AFTER_TRAINING = "after_training"  # the folder for a `run.save()` that follows the save of the last step
+MAX_OUTLINED = 500  # objects of the task
 MAX_UNREPORTED_JUMP = 0.05  # of the learning rate, as a fraction
 # A change of one of these may move the steps that `skip_steps` and `freeze_until` refer to.
 STEP_COUNT_KEYS = {"skip_steps", "freeze_until", "steps", "epochs", "batch.size", "batch.stages"}
@@ -125,6 +129,13 @@ class RunState:
         )
         self.checkpointer.save(state, request)
         self._has_saved = True
+
+    def summary_hash(self) -> str:
+        """Return a hash that changes with almost any change of the state, and is much cheaper than a save."""
+        script, _ = self.script.state_dict()
+        of_task = outline(self.task, "task", limit=MAX_OUTLINED, ignore=lambda node: isinstance(node.value, Optimizer))
+        rates = [group["lr"] for group in self.task.learner.optimizer.param_groups]
+        return hash_of([script, of_task, rates, list(self.task.model.parameters())])
 
     def protect_newest(self, reason: str) -> None:
         """Keep the newest checkpoint from ever being pruned."""

@@ -96,9 +96,9 @@ class ScriptState:
                 )
         for watcher in self._modules.values():
             changed = watcher.changes()
-            # A flag, or a number beside a cache, may say that something is set up which a resume has yet to set up.
+            # A flag, a path, or a number beside a cache may stand for something that a resume has yet to set up.
             if all(map(is_plain, changed.values())):
-                values |= {name: value for name, value in changed.items() if type(value) is not bool}
+                values |= {name: value for name, value in changed.items() if type(value) not in (bool, str)}
             suspects += changed.keys() - values.keys()
         for watcher in self._watchers():  # A restored value has changed too, though not in this launch.
             for name in self._stored["values"].keys() - values.keys():

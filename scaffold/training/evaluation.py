@@ -55,6 +55,7 @@ def evaluate(task: Task, batches: Split, stop: Callable[[], bool] = never) -> di
     undone, and the result is None.
     """
     stepper = stepper_of(task)
+    stepper.follow_manual_updates()
     if batches is None:
         return _illustrate_training_batch(task)
     before = None if stop is never else stepper.snapshot()

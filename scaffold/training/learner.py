@@ -266,6 +266,8 @@ class Learner(SavesOwnState):
         if not self._has_checked_manual_step:
             self._has_checked_manual_step = True
             check_manual_step(self.recipe, self.updaters, self._has_used_autocast)
+        if self.rates.step in self.recipe.skip_steps:
+            report(Finding("manual_step", "Calling optimizer.step() in the loop disables skip_steps. Use `task.step`."))
         self._step.updates += 1
         self.strategy.average_unless_done()
         self._clip()

@@ -32,6 +32,8 @@ class Stepper(Handle):
         self.updates_before_training: dict[str, int] | None = None  # of each torchmetric, as this launch's steps began
         self.last_micro: MicroBatch | None = None  # from the latest step, to illustrate if there is no validation set
         self.seed = 0  # the run's, once a step has begun
+        self._calls_task_step = False  # in the step in progress
+        self._has_followed_updates = False
         self._rngs: RngSet | None = None
         self._learners: list[Learner] = []  # found at the first step
         self._frozen_for_now: list[nn.Parameter] | None = None  # the parameters that train only after `freeze_until`
@@ -67,16 +69,21 @@ class Stepper(Handle):
             self.updates_before_training = {
                 name: getattr(each, "update_count", 0) for name, each in parts.metrics.items()
             }
+        self._calls_task_step = False
+        self._has_followed_updates = False
+        self._unfreeze_if_due(batch.step)
+        if self.task.ema:
+            self.task.ema.follow_unfreezing()
         for learner in self._learners:
             learner.begin_step(batch)
 
     def prepare_train_step(self, batch: Batch, reseed: bool) -> None:
-        """Unfreeze the parameters that are due, and prepare the learners and the EMA for `train_step`.
+        """Prepare the learners and the EMA for `train_step`.
 
         Set `reseed` if `train_step` may use random numbers outside `Learner.update`, which seeds the RNGs itself.
         """
         recipe = self.task.recipe
-        self._unfreeze_if_due(batch.step)
+        self._calls_task_step = True
         for learner in self._learners:
             learner.prepare_manual_steps()
         if reseed:
@@ -90,25 +97,27 @@ class Stepper(Handle):
 
     def skip(self, batch: Batch) -> None:
         """Leave out all updates of a step that `skip_steps` lists."""
-        self._unfreeze_if_due(batch.step)
         for learner in self._learners:
             learner.prepare_manual_steps()
             learner.skip(batch)
 
     def end(self, batch: Batch, values: Mapping[str, Any]) -> None:
-        """End a step: update the EMA, advance the schedules, and copy rank 0's buffers to the other ranks."""
-        record = batch.record
-        was_skipped = record.skipped_updates >= max(record.updates, 1)
-        if self.task.ema and not was_skipped:
-            self.task.ema.update(batch.step)
+        """End a step: update the EMA, copy rank 0's buffers to the other ranks, and advance the schedules."""
+        self._follow_updates(batch)
         for learner in self._learners:
             learner.end_step()
-            learner.strategy.sync_buffers()
         self.batch = None
         self.last_values = dict(values)
 
+    def follow_manual_updates(self) -> None:
+        """Bring the EMA and the buffers up to date, if the loop has made this step's updates without `Task.step`."""
+        batch = self.batch
+        if batch is not None and batch.record.updates and not self._calls_task_step and self.task.recipe.rules >= 2:
+            self._follow_updates(batch)
+
     def end_manual_step(self) -> None:
-        """End a step for which the loop did not call `Task.step`. Only the schedules advance."""
+        """End a step for which the loop did not call `Task.step`."""
+        self.follow_manual_updates()
         for learner in self._learners:
             learner.end_step()
         self.batch = None
@@ -153,6 +162,17 @@ class Stepper(Handle):
         """Undo whatever has changed in the task since `snapshot` was taken."""
         self.settle_metrics()
         snapshot.roll_back()
+
+    def _follow_updates(self, batch: Batch) -> None:
+        if self._has_followed_updates:
+            return
+        self._has_followed_updates = True
+        record = batch.record
+        was_skipped = record.skipped_updates >= max(record.updates, 1)
+        if self.task.ema and not was_skipped:
+            self.task.ema.update(batch.step)
+        for learner in self._learners:
+            learner.strategy.sync_buffers()
 
     def _unfreeze_if_due(self, step: int) -> None:
         recipe = self.task.recipe

@@ -28,7 +28,7 @@ from scaffold.nested.tree import back_to_device, paths_on_device
 from scaffold.state.changes import Baseline, Lost, SavedSeparately, has_custom_method
 from scaffold.state.encoding import Unstorable, decode, encode
 from scaffold.state.hashing import hash_of
-from scaffold.state.objects import HOLDER, OPAQUE, kind_of, memory_of
+from scaffold.state.objects import DATASET, HOLDER, OPAQUE, kind_of, memory_of
 from scaffold.state.packed_weights import load_weights
 from scaffold.state.recording import record_changes
 from scaffold.state.restoring import RestoreResult, StateToLoad, restore_changes
@@ -62,8 +62,9 @@ class TaskState:
             self._baseline = Baseline(task, weight_memory(parts))
 
     def object_ids(self) -> set[int]:
-        """Return the ids of the objects that the task's constructor has made or was given."""
-        return set(self._baseline.snapshot.tracked)
+        """Return the ids of the objects that the task's constructor has made or was given, except datasets."""
+        tracked = self._baseline.snapshot.tracked
+        return {key for key, each in tracked.items() if kind_of(type(each.value)) is not DATASET}
 
     def check_storable(self) -> None:
         """Raise a Mistake if a `state_dict` returns something that a checkpoint cannot hold."""

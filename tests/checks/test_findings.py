@@ -220,6 +220,10 @@ def findings_on_two_ranks():
         data = data_of(Files(order, *sizes), sharded=True)
         found[order, sizes[0]] = list(findings_of(StreamCheck(data), Loss(), data))
 
+    for name, stream in (("not sharded", Stream("fixed")), ("sharded after all", Files("seeded", 20, 30))):
+        data = data_of(stream, sharded=False)
+        found[name] = list(findings_of(StreamCheck(data), Loss(), data))
+
     for name, seed in (("split by rank", rank()), ("seeded split", 0)):
         dataset = Subset(points(60), random.Random(seed).sample(range(60), 48))
         dataset.cache_folder = f"cache/rank{rank()}"  # It differs harmlessly.
@@ -239,6 +243,8 @@ def test_data_shards_and_weights_that_differ_between_ranks_are_found():
         ("global", 200): ["shards_overlap"],
         ("seeded", 20): [],
         ("own share", 20): [],
+        "not sharded": [],
+        "sharded after all": ["data_differs_between_ranks"],
         "split by rank": ["data_differs_between_ranks"],
         "seeded split": [],
         "edit by rank": ["replicas_differ"],

@@ -199,7 +199,7 @@ def test_a_tuple_in_yaml_is_named(lab):
 
 def test_a_change_of_the_dataset_that_the_workers_miss_is_named(lab):
     args = "task._target_=unlike_plain.Relabels", "data._target_=unlike_plain.Relabelled", "+data.note=own"
-    assert "data.train.x, data.val.x has changed, but the loader's workers" in refusal(lab, *args, "batch.workers=1")
+    assert "data.train.x has changed, but the loader's workers" in refusal(lab, *args, "batch.workers=1")
 
 
 @pytest.mark.slow

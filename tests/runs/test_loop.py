@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.harness import LAB, SCRIPTS, Process, assert_same_run, status
+from tests.harness import LAB, SCRIPTS, Process, assert_same_run, bits, logged, status, weights
 
 
 @pytest.mark.parametrize(
@@ -55,3 +55,20 @@ def test_the_best_step_is_saved_by_a_loop_that_never_asks(lab):
 def test_weights_that_change_below_the_save_of_the_best_step_stop_the_run(lab):
     train = script(lab, "task.step(batch)", VALIDATE, "run.save()", SHRINK)
     assert "Step 5 is the best, but a line below `run.save()` changes" in train("name=a", expect=1).output
+
+
+def test_a_signal_waits_for_a_validation_if_a_line_below_that_changes_the_state(lab):
+    validate = VALIDATE.replace("data.val", "data.val, run.stopping")
+    train = script(lab, "task.step(batch)", "run.owes_evaluation", validate, SHRINK)
+    train("name=whole")
+    train("name=a", TRIP="SIGTERM@10:eval", expect=143)
+    train("name=a")
+    assert_same_run(lab["a"], lab["whole"])
+
+
+def test_a_loop_that_makes_its_own_updates_gets_the_average_and_the_unfreezing_too(lab):
+    args = "task._target_=research.Plain", "ema=0.9", "freeze=[blocks]", "freeze_until=3"
+    script(lab, "task.step(batch)", VALIDATE)("name=whole", *args)
+    script(lab, "task.learner.update(task.forward, batch)", VALIDATE)("name=a", *args)
+    assert bits(weights(lab["a"], file="ema.pt")) == bits(weights(lab["whole"], file="ema.pt"))
+    assert logged(lab["a"]) == logged(lab["whole"])

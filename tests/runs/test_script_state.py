@@ -127,7 +127,7 @@ def test_each_rank_gets_its_own_variables_back(lab, strategy):
 
 
 def test_a_change_of_a_dataset_reaches_the_workers_at_the_next_step(lab):
-    train = script(lab, "if step % 5 == 3: data.train.dataset.noise += 1; data.val.dataset.noise += 0.5")
+    train = script(lab, "if step % 4 == 2: data.train.dataset.noise += 1; data.val.dataset.x *= 0.5")
     assert_resumes_exactly(lab, train, then=["batch.workers=1"])
 
 

@@ -33,13 +33,15 @@ def test_an_rng_without_a_seed_follows_the_key_and_differs_from_the_next_one(kin
     assert draws(0) != draws(0)
 
 
-def test_temporary_names_and_other_threads_stay_random():
+def test_temporary_names_other_threads_and_a_librarys_global_rng_stay_random():
     def names():
         reseed(0)
-        return next(tempfile._RandomNameSequence()), pool.submit(lambda: random.Random().random()).result()
+        exec("import random\nrng = random.Random()", library := {"__name__": "numpy.names"})
+        of_thread = pool.submit(lambda: random.Random().random()).result()
+        return next(tempfile._RandomNameSequence()), of_thread, library["rng"].random()
 
     with new_rngs_seeded(), ThreadPoolExecutor(1) as pool:
-        assert len({*names(), *names()}) == 4
+        assert len({*names(), *names()}) == 6
 
 
 @pytest.mark.slow
