@@ -36,6 +36,7 @@ from scaffold.training.stepper import stepper_of
 log = logging.getLogger(__name__)
 MICRO_BATCHES_TRIED = 3
 SAMPLES_COLLATED = 8
+LATER_STEPS = (4, 8, 16, 32, 64, 128)
 SEEDS_TRIED = 4
 NOISE_MARGIN = 4  # times the range of the losses under those seeds
 NOISE_OF_A_SUM = 0.15  # as a fraction of the sum. The two halves of a mean add up to twice that mean.
@@ -84,10 +85,23 @@ class LossReductionCheck(Check):
         self.data = data
         self.result = LossReduction.MEAN_OF_SAMPLES
         self._micros: list[MicroBatch] = []
+        self._tries_again = False
 
     def before_first_step(self, batch: Batch) -> Iterable[Finding]:
         self._micros = copied(batch.micros[:MICRO_BATCHES_TRIED])  # The step may change them.
         return ()
+
+    def before_step(self, batch: Batch) -> Iterable[Finding]:
+        """Try a few later batches too, since the first may have had no padding."""
+        if not (self._tries_again and batch.step in LATER_STEPS):
+            return ()
+        micros = _from_rank_0([micro for micro in batch.micros[:MICRO_BATCHES_TRIED] if micro.size > 1])
+        micros = [self.data.train.move(micro) for micro in micros]
+        result = find_loss_reduction(self.task, _splittables(micros), counts_labels=False)
+        if result in (LossReduction.MEAN_OF_SAMPLES, LossReduction.UNKNOWN):
+            return ()
+        self._tries_again = False
+        return [Finding("loss_depends_on_split", result)]
 
     def after_first_step(self, batch: Batch) -> Iterator[Finding]:
         micros, self._micros = self._micros, []
@@ -98,11 +112,13 @@ class LossReductionCheck(Check):
         micros = [self.data.train.move(micro) for micro in _from_rank_0(micros)]
         # Inside a compiled model, the labels may not have been counted.
         counts_labels = broadcast_object(batch.record.has_label_mean) or not batch.is_split
-        self.result = find_loss_reduction(self.task, micros, self.data.train, counts_labels)
+        splittables = _splittables(micros) or _collated_separately(self.data.train)
+        self.result = find_loss_reduction(self.task, splittables, counts_labels)
 
         is_accumulated = any(len(stage.spans[0]) > 1 for stage in self.data.train.plan.stages)
         is_split = is_accumulated or world_size() > 1
         if self.result in (LossReduction.MEAN_OF_SAMPLES, LossReduction.UNKNOWN):
+            self._tries_again = is_split and not counts_labels
             return
         # Unsplit, any loss trains as in a plain loop. But a mean of sums is no score to compare runs by.
         if is_split or (self.result is LossReduction.SUM and self.data.val is not None):
@@ -113,9 +129,7 @@ class LossReductionCheck(Check):
         return [micro for micro in micros if micro is not None]
 
 
-def find_loss_reduction(
-    task: Task, micros: list[MicroBatch], train: TrainBatches, counts_labels: bool
-) -> LossReduction:
+def find_loss_reduction(task: Task, splittables: Iterable[_Splittable], counts_labels: bool) -> LossReduction:
     """Return the worst case among these micro-batches. Every rank must call it, with the same micro-batches.
 
     With `counts_labels`, the parts of torch's own cross-entropy are weighted by their labels, as a step does.
@@ -125,7 +139,7 @@ def find_loss_reduction(
     results = []
     with task.evaluating():
         try:
-            results = [_try_splits(task, splittable, counts_labels) for splittable in _splittables(micros, train)]
+            results = [_try_splits(task, splittable, counts_labels) for splittable in splittables]
         except Exception as error:  # A part of a batch may be invalid input for the task, in any way.
             log.debug("The loss could not be tried on a part of a batch: %r", error)
     stepper.roll_back(before)
@@ -143,7 +157,7 @@ def _from_rank_0(micros: list[MicroBatch]) -> list[MicroBatch]:
     return pickle.loads(broadcast_object(sent))
 
 
-def _splittables(micros: list[MicroBatch], train: TrainBatches) -> list[_Splittable]:
+def _splittables(micros: list[MicroBatch]) -> list[_Splittable]:
     splittables = []
     for micro in micros:
         if micro.size < 2:
@@ -152,12 +166,12 @@ def _splittables(micros: list[MicroBatch], train: TrainBatches) -> list[_Splitta
         try:
             take(slice(1))
         except ValueError:  # The batch has no row for each sample, as when sequences are packed or graphs are joined.
-            return _collated_separately(train)
+            return []
         splittables.append(_Splittable(micro.size, take))
-    return splittables or _collated_separately(train)
+    return splittables
 
 
-def _collated_separately(train: TrainBatches) -> list[_Splittable]:
+def _collated_separately(train: TrainBatches) -> Iterator[_Splittable]:
     """Split by reading and collating a few samples again. That is impossible if reading them uses random numbers."""
     size = min(SAMPLES_COLLATED, len(train.dataset), max(train.size, 2))
 
@@ -175,9 +189,8 @@ def _collated_separately(train: TrainBatches) -> list[_Splittable]:
             return batches.move(batches.first).data  # type: ignore[arg-type]
 
     everything = slice(None)
-    if hash_of(take(everything, seed=1)) != hash_of(take(everything, seed=2)):
-        return []
-    return [_Splittable(size, take)]
+    if hash_of(take(everything, seed=1)) == hash_of(take(everything, seed=2)):
+        yield _Splittable(size, take)
 
 
 def _try_splits(task: Task, splittable: _Splittable, counts_labels: bool) -> LossReduction:

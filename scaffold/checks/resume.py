@@ -59,6 +59,8 @@ class Restored:
 
 def remedy_for(lost_name: str) -> str:
     """Return a sentence that says how to have something saved."""
+    if " " in lost_name:  # This is no value's path, and its reason has the remedy.
+        return ""
     if not lost_name.startswith("task."):
         return "Keep such state on the task, or compute it from the step or the epoch."
     path = lost_name.removeprefix("task.")

@@ -14,9 +14,11 @@ from scaffold.base.patterns import is_within
 from scaffold.building.data import Data
 from scaffold.checks.base import Check
 from scaffold.distributed.collectives import all_gather_object
-from scaffold.errors import comma_list
+from scaffold.errors import comma_list, type_name
 from scaffold.loading.reading import epoch_setters
-from scaffold.state.watching import Watcher
+from scaffold.state.changes import Lost
+from scaffold.state.objects import is_handle
+from scaffold.state.watching import REMOVED, Watcher, is_plain
 from scaffold.training import Batch, EvalBatches
 
 log = logging.getLogger(__name__)
@@ -40,23 +42,35 @@ class DatasetChanges:
         for watcher in self.watchers.values():
             self._changed_by_reading |= watcher.changes()
 
-    def changes(self) -> tuple[dict[str, Any], list[str]]:
-        """Return the changed values that a resume needs, and the names of those that the dataset manages itself.
+    def changes(self) -> tuple[dict[str, Any], Lost, list[str]]:
+        """Return the changed values to save, those that are lost, and the names of those that may be a cache.
 
-        A counter of reads is needed. But the number of a cached file would be wrong without that file's contents.
+        A counter of reads is saved. But the number of a cached file would be wrong without that file's contents, so
+        nothing is saved of an object in which something has changed that is not plain.
         """
-        needed = {}
-        own = []
+        values: dict[str, Any] = {}
+        lost: Lost = {}
+        suspects: list[str] = []
         has_cache = any(type(value) not in (int, float) for value in self._changed_by_reading.values())
         for name, watcher in self.watchers.items():
             dataset = self._datasets[name]
-            changes_itself = isinstance(dataset, IterableDataset) or any(epoch_setters(dataset))
-            for path, value in watcher.changes().items():
-                if changes_itself or (has_cache and is_within(path, self._changed_by_reading)):
-                    own.append(path)
-                else:
-                    needed[path] = value
-        return needed, own
+            changed = watcher.changes()
+            suspects += changed
+            if isinstance(dataset, IterableDataset) or any(epoch_setters(dataset)):  # It changes itself.
+                continue
+            if has_cache:
+                changed = {
+                    path: each for path, each in changed.items() if not is_within(path, self._changed_by_reading)
+                }
+            not_plain = [path for path, value in changed.items() if not is_plain(value)]
+            owners = {path.rpartition(".")[0] for path in not_plain}
+            values |= {path: value for path, value in changed.items() if not is_within(path, owners)}
+            for path in not_plain:
+                value = changed[path]
+                may_be_cache = watcher.was_unset(path) or is_handle(value) or isinstance(value, dict | list)
+                if not may_be_cache and value is not REMOVED:
+                    lost[path] = f"of a dataset, only small plain values are saved, and not a {type_name(value)}"
+        return values, lost, [path for path in suspects if path not in values]
 
 
 class WorkerCopies(Check):

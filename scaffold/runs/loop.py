@@ -126,6 +126,8 @@ class Loop:
         self._raise_if_stopping()
         self._enter(BETWEEN_STEPS)
         self._state.begin_loop()
+        if self._is_save_requested:  # An earlier loop was left before its body had ended.
+            self._save_within_loop()
         if self.was_left_here:
             self.was_left_here = False
             self._enter(LEFT)
@@ -137,6 +139,7 @@ class Loop:
         while self.step < self._state.train.steps and not self._metrics.is_out_of_patience:
             is_first = self.step == self._state.restored.step
             if self._should_stop(is_first):
+                self._state.script.follow_position()
                 stop = self._begin_stop()
                 # The extra step follows, except before a launch's first step: no new checkpoint needs a fingerprint.
                 if is_first:
@@ -152,9 +155,10 @@ class Loop:
             if is_first:
                 self._checks.run("after_first_step", batch)
                 self._state.prepare_to_save()
+                self._state.script.end_first_step()
             self._steps_finished += 1
             if self._is_save_requested or self.wants_save:
-                self._save()
+                self._save_within_loop()
         if self._metrics.is_out_of_patience:
             log.info("Stopping early, with no improvement since step %s.", self._metrics.progress.best_step)
         else:
@@ -302,6 +306,10 @@ class Loop:
             self._metrics.note_skipped(self.step)
         self._checks.run("after_step", batch, self._stepper.last_values)
         self._raise_if_stopping()
+
+    def _save_within_loop(self) -> None:
+        self._state.script.follow_position()
+        self._save()
 
     def _save(self) -> None:
         """Save the current step. If a check has a finding, stop the run once the step is safe on the disk."""

@@ -13,10 +13,13 @@ from collections.abc import Collection, Iterator
 from types import FrameType, FunctionType
 from typing import Any
 
+from torch.utils.data import DataLoader, Dataset
+
 from scaffold.base.markers import Handle
 from scaffold.base.ownership import is_library_core, is_user_code
+from scaffold.runs.loop_position import LOOP, Position, lost_position, position_of
 from scaffold.state.changes import Baseline, Lost, SavedSeparately
-from scaffold.state.objects import PLAIN
+from scaffold.state.objects import PLAIN, Kind
 from scaffold.state.recording import record_changes
 from scaffold.state.restoring import restore_changes
 from scaffold.state.snapshot import entry_at
@@ -34,6 +37,7 @@ class _Functions:
 
     unsaved = ()
     pickled = ()
+    rngs: list[Any]
 
 
 class LoopVariables:
@@ -44,6 +48,9 @@ class LoopVariables:
         self._frames = {frame.f_code.co_name: frame for frame in user_frames()}
         self._functions = _Functions()
         self._names: dict[str, set[str]] = {}
+        self._first_position = position_of(user_frames())
+        self._lost_position = lost_position(user_frames())
+        self._saved_position: Position | None = None  # It is kept only once the steps have moved on to another loop.
         held: list[Any] = []
         for function, frame in self._frames.items():
             variables = {name: value for name, value in _read(frame).items() if not _is_the_loop(value)}
@@ -58,7 +65,30 @@ class LoopVariables:
             # A variable may refer to a part of the task, which the task saves.
             foreign.update(id(node.value) for node in walk(task, follow_globals=False))
             self._weight_memory = weight_memory(saved_parts(task))
+        # A `Baseline` does not look into a DataLoader, whose generator orders each pass.
+        loaders = [value for value in held if isinstance(value, DataLoader)]
+        self._functions.rngs = [node.value for node in walk(loaders, stop_at=(Dataset,)) if node.kind is Kind.RNG]
         self._baseline = Baseline(self._functions, self._weight_memory, foreign)
+
+    def position(self) -> Position | None:
+        """Return where the steps are asked for, or None if that has always been one place."""
+        return self._saved_position
+
+    def follow_position(self) -> None:
+        """Call this from within the loop. Another loop, or another call of a function, may be running by now."""
+        frames = user_frames()
+        position = position_of(frames)
+        if self._saved_position or position != self._first_position:
+            self._saved_position = position
+        for frame in frames:
+            if frame.f_code.co_name in self._frames:
+                self._frames[frame.f_code.co_name] = frame
+
+    def lost_position(self, saved: Position | None) -> Lost:
+        """Return the reason, if there is one, why a resume cannot continue where a checkpoint was saved."""
+        if saved is not None and saved != self._first_position:
+            return {LOOP: "its steps had moved on to a later loop. Skip the earlier one with `if run.step < …`"}
+        return self._lost_position
 
     def state_dict(self) -> tuple[dict[str, Any], Lost]:
         """Return the changes, and the variables that cannot be stored."""
@@ -71,7 +101,7 @@ class LoopVariables:
 
     def load_state_dict(self, pieces: dict[str, Any], follow_config: bool) -> Lost:
         """Give the variables their saved values, and return those that could not be restored."""
-        own_pieces = pieces if pieces.keys() <= self._frames.keys() else {}
+        own_pieces = pieces if pieces.keys() <= vars(self._functions).keys() else {}
         result = restore_changes(self._baseline, own_pieces, [], self._task.recipe.device, follow_config)
         for name, owner, state_dict in result.states_to_load:
             load_part(name, owner, state_dict)

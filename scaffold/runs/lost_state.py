@@ -51,7 +51,7 @@ class LostStateCheck(Check):
             yield Finding(
                 "state_lost",
                 f"The resume has lost {comma_list(needed)}, so it would not give the result of a run that never "
-                f"stopped: {self._lost[needed[0]]}. {remedy_for(needed[0])}",
+                f"stopped: {self._lost[needed[0]]}. {remedy_for(needed[0])}".rstrip(),
             )
 
     def _not_replaced(self) -> list[str]:

@@ -239,7 +239,7 @@ class RunState:
         if not_saved and not self._not_saved:
             self.protect_newest("This is the last checkpoint that has all of the state.")
         for name in sorted(not_saved.keys() - self._not_saved.keys()):
-            log.warning("%s is not saved, so a resume would stop: %s. %s", name, not_saved[name], remedy_for(name))
+            log.warning("%s is not saved, so a resume may stop: %s. %s", name, not_saved[name], remedy_for(name))
         self._not_saved |= not_saved
 
     def _compare_splits(self, state: CheckpointState, step: int, config_changed: bool) -> None:

@@ -14,9 +14,9 @@ from scaffold.base.ownership import is_library_core, is_user_code
 from scaffold.base.torch_adapter import gradient_hooks
 from scaffold.building.data import Data
 from scaffold.distributed.collectives import all_gather_object, gather_object, rank
-from scaffold.errors import type_name
 from scaffold.nested import detach, to_device
 from scaffold.runs.dataset_state import DatasetChanges
+from scaffold.runs.loop_position import LOOP
 from scaffold.runs.loop_variables import LoopVariables
 from scaffold.state.changes import Lost
 from scaffold.state.encoding import decode, encode
@@ -39,8 +39,10 @@ class ScriptState:
         self.suspects: list[str] = []  # of the checkpoint that was restored
         self._foreign = task_ids | {id(batches.dataset) for batches in data.by_name().values()}
         self._modules: dict[str, Watcher] = {}
+        self._modules_after_first_step: dict[str, Watcher] = {}
         self._variables: LoopVariables | None = None
-        self._stored: dict[str, Any] = {"values": {}, "variables": {}, "hooks": {}, "lost": {}, "suspects": []}
+        self._stored: dict[str, Any] = {"values": {}, "variables": {}, "hooks": {}, "lost": {}}
+        self._is_resumed = False
         self._follow_config = False
 
     def load_state_dict(self, by_rank: list[dict[str, Any]], follow_config: bool) -> None:
@@ -48,6 +50,7 @@ class ScriptState:
         if not by_rank:
             return
         self._stored = by_rank[rank() % len(by_rank)]
+        self._is_resumed = True
         self._follow_config = follow_config
         self.suspects = self._stored["suspects"]
         if self._stored["values"]:
@@ -68,7 +71,20 @@ class ScriptState:
         lost = dict(self._stored["lost"])
         if self._stored["variables"]:
             lost |= self._variables.load_state_dict(self._stored["variables"], self._follow_config)
+        if self._is_resumed:
+            lost |= self._variables.lost_position(self._stored["position"])
         return lost_on_any_rank(lost)
+
+    def end_first_step(self) -> None:
+        """Note what this launch's first step has changed in the modules. Each launch may set that up anew."""
+        self._modules_after_first_step = {
+            name: Watcher(sys.modules[name], name, self._foreign) for name in self._modules if name in sys.modules
+        }
+
+    def follow_position(self) -> None:
+        """Call this from within the user's loop, before a save."""
+        if self._variables is not None:
+            self._variables.follow_position()
 
     def lost_hooks(self) -> Lost:
         """Return the parameters that have fewer gradient hooks than they had at the checkpoint, on any rank."""
@@ -81,24 +97,17 @@ class ScriptState:
 
     def value_of(self, name: str) -> Any:
         """Return the present value at the name of something that is lost."""
-        if self._variables is None or name.startswith("data."):
+        if self._variables is None or name.startswith("data.") or name == LOOP:
             return None
         return self._variables.value_of(name)
 
     def state_dict(self) -> tuple[list[dict[str, Any]], Lost]:
         """Return the checkpoint's entry `script`, which only rank 0 gets whole, and what it lacks on any rank."""
-        values, suspects = self.datasets.changes()
-        lost = {}
-        for name, value in values.items():
-            if not is_plain(value):
-                lost[name] = (
-                    f"it has changed, and of a dataset only small plain values are saved, not a {type_name(value)}"
-                )
-        for watcher in self._modules.values():
+        values, lost, suspects = self.datasets.changes()
+        for name, watcher in self._modules.items():
             changed = watcher.changes()
-            # A flag, a path, or a number beside a cache may stand for something that a resume has yet to set up.
-            if all(map(is_plain, changed.values())):
-                values |= {name: value for name, value in changed.items() if type(value) not in (bool, str)}
+            later = self._modules_after_first_step.get(name)
+            values |= _values_to_restore(changed, later.changes() if later else {})
             suspects += changed.keys() - values.keys()
         for watcher in self._watchers():  # A restored value has changed too, though not in this launch.
             for name in self._stored["values"].keys() - values.keys():
@@ -106,20 +115,25 @@ class ScriptState:
                     values[name] = watcher.value_of(name)
 
         variables: dict[str, Any] = {}
+        position = None
+        lost_position: Lost = {}  # It is not stored, because an edit of the script can mend it.
         if self._variables is not None:
             variables, lost_variables = self._variables.state_dict()
             lost |= lost_variables
+            position = self._variables.position()
+            lost_position = self._variables.lost_position(None)
         lost = lost_on_any_rank(lost)
         own = {
             "values": encode({name: value for name, value in sorted(values.items()) if is_plain(value)}, "script"),
             "variables": variables,
+            "position": position,
             "hooks": self._count_hooks(),
             "lost": lost,
             "suspects": sorted(set().union(*all_gather_object(suspects))),
         }
         if len(set(all_gather_object(hash_of(own)))) == 1:
-            return [own], lost
-        return gather_object(to_device(detach(own), "cpu")), lost
+            return [own], lost | lost_position
+        return gather_object(to_device(detach(own), "cpu")), lost | lost_position
 
     def _watch_modules(self) -> None:
         self._modules = {module.__name__: Watcher(module, module.__name__, self._foreign) for module in _user_modules()}
@@ -139,6 +153,20 @@ class ScriptState:
                 if count:
                     counts[name] = count
         return counts
+
+
+def _values_to_restore(changed: dict[str, Any], changed_later: dict[str, Any]) -> dict[str, Any]:
+    """Choose among a module's changed variables. `changed_later` are those that have changed since the first step.
+
+    A plain value beside a cache may describe that cache, and would be wrong without it. A flag or a path that the first
+    step has set may stand for something that each launch has to set up.
+    """
+    values: dict[str, Any] = {}
+    if all(map(is_plain, changed.values())):
+        values |= {name: value for name, value in changed.items() if type(value) not in (bool, str)}
+    if all(map(is_plain, changed_later.values())):
+        values |= {name: value for name, value in changed_later.items() if name in changed}
+    return values
 
 
 def _count_hooks_of_user(parameter: Tensor) -> int:

@@ -81,6 +81,11 @@ class Watcher:
         """Return the results of `changed_entries` and `changed_arrays` together."""
         return self.changed_arrays() | self.changed_entries()
 
+    def was_unset(self, name: str) -> bool:
+        """Return whether an attribute was None or absent at the last `reset`."""
+        holder_name, _, key = name.rpartition(".")
+        return name not in self._arrays and self._before.get(holder_name, {}).get(key) is None
+
     def has(self, name: str) -> bool:
         """Return whether there is a value at a name."""
         return self.value_of(name) is not REMOVED
@@ -138,16 +143,17 @@ class Watcher:
         return node.kind in (Kind.HOLDER, Kind.DATASET)
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: Any, depth_left: int = 3) -> bool:
     """Return whether a value is a number, text or None, a small array on the CPU, or a container of plain values."""
     if type(value) in PLAIN or isinstance(value, np.number):
         return True
     if type(value) in (Tensor, np.ndarray):
         return is_dense(value) and getattr(value, "is_cpu", True) and value.nbytes <= MAX_ARRAY_BYTES
-    if type(value) not in (dict, list, tuple) or len(value) > MAX_SAVED_ITEMS:
+    if type(value) not in (dict, list, tuple) or len(value) > MAX_SAVED_ITEMS or not depth_left:
         return False
     items = [*value, *value.values()] if isinstance(value, dict) else value
-    return all(type(item) in PLAIN or isinstance(item, np.number) for item in items)
+    # Arrays do not count as items, because a container of them is usually a cache.
+    return all(not isinstance(item, Tensor | np.ndarray) and is_plain(item, depth_left - 1) for item in items)
 
 
 def _first_entries(entries: Any) -> dict[Any, Any]:

@@ -347,3 +347,15 @@ def test_an_optimizer_of_the_users_is_found_only_if_it_takes_the_place_of_the_co
     task = StepsItself(kind)
     found = findings_of(OwnOptimizerCheck(task), task, data_of(points()))
     assert list(found) == ["own_optimizer"] * (kind in ("instead", "late"))
+
+
+def test_a_mean_over_masked_values_is_found_even_if_the_first_batch_has_no_mask():
+    def loss(model, batch):
+        is_counted = batch[1][:, None] >= torch.arange(3)
+        return model(batch[0]).square()[is_counted].mean()
+
+    inputs, labels = points(48).tensors
+    labels[:24] = 2
+    task = Loss(loss)
+    data = Data(TrainBatches(TensorDataset(inputs, labels), 12, 4, micro=6, sampler=range(48)), None, None)
+    assert list(findings_of(LossReductionCheck(task, data), task, data)) == ["loss_depends_on_split"]

@@ -5,6 +5,7 @@ import io
 import numpy as np
 import torch
 from parts import Points
+from torch.utils.data import ConcatDataset
 
 
 class Counting(Points):
@@ -37,6 +38,20 @@ class Reshuffling(Points):
 
     def __getitem__(self, index):
         return super().__getitem__(int(self.order[index]))
+
+
+class Shard(Points):
+    is_open, file = False, None
+
+    def __getitem__(self, index):
+        if not self.is_open:
+            self.is_open, self.file, self.table = True, io.BytesIO(b"1"), {index: torch.ones(1)}
+        return super().__getitem__(index) | {"x": self.x[index] * len(self.file.getvalue())}
+
+
+def Shards(length, seed):
+    """Each opens its file when it is first read, which for most of them is after the run has started."""
+    return ConcatDataset([Shard(length // 12, seed + number) for number in range(12)])
 
 
 class LateRng(Points):
