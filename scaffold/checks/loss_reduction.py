@@ -38,7 +38,8 @@ MICRO_BATCHES_TRIED = 3
 SAMPLES_COLLATED = 8
 LATER_STEPS = (4, 8, 16, 32, 64, 128)
 SEEDS_TRIED = 4
-NOISE_MARGIN = 4  # times the range of the losses under those seeds
+SEEDS_TO_CONFIRM = 24  # A few seeds may happen to give nearly the same loss, and so hide its noise.
+NOISE_MARGIN = 4  # times the range of the losses under the seeds
 NOISE_OF_A_SUM = 0.15  # as a fraction of the sum. The two halves of a mean add up to twice that mean.
 
 
@@ -139,7 +140,11 @@ def find_loss_reduction(task: Task, splittables: Iterable[_Splittable], counts_l
     results = []
     with task.evaluating():
         try:
-            results = [_try_splits(task, splittable, counts_labels) for splittable in splittables]
+            for splittable in splittables:
+                result = _try_splits(task, splittable, counts_labels, SEEDS_TRIED)
+                if result not in (LossReduction.MEAN_OF_SAMPLES, LossReduction.UNKNOWN):
+                    result = _try_splits(task, splittable, counts_labels, SEEDS_TO_CONFIRM)
+                results.append(result)
         except Exception as error:  # A part of a batch may be invalid input for the task, in any way.
             log.debug("The loss could not be tried on a part of a batch: %r", error)
     stepper.roll_back(before)
@@ -193,7 +198,7 @@ def _collated_separately(train: TrainBatches) -> Iterator[_Splittable]:
         yield _Splittable(size, take)
 
 
-def _try_splits(task: Task, splittable: _Splittable, counts_labels: bool) -> LossReduction:
+def _try_splits(task: Task, splittable: _Splittable, counts_labels: bool, most_seeds: int) -> LossReduction:
     learners = Parts.of(task).learners.values()
     forward = with_split(task.forward, "train")
 
@@ -217,9 +222,9 @@ def _try_splits(task: Task, splittable: _Splittable, counts_labels: bool) -> Los
         loss = loss.total
     if not isinstance(loss, Tensor) or loss.ndim:
         return LossReduction.MEAN_OF_SAMPLES
-    whole = try_part(slice(None), SEEDS_TRIED).losses
+    whole = try_part(slice(None), most_seeds).losses
     tolerance = _relative_tolerance(loss, task.recipe.precision) * max(abs(whole.mean()), 0.1)
-    seeds = SEEDS_TRIED if np.ptp(whole) else 1
+    seeds = most_seeds if np.ptp(whole) else 1
     size = splittable.size
     splits = []
     for middle in sorted({1, size // 2, size - 1}):

@@ -1,6 +1,7 @@
 """Evaluates one micro-batch before training, so that a mistake in a metric or an image shows within seconds."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -78,7 +79,8 @@ class TrialEvaluation(Check):
         if batches.lists:  # A batch sampler's outputs can be put in order only if they are complete.
             return
         try:
-            with patched(batches, "limit", 2 if is_main() else 1):
+            # The warnings of a metric that has seen so few samples would only mislead.
+            with patched(batches, "limit", 2 if is_main() else 1), warnings.catch_warnings(action="ignore"):
                 evaluate(self.task, batches)
         except Refusal:
             raise

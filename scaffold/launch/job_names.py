@@ -14,7 +14,7 @@ from scaffold.base.secrecy import masked_value
 from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys
 from scaffold.launch.compose import without_hydra
-from scaffold.reports.records import find_runs
+from scaffold.reports.records import find_runs, with_effective_defaults
 
 LONGEST_WORDS = 80  # characters of a job's name, before its hash
 
@@ -44,7 +44,13 @@ class JobNames:
         name = job_name(swept_values)
 
         flat_config = flatten(as_stored(without_hydra(_root_)))
-        existing_names = self._names_by_config.get(self._comparable(flat_config), [])
+        warmups = [flat_config["ema_warmup"]]
+        if warmups == [None]:  # That means true for a new job, and the stored value for an existing one.
+            warmups = [True, False]
+        existing_names = []
+        for warmup in warmups:
+            effective = with_effective_defaults(flat_config | {"ema_warmup": warmup})
+            existing_names += self._names_by_config.get(self._comparable(effective), [])
         if existing_names and name not in existing_names:
             return existing_names[0]
         return name
@@ -54,7 +60,7 @@ class JobNames:
         with_defaults = flatten(self._own_keys.defaults) | flat_config
         relevant = {}
         for key, value in with_defaults.items():
-            if value != {} and key not in ("name", "average_over", "mirror"):
+            if value != {} and key not in ("name", "average_over", "mirror", "allow"):
                 relevant[key] = value
         return json.dumps(relevant, sort_keys=True, default=str)
 

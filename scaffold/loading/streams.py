@@ -104,6 +104,7 @@ class Stream:
         """Yield a copy of this open stream that has its own workers, so that reading it does not affect this one."""
         readers = len(self.loaders) or 1
         clone = Stream(self.dataset, self.name, self.options._replace(workers=readers), self.sharded)
+        clone.initial_state = self.initial_state  # The dataset may have been read since.
         clone._start_readers(readers)
         try:
             yield clone

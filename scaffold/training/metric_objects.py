@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from scaffold.base.findings import Finding, report
 from scaffold.base.imports import patched
 from scaffold.distributed.collectives import all_gather_object
-from scaffold.nested.tree import to_device
+from scaffold.nested.tree import detach, to_device
 from scaffold.state.hashing import hash_of
 from scaffold.training.parts import Parts
 
@@ -68,6 +68,7 @@ class MetricsInEvaluation:
         with ExitStack() as stack:
             for name, metric in others.items():
                 vars(metric).update(_copied(self.earlier_states[name]))
+                vars(metric).update(copy.deepcopy(detach(metric.metric_state)))  # An update may work in place.
                 if name not in self.had_updates or self._is_best_so_far(metric):
                     stack.enter_context(patched(metric, "distributed_available_fn", never))
             module = sys.modules.get("torchmetrics.metric")

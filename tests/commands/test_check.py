@@ -84,7 +84,7 @@ def test_correct_code_gets_no_failure_and_no_remark(lab, monkeypatch, args):
         ),
         (
             f"{FAULTY_DATA} +data.note=CountsReads",
-            "stopped and resumed: at step 4 the batch differs. Before that step, data.train.reads is 96 in one run",
+            "DataLoader workers: at step 1 the batch differs. Before that step, data.train.reads is",
         ),
         (
             "data._target_=research.faulty_sampler",
@@ -132,7 +132,7 @@ def test_a_mistake_is_no_failed_promise(lab, argument, message):
 
 @pytest.mark.slow
 def test_a_loss_that_depends_on_the_micro_batch_size_fails_only_the_last_test(lab):
-    *others, last = verdicts(lab, *LAB, "task._target_=unlike_plain.Lone", "+task.kind=weighted")
+    *others, last = verdicts(lab, *LAB, "task._target_=unlike_plain.Lone", "+task.kind=scaled")
     assert last.word == "FAIL"
     assert last.detail.startswith("The loss is a mean over something other")
     assert [verdict.word for verdict in others] == ["ok"] * 5

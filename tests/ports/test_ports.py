@@ -58,8 +58,9 @@ def test_a_port_equals_its_plain_loop_on_one_process_with_a_resume_and_on_two(la
         assert metrics == pytest.approx(expected_metrics, rel=1e-4)
 
 
-def test_transformers_own_mean_over_masked_tokens_is_warned_of_with_its_remedy(lab):
+def test_transformers_own_mean_over_masked_tokens_equals_the_plain_loop_too(lab):
     with with_port("masked_lm") as call:
-        output = call(partial(launch, task="AsUsuallyWritten"), lab, "masked_lm", "steps=1")
-    assert "Warning: The loss is a mean over something other than the samples" in output
-    assert "Mean(loss * n, n)" in output
+        output = call(partial(launch, task="AsUsuallyWritten"), lab, "masked_lm", "name=a")
+        expected_weights, _ = pickle.loads(call(plain_loop, "masked_lm"))
+    assert "warning" not in output.lower()
+    torch.testing.assert_close(weights(lab["a"]), expected_weights, atol=2e-5, rtol=1e-4)

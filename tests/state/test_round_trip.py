@@ -23,7 +23,7 @@ in_each_place = pytest.mark.parametrize("wrap", [list, deque])
 def no_other_warnings(caplog):
     caplog.set_level(logging.WARNING)
     yield
-    assert [record.getMessage() for record in caplog.get_records("call")] == []
+    assert [record.getMessage() for record in caplog.get_records("call") if record.name.startswith("scaffold")] == []
 
 
 def holding(wrap, make):

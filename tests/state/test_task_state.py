@@ -81,7 +81,8 @@ def test_an_attribute_returns_to_its_saved_value_whatever_it_was_before_and_afte
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", ["distributed.nproc=2", "distributed.nproc=2 distributed=fsdp"])
 def test_plain_attributes_of_each_kind_resume_exactly(resumes, setting):
-    assert "cannot hold" not in resumes(HOARDER, *setting.split())
+    """Each rank trains its own copy of the task's temperature."""
+    assert "cannot hold" not in resumes(HOARDER, *setting.split(), "allow=[replicas_differ]")
 
 
 def test_state_in_attributes_and_helper_objects_gives_the_same_metrics_after_a_resume_and_in_scaffold_eval(

@@ -10,6 +10,8 @@ import torch
 
 from scaffold.launch import launch
 
+FROM_THEN_ON = ExitStack()
+
 
 class Deep(torch.nn.Module):
     def __init__(self, **_):
@@ -44,12 +46,12 @@ def watching(what):
 def train(run):
     with watching(b"start"):
         task, _ = run.start()
-    with ExitStack() as from_then_on:
-        for _, batch in run.steps():  # Each launch has one.
-            run.track(task.step(batch))
-            task.model.zero_grad()
-            from_then_on.enter_context(watching(b"save"))
-        run.finish()
+    for _, batch in run.steps():  # Each launch has one.
+        run.track(task.step(batch))
+        task.model.zero_grad()
+        FROM_THEN_ON.enter_context(watching(b"save"))
+    run.finish()
+    FROM_THEN_ON.close()
 
 
 launch(train)
