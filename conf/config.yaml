@@ -20,6 +20,7 @@ branch_from: null           # a run or checkpoint folder to continue in a new fo
 mirror: null                # a URL, such as s3://bucket/runs, to which the run folder is uploaded
 stop_at: null               # save and stop after this step, as if interrupted
 max_minutes: null           # save and stop when this launch has run for this many minutes
+code: auto                  # which code continues a run after an edit: recorded, current, or auto; see docs/editing.md
 stop_on_failure: false      # in a sweep, start no more jobs after one has failed
 average_over: []            # in a sweep, keys to average the results over like seeds, such as [data.fold]
 allow: []                   # findings that do not stop the run, by the name that their error shows; tables mark the run

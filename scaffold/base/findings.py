@@ -38,7 +38,7 @@ FINDINGS = {
     "no_finite_score": "The monitored metric was never a finite number.",
     "data_changed": "A split has other samples than when the checkpoint was saved.",
     "state_lost": "A resume cannot restore some of the state.",
-    "resume_differs": "A resume gives another result for a known step, because the data or the code has changed.",
+    "resume_differs": "A resume gives another result for a known step, because of other data or lost state.",
     "evaluation_not_redone": "A resume would skip a validation that a signal has interrupted.",
 }
 

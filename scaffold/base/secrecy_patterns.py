@@ -59,30 +59,37 @@ SPACE = r"[ \t]{0,80}+"
 # White space that may span lines, also those of a diff or of a notebook's cell.
 GAP = r"""(?:[ \t\r]|\n[+-]?|\\n",\r?\n[+-]?[ ]{0,20}+"){0,200}+"""
 
-# Formats. In each pattern, the first group is the secret.
+# Formats. In each pattern, the first group is the secret. Every match contains one of the texts that are listed with
+# it, in lower case. Looking for those first is many times faster.
 
-CERTAIN_FORMATS = [
+CERTAIN_FORMATS = {
     # a password in a URL, which is neither a port nor the tag of a container image
-    re.compile(r"""://[^/\s:@'"]*+:(?!\d++[?#])([^/\s'"]+)@(?!sha256:)"""),
+    re.compile(r"""://[^/\s:@'"]*+:(?!\d++[?#])([^/\s'"]+)@(?!sha256:)"""): ("://",),
     # a secret in a URL's query string
-    re.compile(rf"""(?i)[?&;][\w-]{{0,80}}?(?:{SECRET_WORD}|signature|sig|pwd)=([^&;\s'"\\]{{6,}}+)"""),
+    re.compile(rf"""(?i)[?&;][\w-]{{0,80}}?(?:{SECRET_WORD}|signature|sig|pwd)=([^&;\s'"\\]{{6,}}+)"""): (
+        "password=", "passwd=", "passphrase=", "secret=", "token=", "credential", "key=", "signature=", "sig=", "pwd=",
+    ),
     # an access token of Hugging Face or GitHub
-    re.compile(r"\b((?:hf|gh[pousr])_(?=[a-z]*+[A-Z\d])[A-Za-z\d]{24,}+)"),
+    re.compile(r"\b((?:hf|gh[pousr])_(?=[a-z]*+[A-Z\d])[A-Za-z\d]{24,}+)"): (
+        "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_",
+    ),
     # an AWS access key
-    re.compile(r"\b((?:AKIA|ASIA)[A-Z\d]{16})\b"),
+    re.compile(r"\b((?:AKIA|ASIA)[A-Z\d]{16})\b"): ("akia", "asia"),
     # a private key
-    re.compile(r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\]*+)"),
-]
+    re.compile(r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\]*+)"): ("-----begin",),
+}  # fmt: skip
 # Ordinary names and words fit these formats too, so a match must look random to count.
-LIKELY_FORMATS = [
+LIKELY_FORMATS = {
     # an access token with a well-known prefix
-    re.compile(r"\b((?:github_pat_|glpat-|sk-|xox[abp]-|wandb_v1_|AIza)[\w-]{20,}+)"),
+    re.compile(r"\b((?:github_pat_|glpat-|sk-|xox[abp]-|wandb_v1_|AIza)[\w-]{20,}+)"): (
+        "github_pat_", "glpat-", "sk-", "xox", "wandb_v1_", "aiza",
+    ),
     # an HTTP header
-    re.compile(r"\bBearer ([\w.+/=-]++)"),
+    re.compile(r"\bBearer ([\w.+/=-]++)"): ("bearer ",),
     # a call of `wandb.login`, or the command `wandb login`
-    re.compile(rf"login\((?:[^()]{{0,200}}?\bkey{SPACE}=)?{GAP}{QUOTE}([\w-]++)"),
-    re.compile(rf"wandb login(?: --[\w-]{{1,20}}+){{0,3}} {QUOTE}?([\w-]++)"),
-]
+    re.compile(rf"login\((?:[^()]{{0,200}}?\bkey{SPACE}=)?{GAP}{QUOTE}([\w-]++)"): ("login(",),
+    re.compile(rf"wandb login(?: --[\w-]{{1,20}}+){{0,3}} {QUOTE}?([\w-]++)"): ("wandb login",),
+}  # fmt: skip
 
 # Assignments. The comments show what comes between a name and its value.
 
@@ -154,7 +161,10 @@ def looks_random(value: str) -> bool:
 
 def formatted_secrets(text: str) -> Iterator[Span]:
     """Yield the secrets that their format gives away, such as a password in a URL."""
-    for pattern in CERTAIN_FORMATS + LIKELY_FORMATS:
+    lower_case = text.lower()
+    for pattern, clues in (CERTAIN_FORMATS | LIKELY_FORMATS).items():
+        if not any(clue in lower_case for clue in clues):
+            continue
         for match in pattern.finditer(text):
             if _is_placeholder(match[1]):
                 continue
@@ -168,7 +178,10 @@ def assigned_secrets(text: str, *, needs_quotes: bool) -> Iterator[Span]:
     Set `needs_quotes` for a language like Python, in which a value without quotes is the name of a variable.
     """
     position = 0
-    while match := ASSIGNMENT.search(text, position):
+    for word_start in _starts_of_secret_words(text):
+        match = ASSIGNMENT.match(text, word_start) if word_start >= position else None
+        if match is None:
+            continue
         start, end = match.span("quoted" if match["quoted"] else "bare")
         end = start + len(text[start:end].rstrip(",} "))
         if _assigns_secret(match, text[start:end], needs_quotes):
@@ -192,6 +205,21 @@ def secret_defaults(key: str, value: str) -> Iterator[Span]:
         is_whole_value = value.startswith("${oc.env:") and match.end() > end_of_text
         if is_secret_value(variable, default) or (is_whole_value and is_secret_value(key, default)):
             yield match.start(2), match.start(2) + len(default)
+
+
+def _starts_of_secret_words(text: str) -> list[int]:
+    """Return where SECRET_WORD may match, in order. Searching for plain texts is many times faster than the pattern."""
+    lower_case = text.encode("ascii", errors="replace").lower()  # This keeps each character's position.
+    words = ["passw", "passphrase", "secret", "token", "credential"]
+    if b"key" in lower_case:
+        words += KEY_OWNER.split("|")
+    starts = set()
+    for word in map(str.encode, words):
+        start = lower_case.find(word)
+        while start >= 0:
+            starts.add(start)
+            start = lower_case.find(word, start + 1)
+    return sorted(starts)
 
 
 def _assigns_secret(match: re.Match[str], value: str, needs_quotes: bool) -> bool:

@@ -41,6 +41,10 @@ class Check:
         """A checkpoint is about to be taken. It is taken despite a finding, which must be the same on all ranks."""
         return ()
 
+    def at_end(self) -> Iterable[Finding]:
+        """The training is over, and its last step is about to be saved."""
+        return ()
+
 
 class Checks:
     """Calls a list of checks."""

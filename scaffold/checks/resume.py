@@ -5,7 +5,7 @@ each checkpoint adds its fingerprint to that checkpoint. A resume redoes that st
 If the step does not update the weights, like most steps of a DQN, the first step that does overwrites the fingerprint.
 
 A step that differs does not stop the run by itself, since GPU kernels can cause that. The run stops if the cause is
-known: other data, other code, or state that was not restored. In either case its checkpoint is never pruned.
+known: other data, state that was not restored, or an edit (`edits.py`). Its checkpoint is never pruned.
 """
 
 import logging
@@ -22,6 +22,7 @@ from scaffold.base.patterns import matches_any
 from scaffold.checkpoint.checkpointer import Checkpointer
 from scaffold.checkpoint.upgrade import FINGERPRINT_VERSION, incomparable_results
 from scaffold.checks.base import Check
+from scaffold.checks.edits import EditCheck
 from scaffold.checks.fingerprint import RESULTS, hash_batch, take_fingerprint
 from scaffold.config.schema import affects_training
 from scaffold.distributed.collectives import all_reduce_max, broadcast_object, is_main
@@ -73,13 +74,20 @@ class ResumeCheck(Check):
     """Leaves a fingerprint in each checkpoint, and compares the first step of a resume with the stored one."""
 
     def __init__(
-        self, task: Task, restored: Restored, checkpointer: Checkpointer, recorder: Recorder, determinism: str
+        self,
+        task: Task,
+        restored: Restored,
+        checkpointer: Checkpointer,
+        recorder: Recorder,
+        determinism: str,
+        edit: EditCheck,
     ) -> None:
         self.task = task
         self.restored = restored
         self.checkpointer = checkpointer
         self.recorder = recorder
         self.determinism = determinism
+        self.edit = edit
         self.has_matched = False  # whether the redone step has given the same result
         self._stored: Fingerprint = {}  # the restored checkpoint's fingerprint, if it has one
         self._restored_weights = ""
@@ -111,6 +119,8 @@ class ResumeCheck(Check):
             return ()
         self._optimizer_hook.remove()
         self._optimizer_hook = None
+        if not self._stored:
+            self.edit.judge_unproven("there is no known step to redo")
         step = batch.step
         checkpoint = self._checkpoint_to_fill
         [has_updated] = all_reduce_max(self._has_updated)
@@ -154,6 +164,19 @@ class ResumeCheck(Check):
         # A batch may carry something that no step reads, such as a timing, so the results decide.
         results_match = set(differing).isdisjoint(RESULTS)
         self.has_matched = results_match or (not broken and "weights" in must_match)
+        difference = f"its batch is the same, but its computation differs, in the {comma_list(broken)}"
+        if "batch" in broken:
+            difference = "its data differs: the batch is not the one that it had before"
+        difference = f"step {step} was redone, and {difference}"
+
+        is_from_edit = False
+        if self.has_matched:
+            self.edit.accept()
+        elif broken:
+            is_from_edit = self.edit.judge_difference(difference)
+        else:
+            self.edit.judge_unproven(f"step {step} cannot be compared, given {comma_list(reasons)}")
+
         if self.restored.lost:  # `LostStateCheck` decides.
             return
         if self.has_matched:
@@ -165,7 +188,8 @@ class ResumeCheck(Check):
         else:
             self.recorder.record_verification(Launch(verified=False))
             self.protect(f"Launch {self.recorder.history.number} continued from here, and step {step} differed.")
-            yield from self._judge_difference(step, broken)
+            if not is_from_edit:
+                yield from self._judge_difference(difference, broken)
 
     def _record_match(self, step: int, differing: list[str], redone: Fingerprint) -> None:
         if redone["weights"] == self._restored_weights:
@@ -210,30 +234,23 @@ class ResumeCheck(Check):
         incomparable = incomparable_results(self._stored)
         return must_match - incomparable, ["that an earlier release took the fingerprint"]
 
-    def _judge_difference(self, step: int, broken: list[str]) -> Iterator[Finding]:
-        """Yield a finding if the cause is known to be the data, the code or lost state. Otherwise log a warning."""
+    def _judge_difference(self, difference: str, broken: list[str]) -> Iterator[Finding]:
+        """Yield a finding if the cause is known to be the data or lost state. Otherwise log a warning."""
         drift = broadcast_object(self.recorder.status.drift_since(self._stored["launch"]))
-        is_edited = any(line.startswith("code:") for line in drift)
-        difference = f"its batch is the same, but its computation differs, in the {comma_list(broken)}"
-        if "batch" in broken:
-            difference = "its data differs: the batch is not the one that it had before"
-        sentences = [f"The resumed run is not bitwise identical. Step {step} was redone, and {difference}."]
+        sentences = [f"The resumed run is not bitwise identical. {difference[0].upper()}{difference[1:]}."]
         if drift:
             sentences.append(f"Changed since then: {'; '.join(drift)}.")
 
-        # Another machine or package may explain any difference, even in a batch.
-        is_explained_by_drift = bool(drift) and not is_edited
         suspects = self.restored.suspects
-        if is_edited:
-            remedy = "Undo the edit, or choose another name for the new code."
-        elif suspects:
+        if suspects:
             remedy = f"{comma_list(suspects, 4)} had changed, and was not saved. {remedy_for(suspects[0])}"
         elif "batch" in broken:
             remedy = "Put the data's files back, or make each sample depend only on its index and on random numbers."
         else:
             remedy = ""
-        # A finding that this launch has allowed, such as other data, is expected to make a difference.
-        if remedy and not is_explained_by_drift and not set(allowed_so_far()) & {"data_changed", "state_lost"}:
+        # Another machine or package, or an edit that the user has accepted, may explain any difference.
+        # So may a finding that this launch has allowed, such as other data.
+        if remedy and not drift and not set(allowed_so_far()) & {"data_changed", "state_lost"}:
             yield Finding("resume_differs", " ".join([*sentences, remedy]))
             return
         if not drift and not remedy:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from scaffold.base.formats import cell, to_table
 from scaffold.base.secrecy import masked_value
 from scaffold.errors import Mistake
-from scaffold.folder.folder import Code, changed_files, load_code, package_changes
+from scaffold.folder.code import Code, package_changes, readable_code
 from scaffold.reports.opening import open_one_run
 from scaffold.reports.records import Record
 
@@ -46,14 +46,15 @@ def _read(address: str) -> _ComparedRun:
         record = Record.read(run)
         if record.status == "damaged":
             raise Mistake(f"{run.path} is damaged: {record.error}")
-        code = load_code(run.path / record.stored.latest_code)
+        code = readable_code(run.path / record.stored.latest_code)
     results = {"status": record.status, "step": record.step, **record.results()}
     return _ComparedRun(run.address, record.config, code, results)
 
 
 def _code_diff(a: Code, b: Code) -> str:
     diff: list[str] = []
-    for name in changed_files(a, b):
+    names = (a | b).keys() - {"packages.txt"}
+    for name in sorted(name for name in names if a.get(name) != b.get(name)):
         diff += difflib.unified_diff(_lines(a, name), _lines(b, name), f"A/{name}", f"B/{name}", lineterm="")
     return _printable(diff)
 

@@ -21,6 +21,10 @@ class Scratch:
     path: Path
     signals: Signals
 
+    def new_folder(self) -> Path:
+        """Return an empty folder within the scratch folder."""
+        return Path(tempfile.mkdtemp(dir=self.path))
+
     def run(
         self, command: Sequence[str], cwd: Path | None = None, env: Mapping[str, str] | None = None
     ) -> subprocess.CompletedProcess[str]:

@@ -210,6 +210,7 @@ KEYS = {
     "mirror": Key(or_null(Type("a URL or a path", TEXT.parse)), None, FREE),
     "stop_at": Key(STEPS, None, LAUNCH_ONLY),
     "max_minutes": Key(or_null(POSITIVE), None, LAUNCH_ONLY),
+    "code": Key(or_null(choice("auto", "recorded", "current")), "auto", LAUNCH_ONLY),
     "stop_on_failure": Key(FLAG, False, FREE),
     "average_over": Key(list_of(TEXT, example="[data.fold]"), [], FREE),
     "allow": Key(FINDING_NAMES, [], FREE),
@@ -299,8 +300,10 @@ SECTION_POLICIES = {
 FREE_IN_A_BRANCH = ("branch_from", "monitor")
 # These keys are not FREE, but they do not affect any training step.
 EVALUATION_KEYS = ("batch.eval", "diagnose.eval_batches", "monitor", "branch_from")
+ROUNDING_KEYS = ("device", "threads", "compile", "tf32", "determinism")  # A change of these alters only the rounding.
 
 DEFAULTS = unflatten({name: key.default for name, key in KEYS.items()})
+STORED_DEFAULTS = DEFAULTS | {name: None for name, key in KEYS.items() if key.on_resume is LAUNCH_ONLY}
 
 
 def on_resume(name: str) -> OnResume:
@@ -326,4 +329,4 @@ def affects_metrics(name: str) -> bool:
 
 def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     """Return the config with the default of each library key that it lacks, as that of an older run may."""
-    return fill_missing(config, DEFAULTS)
+    return fill_missing(config, STORED_DEFAULTS)

@@ -34,8 +34,6 @@ CONTENTS = [
 LAUNCH_RECORD = "launch.json"  # Each launch's folder has one.
 PARENT_CONFIG = "launches/parent.yaml"  # In a branch, this is the config that its overrides were applied to.
 FETCHING = ".fetching"  # A mirror is downloaded into this subfolder before it replaces the run's files.
-LEFT_OUT = "left_out.json"  # In a `code/` folder, this lists the files that are not recorded, each with the reason.
-Code = dict[str, bytes]  # the files of a `code/` folder, by name
 
 
 @contextmanager
@@ -256,61 +254,3 @@ def _check_stored_config(config: dict[str, Any], path: Path) -> None:
         raise Mistake(
             f"{path} is damaged, in {comma_list(invalid)}. Each folder in launches/ has a copy of its config."
         )
-
-
-def load_code(folder: Path) -> Code:
-    """Read every file of a `code/` folder."""
-    code = {}
-    for path in folder.rglob("*"):
-        if path.is_file():
-            code[path.relative_to(folder).as_posix()] = path.read_bytes()
-    return code
-
-
-def package_changes(old: Code, new: Code) -> list[str]:
-    """Return a line such as "torch 2.8.0 -> 2.9.0" for each package whose version differs."""
-    if ("packages.txt" in old) != ("packages.txt" in new):
-        return ["unknown, since packages.txt is missing"]
-    old_versions = _package_versions(old)
-    new_versions = _package_versions(new)
-    lines = []
-    for name in sorted(old_versions | new_versions):
-        before = old_versions.get(name, "absent")
-        after = new_versions.get(name, "absent")
-        if before != after:
-            lines.append(f"{name} {before} -> {after}")
-    return lines
-
-
-def changed_files(old: Code, new: Code) -> list[str]:
-    """Return the names of the recorded code files that differ."""
-    names = (old | new).keys() - {"packages.txt", "source.json"}
-    return sorted(name for name in names if old.get(name) != new.get(name))
-
-
-def describe_drift(old: Code, new: Code) -> list[str]:
-    """Return one line for the changed code files and one for the changed packages, each only if there are any."""
-    files = []
-    for name in changed_files(old, new):
-        # These two folders hold only the modules that a launch had imported, which depends on what it did first.
-        may_be_absent = name.startswith(("outside/", "ignored/"))
-        if not may_be_absent or (name in old and name in new):
-            files.append(name)
-    packages = package_changes(old, new)
-
-    lines = []
-    if files:
-        lines.append(f"code: {comma_list(files)}")
-    if packages:
-        lines.append(f"packages: {comma_list(packages)}")
-    return lines
-
-
-def _package_versions(code: Code) -> dict[str, str]:
-    text = code.get("packages.txt", b"").decode(errors="replace")
-    versions = {}
-    for line in text.splitlines():
-        name, separator, version = line.partition("==")
-        if separator:
-            versions[name] = version
-    return versions

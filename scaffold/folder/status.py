@@ -64,10 +64,21 @@ class Launch(_Fields):
     gpu: str | None = None
     environment: dict[str, str] = {}  # hashes of the environment variables that the config reads
     drift: list[str] = []  # what had changed in the code and on the machine since the previous launch
+    edited: list[str] = []  # the edited files that the run has continued with, if they may have changed its steps
     sizes: list[list[int]] = []  # a pair [first step, batch size] for each batch size, from step 1 on
     verified: bool | None = None  # whether the redone step matched its fingerprint; None if none was compared
     buffers_differ: bool = False  # The weights match, but another number of processes gave different buffers.
     lost: list[str] = []  # the objects that the checkpoint could not restore
+
+    @property
+    def has_other_machine(self) -> bool:
+        """Return whether the hardware, or the number of processes or threads, differs from the previous launch's."""
+        return any(line.partition(":")[0] in MACHINE_LABELS.values() for line in self.drift)
+
+    @property
+    def only_machine_changed(self) -> bool:
+        """Return whether the machine differs from the previous launch's, and the code does not."""
+        return self.has_other_machine and not any(line.startswith("code:") for line in self.drift)
 
     def machine_drift(self, earlier: Self) -> list[str]:
         """Return a line for each way in which the machine or the environment differs from an earlier launch's."""
@@ -220,6 +231,22 @@ class Status(_Fields):
             if not was_redone:
                 return True
         return False
+
+    @property
+    def steps_with_other_results(self) -> list[int]:
+        """Return the steps after which an edit, or an unknown cause, has changed how the run trains.
+
+        Another machine only rounds differently. A launch is ignored if a later one has gone back and undone its edit.
+        """
+        steps = []
+        for number, launch in enumerate(self.launches, 1):
+            is_changed = bool(launch.edited) or (launch.verified is False and not launch.only_machine_changed)
+            was_undone = any(
+                later.step <= launch.step and (later.verified or not later.step) for later in self.launches[number:]
+            )
+            if is_changed and launch.step and not was_undone:
+                steps.append(launch.step)
+        return sorted(set(steps))
 
     def drift_since(self, number: int) -> list[str]:
         """Return what has changed in the code and on the machine since launch `number`, counted from 1."""

@@ -21,13 +21,15 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from scaffold.base.formats import fill_missing, flatten, unflatten
+from scaffold.base.imports import is_installed
+from scaffold.base.pinning import active_pin
 from scaffold.base.remote import local_path
 from scaffold.config.check import PRESETS, OwnKeys
 from scaffold.config.resolve import as_written, escaped
 from scaffold.config.schema import BUILT_SECTIONS
-from scaffold.env import project_folder
+from scaffold.env import TEMPLATE, project_folder
 from scaffold.errors import Mistake, comma_list, did_you_mean, missing_extra, one_line
-from scaffold.launch.hydra_adapter import BaseConfig, make_hydra, read_checked_yaml
+from scaffold.launch.hydra_adapter import BaseConfig, load_yaml, make_hydra, read_checked_yaml
 from scaffold.launch.stored_run import StoredRun, read_parent, read_run_to_resume
 
 # A run writes its own config and log, and only once its config has passed the checks. So Hydra must write neither.
@@ -44,7 +46,7 @@ class Composer:
     ) -> None:
         extra_folder = None
         if config_dir is not None:
-            if not local_path(config_dir, "--config-dir").is_dir():
+            if not local_path(config_dir, "--config-dir").is_dir() and not active_pin().entries(config_dir):
                 raise Mistake(f"--config-dir {config_dir}: there is no such folder.")
             extra_folder = Path(config_dir).resolve()
         self.name = config_name or "config"
@@ -159,8 +161,7 @@ class Composer:
         """Read the user's own keys from conf/config.yaml, the primary config, and the options of their own groups."""
         own_groups = set(self.loader.list_groups("")) - set(LIBRARY_GROUPS)
         project_file = project_folder() / "conf/config.yaml"
-        read_checked_yaml(project_file)
-        project_values: Any = OmegaConf.to_container(OmegaConf.load(project_file))
+        project_values: Any = OmegaConf.to_container(load_yaml(read_checked_yaml(project_file)))
         declared = fill_missing(self._read_file(self.name), project_values)
         primary = self.loader.repository.load_config(self.name)
         if primary is not None:
@@ -229,6 +230,16 @@ class Composer:
         if key.split(".")[0] in BUILT_SECTIONS:
             message += f" To pass it to the _target_, write +{key}=…"
         return message
+
+
+def config_folders(config_path: str | None, config_dir: str | None) -> set[Path]:
+    """Return the user's folders that a `Composer` with these arguments reads."""
+    folders = {project_folder() / "conf", project_folder() / (config_path or "conf")}
+    if config_dir is not None:
+        folders.add(Path(config_dir))
+    if is_installed(str(TEMPLATE)):
+        folders.discard(TEMPLATE / "conf")
+    return folders
 
 
 def without_hydra(config: DictConfig) -> DictConfig:

@@ -7,6 +7,7 @@ and cannot compose a sweep's jobs before it runs them.
 import argparse
 import copy
 import functools
+import io
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from scaffold.base.formats import MAX_NESTING, check_yaml_expansion
 from scaffold.base.imports import patched
+from scaffold.base.pinning import active_pin
 from scaffold.config.check import check_interpolations
 from scaffold.config.resolve import as_written, convert_literals
 from scaffold.config.schema import DEFAULTS
@@ -104,10 +106,12 @@ def grid_points(overrides: list[Override]) -> list[list[str]]:
 
 def read_checked_yaml(path: Path) -> str:
     """Return the text of a config file. Raises a Mistake if it is invalid, or too large or deep to load safely."""
-    if path.stat().st_size > LARGEST_YAML:
+    pin = active_pin()
+    size = len(pin.read(path)) if pin.has(path) else path.stat().st_size
+    if size > LARGEST_YAML:
         raise Mistake(f"{path} is larger than the limit of {LARGEST_YAML:,} bytes for a config file.")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(pin.read(path)), encoding="utf-8-sig").read()
         check_yaml_expansion(text, path)
     except UnicodeDecodeError:
         raise Mistake(f"{path} is not UTF-8; save it as UTF-8.") from None
@@ -118,16 +122,39 @@ def read_checked_yaml(path: Path) -> str:
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Replaces Hydra's reader of config files. Hydra's registry allows no other class name for `file://`."""
+    """Replaces Hydra's reader of config files. Hydra's registry allows no other class name for `file://`.
+
+    It sees the launch's pinned files, also where they have been edited or deleted since.
+    """
+
+    def is_group(self, config_path: str) -> bool:
+        """Return whether there is such a folder."""
+        return bool(active_pin().entries(Path(self.path, config_path))) or super().is_group(config_path)
+
+    def is_config(self, config_path: str) -> bool:
+        """Return whether there is such a file."""
+        path = Path(self.path, self._normalize_file_name(config_path))
+        return active_pin().has(path) or super().is_config(config_path)
+
+    def list(self, config_path: str, results_filter: Any) -> list[str]:
+        """Return the names of a group's options and subgroups."""
+        folder = Path(self.path, config_path)
+        names = set(active_pin().entries(folder))
+        if folder.is_dir():
+            names.update(path.name for path in folder.iterdir())
+        found: Any = []
+        for name in names:
+            self._list_add_result(found, str(Path(config_path, name)), name, results_filter)
+        return sorted(set(found))
 
     def load_config(self, config_path: str) -> ConfigResult:
         """Read a YAML file within the limits on its size, and find its `# @package` line."""
-        path = Path(self.path, self._normalize_file_name(config_path)).resolve()
-        if not path.exists():
+        path = Path(self.path, self._normalize_file_name(config_path))
+        if not self.is_config(config_path):
             raise ConfigLoadError(f"Config not found : {path}")
         text = read_checked_yaml(path)
         try:
-            config = copy.deepcopy(_load_cached(path, text))
+            config = copy.deepcopy(load_yaml(text))
         except RecursionError:  # Aliases can nest deeper than the text does.
             raise Mistake(f"{path} nests deeper than the limit of {MAX_NESTING} levels.") from None
         location = f"{self.scheme()}://{self.path}"
@@ -151,12 +178,9 @@ def _find_package(text: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _load_cached(path: Path, _text: str) -> Any:
-    """Load a YAML file once, because a launch asks for each file several times and loading is slow.
-
-    The text is part of the cache's key, so that an edited file is loaded again.
-    """
-    return OmegaConf.load(path)
+def load_yaml(text: str) -> Any:
+    """Load a config file's text. The result is shared, as a launch asks for each file often and loading is slow."""
+    return OmegaConf.load(io.StringIO(text))
 
 
 class ConfigLoader(config_loader_impl.ConfigLoaderImpl):

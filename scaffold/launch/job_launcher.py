@@ -16,6 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.base.pinning import Pin
 from scaffold.base.signals import Signals
 from scaffold.building.stored import add_import_paths
 from scaffold.config.check import OwnKeys
@@ -40,6 +41,7 @@ class JobLauncher:
     import_paths: list[str]
     rank_info: RankInfo | None  # of this process, if torchrun or srun started it
     is_command: bool  # False if `launch` was called with a list of overrides
+    pin: Pin  # the code that the jobs run
     threads: int = field(default_factory=torch.get_num_threads)
     launched_at: float = field(default_factory=time.time)
 
@@ -52,7 +54,7 @@ class JobLauncher:
         """Return the number of ranks that a job with this config has."""
         if self.rank_info is not None:
             return self.rank_info.world_size
-        return _read_before_checks(config, "distributed.nproc")
+        return read_before_checks(config, "distributed.nproc")
 
     def current_job(self, config: DictConfig) -> Job:
         """Describe the job that Hydra is running now, given the config that Hydra has passed for it."""
@@ -65,7 +67,7 @@ class JobLauncher:
         if self.rank_info is None:  # The ranks that we start share this process's cores.
             threads = max(threads // self.processes(config), 1)
         folder = Path(hydra.runtime.output_dir)
-        return Job(self.train, config, self.own_keys, folder, threads, origin, self.launched_at)
+        return Job(self.train, config, self.own_keys, folder, threads, origin, self.pin, self.launched_at)
 
     def run(self, job: Job, signals: Signals) -> Outcome:
         """Run a launch's only job. A job with one rank runs in this process, where a debugger can reach it."""
@@ -151,7 +153,7 @@ def overrides_to_resume(job: Job) -> list[str]:
 
 def distributed_timeout(config: DictConfig) -> float:
     """Return `distributed.timeout` from a config that has not been checked yet."""
-    return _read_before_checks(config, "distributed.timeout")
+    return read_before_checks(config, "distributed.timeout")
 
 
 def mirror_key(config: DictConfig) -> str | None:
@@ -162,7 +164,7 @@ def mirror_key(config: DictConfig) -> str | None:
     return None
 
 
-def _read_before_checks(config: DictConfig, key: str) -> Any:
+def read_before_checks(config: DictConfig, key: str) -> Any:
     """Return one of the library's keys, converted to its type. Raises a Mistake if the value is not of that type."""
     config = copy.deepcopy(config)  # `convert` works in place.
     convert(config, key, KEYS[key].type)

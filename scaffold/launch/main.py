@@ -4,6 +4,9 @@ A launch composes the config (`compose.py`), picks the folder (`output_folder.py
 (`job_launcher.py`) or a sweep of jobs (`sweep.py`). Each job runs `execute` in `runs/job.py`. There, `plan_launch` from
 `runs/plan.py` decides what the launch continues, and `train` is called with the `Run`.
 
+Before all that, the user's source files are pinned, so that no later edit reaches the launch. A restarted job, or one
+with `code=recorded`, switches to the files that its run has recorded (`code_choice.py`).
+
 A repeated command with the same `name=` resumes because it picks the same folder, in which `plan_launch` finds the
 checkpoint. For `resume=` and `branch_from=`, the config is composed on top of a stored one (`stored_run.py`).
 """
@@ -23,6 +26,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from scaffold import _PARENT_ON_IMPORT
+from scaffold.base.pinning import FileChanged, Pin, active_pin, is_started_by_archive, pinned
 from scaffold.base.signals import catch_stop_signals, die_with_parent
 from scaffold.building.device import restoring_torch_settings
 from scaffold.building.origins import launched_by_this_script
@@ -31,18 +35,41 @@ from scaffold.config.check import check_sections
 from scaffold.config.monitor import mode_of
 from scaffold.config.resolve import as_written
 from scaffold.config.schema import KEYS
-from scaffold.distributed.rendezvous import external_world_size, rendezvous
+from scaffold.distributed.rendezvous import RankInfo, external_world_size, rendezvous
 from scaffold.env import project_folder
 from scaffold.errors import Failure, Mistake
 from scaffold.folder.folder import RunFolder
-from scaffold.launch.compose import QUIET, Composer, path_override
+from scaffold.launch.code_agreement import agree_on_code
+from scaffold.launch.code_choice import (
+    archive_to_run,
+    count_launches,
+    find_recorded_code,
+    restart_if_edited_during_start,
+    restart_on,
+)
+from scaffold.launch.compose import QUIET, Composer, config_folders, path_override
 from scaffold.launch.hydra_adapter import parse_command_line, register_resolver
-from scaffold.launch.job_launcher import JobLauncher, distributed_timeout, mirror_key, overrides_to_resume
+from scaffold.launch.job_launcher import (
+    JobLauncher,
+    distributed_timeout,
+    mirror_key,
+    overrides_to_resume,
+    read_before_checks,
+)
 from scaffold.launch.output_folder import created_and_removed_if_empty, output_folder
 from scaffold.launch.preflight import swept_keys_of
+from scaffold.launch.restarts import (
+    REFUSED,
+    FirstStart,
+    find_first_start,
+    has_place_for_note,
+    is_restart,
+    note_first_start,
+)
 from scaffold.launch.slurm import gpus_to_ask_for
 from scaffold.launch.stored_run import StoredRun, check_stored_run, read_recorded_parents
 from scaffold.launch.sweep import run_sweep
+from scaffold.records.sources import pin_named_modules, pin_project
 from scaffold.reports.summary import Summary
 from scaffold.runs.job import EXIT_BAD_INPUT, Outcome
 from scaffold.runs.run import Run
@@ -81,7 +108,7 @@ def launch(train: Callable[[Run], None], overrides: Sequence[str] | None = None)
     try:
         launched = _launch(train, args, is_command=True)
         sys.exit(launched.outcome.code)
-    except Mistake as error:
+    except (Mistake, FileChanged) as error:
         print(error, file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
     except KeyboardInterrupt:  # The Ctrl-C came before there was anything to save.
@@ -113,6 +140,26 @@ def _launch_and_return(train: Callable[[Run], None], overrides: Sequence[str]) -
 
 
 def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: bool) -> _Launched:
+    """Pin the code, and launch with it."""
+    if is_started_by_archive():
+        pin = active_pin()
+    else:
+        pin = pin_project(config_folders(args.config_path, args.config_dir))
+        if is_command:
+            restart_if_edited_during_start(pin)
+
+    first_start = find_first_start(args.overrides)
+    if first_start is not None and REFUSED != first_start.launches_before < count_launches(first_start.folder):
+        archive = archive_to_run(pin, find_recorded_code(first_start.folder, None, None, is_typed=False))
+        if archive is not None:
+            restart_on(archive, pin)
+    with pinned(pin):
+        return _launch_pinned(train, args, is_command, pin, first_start)
+
+
+def _launch_pinned(
+    train: Callable[[Run], None], args: argparse.Namespace, is_command: bool, pin: Pin, first_start: FirstStart | None
+) -> _Launched:
     """Compose the config, pick the folder, and run the job or the sweep in it."""
     composer = Composer(args.config_path, args.config_name, args.config_dir)
     register_resolver("gpus_to_ask_for", gpus_to_ask_for)
@@ -143,7 +190,8 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: 
     if stored is not None and stored.resume_folder is not None:
         folder = stored.resume_folder
     else:
-        folder = output_folder(config, folder_key, swept_keys, rank_info, name_is_typed="name" in typed_keys)
+        earlier_folder = first_start.folder if first_start else None
+        folder = output_folder(config, folder_key, swept_keys, rank_info, "name" in typed_keys, earlier_folder)
         if "branch_from" in typed_keys:
             # A branch that has started builds on its own record of the parent, which may have changed or gone since.
             mirror = None if "mirror" in swept_keys else mirror_key(config)
@@ -151,14 +199,48 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: 
             config = _compose(composer, overrides, args)
             stored = composer.stored_run(overrides)
 
-    import_paths = _import_paths(args.config_dir, stored)
-    launcher = JobLauncher(train, composer.own_keys, import_paths, rank_info, is_command)
+    if not is_started_by_archive():
+        pin_named_modules(pin, f"{overrides} {as_written(config)}")
+    _switch_to_chosen_code(pin, config, folder, rank_info, first_start, has_one_mirror="mirror" not in swept_keys)
+
+    launcher = JobLauncher(train, composer.own_keys, _import_paths(args.config_dir, stored), rank_info, is_command, pin)
+    if first_start is None and has_place_for_note():
+        note_first_start(overrides, FirstStart(folder, count_launches(folder)), launcher.is_main)
     with created_and_removed_if_empty(folder):
         if is_sweep:
             outcome = run_sweep(launcher, composer, overrides, config, folder)
         else:
             outcome = _run_single_job(launcher, composer, [*overrides, path_override(folder_key, folder)])
+    if outcome.code == EXIT_BAD_INPUT:
+        note_first_start(overrides, FirstStart(folder, REFUSED), launcher.is_main)
     return _Launched(outcome, folder)
+
+
+def _switch_to_chosen_code(
+    pin: Pin,
+    config: DictConfig,
+    folder: Path,
+    rank_info: RankInfo | None,
+    first_start: FirstStart | None,
+    has_one_mirror: bool,
+) -> None:
+    """Return only if this process runs the code that the key `code` asks for. Otherwise, restart it on that code."""
+    mode = read_before_checks(config, "code")
+    is_unattended = is_restart() if first_start is None else first_start.launches_before != REFUSED
+
+    def choose() -> Path | None:
+        if mode == "current" or (mode != "recorded" and not is_unattended):
+            return None
+        mirror = mirror_key(config) if has_one_mirror else None
+        written = as_written(config)
+        other_address = written["resume"] or written["branch_from"]
+        code_folder = find_recorded_code(folder, mirror, other_address, is_typed=mode == "recorded")
+        return archive_to_run(pin, code_folder)
+
+    if rank_info is not None:
+        agree_on_code(pin, rank_info, choose)
+    elif archive := choose():
+        restart_on(archive, pin)
 
 
 def _overrides_to_find_the_folder(composer: Composer, overrides: list[str]) -> list[str]:

@@ -17,12 +17,16 @@ from scaffold.distributed.rendezvous import RankInfo
 from scaffold.errors import Mistake
 from scaffold.launch.compose import enter_job_config
 from scaffold.launch.hydra_adapter import register_resolver
-from scaffold.launch.slurm import folder_before_requeue
 from scaffold.writers.console import say
 
 
 def output_folder(
-    config: DictConfig, key: str, swept_keys: list[str], rank_info: RankInfo | None, name_is_typed: bool
+    config: DictConfig,
+    key: str,
+    swept_keys: list[str],
+    rank_info: RankInfo | None,
+    name_is_typed: bool,
+    folder_before_restart: Path | None,
 ) -> Path:
     """Return the folder that `key` names, which is `hydra.run.dir` or `hydra.sweep.dir`.
 
@@ -52,7 +56,7 @@ def output_folder(
     has_timestamp = timestamp in folder or OmegaConf.get_cache(config).get("now")
     if has_timestamp:
         _check_name_affects_folder(config, key, folder, name_is_typed)
-        folder = _agree_on_folder(folder, rank_info)
+        folder = _agree_on_folder(str(folder_before_restart or folder), rank_info)
     return Path(folder).absolute()
 
 
@@ -112,13 +116,10 @@ def _check_name_affects_folder(config: DictConfig, key: str, folder: str, name_i
 
 def _agree_on_folder(folder: str, rank_info: RankInfo | None) -> str:
     """Return the timestamped folder that rank 0 chose the first time that this launch started."""
-    is_main = rank_info is None or rank_info.rank == 0
-    if is_main and "SLURM_JOB_ID" in os.environ:
-        folder = folder_before_requeue(folder)
     if rank_info is None:
         return folder
     store = rank_info.lasting_store()
-    if is_main:
+    if rank_info.rank == 0:
         agreed = store.compare_set("folder", "", folder)  # After a restart by torchrun, the earlier value stays.
     else:
         agreed = store.get("folder")

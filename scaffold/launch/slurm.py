@@ -1,12 +1,6 @@
-"""Work with Slurm: ask for the right number of GPUs, and find a requeued job's folder again."""
+"""Ask Slurm for the right number of GPUs."""
 
-import os
 import subprocess
-import sys
-from pathlib import Path
-
-from scaffold.files import write_text
-from scaffold.launch.job_names import short_hash
 
 
 def gpus_to_ask_for(device: str, partition: str | None, tasks: int, processes: int) -> int | None:
@@ -38,18 +32,3 @@ def _partition_has_gpus(partition: str | None) -> bool:
         if is_chosen and "gpu" in resources:
             return True
     return False
-
-
-def folder_before_requeue(new_folder: str) -> str:
-    """Return the folder that this Slurm job used before it was requeued. On its first start, return `new_folder`.
-
-    A requeued job shares only its id and the disk with its earlier start, so the folder is written to a file.
-    """
-    job_id = os.environ["SLURM_JOB_ID"]
-    record = Path("outputs", ".slurm", f"{job_id}-{short_hash(sys.argv)}")
-    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    if is_requeued and record.exists():
-        return record.read_text()
-    record.parent.mkdir(parents=True, exist_ok=True)
-    write_text(record, new_folder)
-    return new_folder

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -29,6 +30,7 @@ from scaffold.distributed.rendezvous import external_world_size, rendezvous
 from scaffold.errors import Failure, Mistake
 from scaffold.files import locked, write_text
 from scaffold.folder.folder import RunFolder, lock_folder
+from scaffold.launch.code_choice import store_for_sweep
 from scaffold.launch.compose import QUIET, Composer, path_override
 from scaffold.launch.hydra_adapter import FORGET_JOBS, register_resolver
 from scaffold.launch.job_launcher import JobLauncher, distributed_timeout, mirror_key
@@ -37,13 +39,18 @@ from scaffold.launch.preflight import is_grid, preflight, swept_keys_of
 from scaffold.mirror.fetch import fetch_sweep
 from scaffold.mirror.mirror import mirror_of, send_sweep
 from scaffold.reports.summary import Summary
-from scaffold.runs.job import EXIT_FAILED, Job, Outcome
+from scaffold.runs.job import EXIT_BAD_INPUT, EXIT_FAILED, Job, Outcome
+from scaffold.runs.plan import check_is_same_project
 from scaffold.runs.stopping import EXIT_PAUSED
 from scaffold.writers.console import say
 
 
 class Paused(Failure):
     """A job has stopped at `stop_at` or `max_minutes`."""
+
+
+class Refused(Failure):
+    """A job does not continue with the edited code."""
 
 
 class Halted(SystemExit):
@@ -67,7 +74,7 @@ def run_sweep(
     if mirror and launcher.is_main and "mirror" not in swept_keys:
         remote = mirror_of(mirror, folder)
         with lock_folder(folder):
-            mirrored_keys = fetch_sweep(remote, folder)
+            mirrored_keys = fetch_sweep(remote, folder, partial(check_is_same_project, config=config))
 
     sweep = Sweep(launcher, folder)
     register_resolver("job_name", JobNames(folder, swept_keys, launcher.own_keys).resolve)
@@ -78,6 +85,7 @@ def run_sweep(
         signals = stack.enter_context(catch_stop_signals(on_signal=sweep.halt))
         if launcher.is_main:
             sweep.summary.add_keys([*swept_keys, *mirrored_keys], list(config.average_over))
+            store_for_sweep(launcher.pin, folder)
         if remote is not None:
             send_sweep(remote, folder)
         code = _run_jobs(sweep, composer, overrides, is_search=not is_grid(config))
@@ -89,6 +97,8 @@ def run_sweep(
     if code > 128 or code == EXIT_PAUSED:
         launcher.say_how_to_continue(*_arguments_to_continue(launcher, overrides, config, folder))
         return Outcome(code, interrupted=True)
+    if code == EXIT_BAD_INPUT:
+        return Outcome(code, message="A job of the sweep does not continue with the edited code.")
     if code:
         return Outcome(code, message="A job of the sweep has failed.")
     return Outcome()
@@ -108,6 +118,8 @@ def _run_jobs(sweep: "Sweep", composer: Composer, overrides: list[str], is_searc
         if sweep.summary.has_failures():
             return EXIT_FAILED
         return EXIT_PAUSED
+    except Refused:
+        return EXIT_BAD_INPUT
     except Failure:
         return EXIT_FAILED
     except RuntimeError as error:
@@ -117,9 +129,18 @@ def _run_jobs(sweep: "Sweep", composer: Composer, overrides: list[str], is_searc
         return EXIT_FAILED
     finally:
         sweep.halt_file.unlink(missing_ok=True)
+        if not sweep.launcher.is_command:
+            _end_joblib_workers()
     if is_search and sweep.summary.has_failures():  # A search does not raise its jobs' errors.
         return EXIT_FAILED
     return 0
+
+
+def _end_joblib_workers() -> None:
+    """joblib keeps its workers for the next sweep of a script or a notebook, whose code may be another."""
+    loky = sys.modules.get("joblib.externals.loky")
+    if loky is not None:
+        loky.get_reusable_executor(reuse=True).shutdown()
 
 
 def _publish_summary(sweep: "Sweep", remote: Remote | None) -> None:
@@ -224,6 +245,11 @@ class Sweep:
             raise Paused(outcome.message)
         if not outcome.code:
             return
+        if outcome.refuses_edit:  # The jobs that have not begun must not train with that edit either.
+            if self._in_leader():
+                raise Halted(EXIT_BAD_INPUT)
+            self.halt(signal.SIGTERM)
+            raise Refused(outcome.message)
         if config.stop_on_failure:
             if self._in_leader():
                 raise Halted(EXIT_FAILED)

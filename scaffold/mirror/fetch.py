@@ -16,6 +16,7 @@ from scaffold.base.remote import Download, Remote
 from scaffold.checkpoint.format import read_progress
 from scaffold.errors import Mistake, comma_list
 from scaffold.folder.checkpoints import KEEP, Damaged, check_files, copy_checkpoint, link_or_copy
+from scaffold.folder.code import HASHES, SOURCE
 from scaffold.folder.download import OWNER, fetch_checkpoint, fetch_records
 from scaffold.folder.folder import CONTENTS, FETCHING, RunFolder
 
@@ -41,10 +42,10 @@ def fetch_run(remote: Remote, folder: RunFolder, check: ContinuationCheck) -> in
     return _fetch_if_ahead(remote, folder, check)
 
 
-def fetch_sweep(remote: Remote, folder: Path) -> list[str]:
+def fetch_sweep(remote: Remote, folder: Path, check: ContinuationCheck) -> list[str]:
     """Bring back the records of the jobs that a sweep's folder lacks, and return the keys of the mirror's sweep.
 
-    Each job fetches its own checkpoints when it is launched.
+    Each job fetches its own checkpoints when it is launched. If the folder has no job yet, `check` is given each job.
     """
     with _download_into(folder, remote, "launches", "code", "env.txt", "metrics.jsonl") as download:
         if RunFolder(download.path).holds_run():
@@ -53,6 +54,9 @@ def fetch_sweep(remote: Remote, folder: Path) -> list[str]:
         their_ids = _job_ids(download.path)
         if our_ids and their_ids and not _is_same_sweep(our_ids, their_ids):
             raise Mistake(f"{remote.url} holds another sweep than {folder} does. Move one of them away.")
+        if not our_ids:
+            for name in their_ids:
+                check(RunFolder(download.path / name, download))
         for name in their_ids:
             if (folder / name).exists():
                 continue
@@ -82,7 +86,7 @@ def _is_same_sweep(our_ids: dict[str, str], their_ids: dict[str, str]) -> bool:
 
 
 def _fetch_if_ahead(remote: Remote, folder: RunFolder, check: ContinuationCheck) -> int:
-    with _download_into(folder.path, remote, "launches") as download:
+    with _download_into(folder.path, remote, "launches", HASHES, SOURCE) as download:
         copy = RunFolder(download.path, download)
         if copy.holds_sweep():
             raise Mistake(f"{remote.url} holds a sweep; add -m, or choose another name.")

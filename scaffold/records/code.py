@@ -1,90 +1,154 @@
-"""Record the code that a launch runs, so that it can be compared with another launch's and rebuilt.
+"""Record the code that a launch runs, so that it can be compared with another launch's, and run again.
 
 A `code/` folder holds these files:
 
+    sources.zip     the source files that `sources.py` has chosen. They are enough to run the code again.
+    hashes.json     the hash of each of them
+    left_out.json   the files that are too large or seem to hold a secret, each with the reason
     commit.txt      the git commit
     diff.patch      the uncommitted changes to tracked files
     untracked/      the source files that git neither tracks nor ignores
-    ignored/        a hash of each imported module in the repository that is recorded in no other way
-    outside/        the script and the user's imported modules that are not in the repository
     packages.txt    the version of each installed package
     library.txt     the version of this library, if it is not part of the project
-    source.json     the Python version, and where the script, the project and the repository were
-    left_out.json   the files that are too large or seem to hold a secret, each with the reason
+    source.json     the Python version, where the script and the project were, and which files had been imported
 """
 
-import hashlib
 import os
 import shutil
 import sys
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
-from scaffold.base.imports import is_installed
+from scaffold.base.pinning import Pin, share
 from scaffold.base.secrecy import holds_secret
 from scaffold.config.resolve import working_folder
 from scaffold.env import TEMPLATE, git, head_commit, packages, project_folder, source_folder, without_credentials
+from scaffold.errors import Mistake
 from scaffold.files import strict_json
-from scaffold.folder.folder import LEFT_OUT, Code
+from scaffold.folder.checkpoints import link_or_copy
+from scaffold.folder.code import ARCHIVE, HASHES, LEFT_OUT, SOURCE, Code, json_in, load_code
 from scaffold.records.library import requirement, version_in
+from scaffold.records.sources import (
+    IS_IGNORED,
+    OUTPUT_MARKERS,
+    imported_files,
+    leave_out_ignored_files,
+    pin_imported_modules,
+)
 
 SOURCE_SUFFIXES = (".py", ".pyi", ".yaml", ".yml", ".toml", ".cfg", ".sh", ".sbatch", ".c", ".cpp", ".h", ".cu", ".cuh")
 LARGEST_FILE = 2**20  # bytes of one file, or of its diff
 LARGEST_DIFF = 10 * 2**20  # bytes of the whole diff
 SEEMS_SECRET = "seems to hold a secret"
-# A folder with one of these files is a run, a sweep or a virtual environment, so nothing in it is source code.
-OUTPUT_MARKERS = ("status.json", "sweep.json", "pyvenv.cfg")
 # These options override the user's git config, which could produce a diff that cannot be applied.
 DIFF_OPTIONS = ("--binary", "--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/", "-U3")
 
 LeftOut = dict[str, str]  # the reason why each file is not recorded, by the file's name
 
 
-def snapshot_code(import_paths: list[str]) -> Code:
-    """Return the files of a `code/` folder for the running process.
+def snapshot_code(pin: Pin) -> Code:
+    """Return the files of a `code/` folder for the running process, except for the archive."""
+    code = {}
+    if pin.archive is not None:  # The repository may have changed since this pin was taken.
+        code = load_code(Path(pin.archive).parent)
+    if SOURCE not in code:
+        code = _snapshot_of_repository(pin)
+    if pin_imported_modules(pin):
+        pin.archive = None
 
-    `import_paths` are the folders, beside the project's, from which the user's own modules are imported.
-    """
-    modules = _imported_modules()
-    root = repository_root(source_folder())
-    source: dict[str, Any] = {
+    source = json_in(code, SOURCE) | {
         "python": sys.version.split()[0],
         "cwd": working_folder(),
-        "project": project_folder(),
-        "script": modules.get("__main__"),
+        "folder": pin.root,
+        "imported": [pin.name_of(path) for path in imported_files()],
     }
+    if source_folder() != TEMPLATE:  # The project depends on the library instead of containing it.
+        source["library"] = requirement()
+        code["library.txt"] = _encode(version_in(requirement()) + "\n")
+    versions = [f"{name}=={version}\n" for name, version in packages().items()]
+    code["packages.txt"] = _encode("".join(versions))
+    code[HASHES] = _as_json(pin.hashes())
+    code[SOURCE] = _as_json(source)
+    return code
+
+
+def store_code(code: Code, pin: Pin, folder: Path) -> LeftOut:
+    """Write a `code/` folder, replacing whatever it holds, and return the files that are left out of it.
+
+    The Python processes that this one starts from now on import the files from there.
+    """
+    staging = folder.with_name(f"{folder.name}.tmp")  # The pin's archive may be in the folder that is replaced.
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    if pin.archive is not None and Path(pin.archive).exists():
+        link_or_copy(Path(pin.archive), staging / ARCHIVE)  # The jobs of a sweep thus share one file.
+    else:
+        (staging / ARCHIVE).write_bytes(_archive_of(pin))
+
+    left_out = json_in(code, LEFT_OUT)
+    left_out |= {pin.name_of(path): reason for path, reason in pin.left_out.items() if reason != IS_IGNORED}
+    if left_out:
+        code = code | {LEFT_OUT: _as_json(left_out)}
+    for name, content in code.items():
+        path = staging / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    shutil.rmtree(folder, ignore_errors=True)
+    staging.rename(folder)
+    share(pin, str(folder.absolute() / ARCHIVE))
+    return left_out
+
+
+def open_archive(code_folder: Path, root: str) -> Pin:
+    """Load the files of a `code/` folder, for a project in `root`."""
+    try:
+        return Pin.load(str(code_folder.absolute() / ARCHIVE), root)
+    except (OSError, zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError) as error:
+        raise Mistake(f"{code_folder / ARCHIVE} is missing or damaged: {error}") from error
+
+
+def check_nothing_needed_is_missing(recorded: Pin, code: Code) -> None:
+    """Raise a Mistake if a module that the launch imported was left out of its record, and has changed since."""
+    for name in json_in(code, SOURCE).get("imported", []):
+        if recorded.path_of(name) in recorded.unavailable:
+            raise Mistake(recorded.describe_unavailable(recorded.path_of(name)))
+
+
+def is_recorded_here(code: Code) -> bool:
+    """Return whether a launch was made from this project's folder, and from this working directory."""
+    source = json_in(code, SOURCE)
+    return source.get("project") == str(project_folder()) and source.get("cwd") == str(working_folder())
+
+
+def _archive_of(pin: Pin) -> bytes:
+    """Return a pin's archive, without the files that must not be recorded."""
+    leave_out_ignored_files(pin)
+    for path, content in pin.files.items():
+        reason = _reason_to_leave_out(Path(path), content)
+        if reason:
+            pin.left_out.setdefault(path, reason)
+    return pin.to_archive()
+
+
+def _snapshot_of_repository(pin: Pin) -> Code:
+    script = pin.start.get("script")
+    source: dict[str, Any] = {"project": project_folder(), "script": script and pin.path_of(script)}
     code: Code = {}
     left_out: LeftOut = {}
-
     commit = None
+    root = repository_root(Path(pin.root))
     if root is not None:
         commit = head_commit(root)
         source |= {"root": root, "commit": commit, "remote": _remote_url(root)}
         code["diff.patch"] = _encode(_uncommitted_diff(root, left_out))
-        untracked = _untracked_files(root, commit, left_out)
-        code |= untracked
-        code |= _hashes_of_ignored_modules(modules, root, untracked)
-    code |= _modules_outside(modules, root, import_paths, left_out)
-
-    if source_folder() != TEMPLATE:  # The project depends on the library instead of containing it.
-        source["library"] = requirement()
-        code["library.txt"] = _encode(version_in(requirement()) + "\n")
+        code |= _untracked_files(root, commit, left_out)
     if left_out:
-        code[LEFT_OUT] = _encode(strict_json(left_out, indent=1) + "\n")
-    pins = [f"{name}=={version}\n" for name, version in packages().items()]
-    code["packages.txt"] = _encode("".join(pins))
+        code[LEFT_OUT] = _as_json(left_out)
     code["commit.txt"] = _encode((commit or "This code is not in a git commit.") + "\n")
-    code["source.json"] = _encode(strict_json(source, indent=1) + "\n")
+    code[SOURCE] = _as_json(source)
     return code
-
-
-def store_code(code: Code, folder: Path) -> None:
-    """Write the files into `folder`, replacing whatever it holds."""
-    shutil.rmtree(folder, ignore_errors=True)  # A launch that was killed at this point may have left some files.
-    for name, content in code.items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
 
 
 def repository_root(folder: Path) -> Path | None:
@@ -143,70 +207,6 @@ def _untracked_files(root: Path, commit: str | None, left_out: LeftOut) -> Code:
     return files
 
 
-def _imported_modules() -> dict[str, Path]:
-    """Return the file of each imported module, by name, except for the standard library and installed packages."""
-    start_folder = working_folder()
-    files = {}
-    for name, module in list(sys.modules.items()):
-        if name == "__mp_main__":  # This is multiprocessing's second name for the script.
-            continue
-        # Reading `__dict__` avoids a module's own `__getattr__`, which may import more modules.
-        attributes = getattr(module, "__dict__", {})
-        file = str(attributes.get("__file__"))
-        if not file.endswith(".py") or is_installed(file):
-            continue
-        path = start_folder / file
-        if path.is_file():
-            files[name] = path
-    return files
-
-
-def _hashes_of_ignored_modules(modules: dict[str, Path], root: Path, untracked: Code) -> Code:
-    """Return a hash of each imported module in the repository that is neither tracked by git nor in `untracked`.
-
-    Such files may hold secrets, so their text is not recorded.
-    """
-    tracked = set(_git_file_names(root, "ls-files", "-z"))
-    hashes = {}
-    for path in modules.values():
-        path = path.resolve()
-        if not path.is_relative_to(root):
-            continue
-        name = path.relative_to(root).as_posix()
-        if name in tracked or f"untracked/{name}" in untracked:
-            continue
-        file_hash = hashlib.sha256(path.read_bytes()).hexdigest()
-        hashes[f"ignored/{name}.sha256"] = _encode(file_hash + "\n")
-    return hashes
-
-
-def _modules_outside(modules: dict[str, Path], root: Path | None, import_paths: list[str], left_out: LeftOut) -> Code:
-    """Return the script and the user's imported modules that are not in the repository, such as in a --config-dir."""
-    user_folders = [*map(Path, import_paths), project_folder()]
-    if "__main__" in modules:
-        user_folders.append(modules["__main__"].parent)
-    files = {}
-    for name, path in modules.items():
-        if not any(map(path.is_relative_to, user_folders)):
-            continue
-        if root is not None and path.resolve().is_relative_to(root):
-            continue
-        content = _read_source(path, str(path), left_out)
-        if content is not None:
-            files[f"outside/{_importable_path(name, path)}"] = content
-    return files
-
-
-def _importable_path(module_name: str, path: Path) -> str:
-    """Return the relative path from which Python would import this module, such as `package/__init__.py`."""
-    stem = module_name.replace(".", "/")
-    if module_name == "__main__":
-        stem = path.stem
-    if path.stem == "__init__":
-        return f"{stem}/__init__.py"
-    return f"{stem}.py"
-
-
 def _is_source_file(root: Path, relative_path: Path) -> bool:
     path = root / relative_path
     if path.suffix not in SOURCE_SUFFIXES or path.is_symlink() or not path.is_file():
@@ -225,10 +225,19 @@ def _read_source(path: Path, name: str, left_out: LeftOut) -> bytes | None:
         left_out[name] = _too_large(size)
         return None
     content = path.read_bytes()
-    if holds_secret(path.name, content.decode(errors="replace")):
-        left_out[name] = SEEMS_SECRET
+    reason = _reason_to_leave_out(path, content)
+    if reason:
+        left_out[name] = reason
         return None
     return content
+
+
+def _reason_to_leave_out(path: Path, content: bytes) -> str | None:
+    if len(content) > LARGEST_FILE:
+        return _too_large(len(content))
+    if holds_secret(path.name, content.decode(errors="replace")):
+        return SEEMS_SECRET
+    return None
 
 
 def _too_large(size: int) -> str:
@@ -242,6 +251,10 @@ def _git_file_names(root: Path, *arguments: str) -> list[str]:
     """Run a git command that has the option -z, and return the names that it lists. If git fails, there are none."""
     output = git(root, *arguments) or ""
     return output.split("\0")[:-1]  # Each name ends with a NUL.
+
+
+def _as_json(value: Any) -> bytes:
+    return _encode(strict_json(value, indent=1) + "\n")
 
 
 def _encode(text: str) -> bytes:

@@ -1,7 +1,6 @@
 """Write `status.json`, and record each launch's config, machine and code in the run folder."""
 
 import hashlib
-import json
 import logging
 import os
 import platform
@@ -16,16 +15,20 @@ from omegaconf import OmegaConf
 
 from scaffold.base.findings import allowed_so_far
 from scaffold.base.formats import flatten
+from scaffold.base.pinning import Pin, share
 from scaffold.base.secrecy import environment_variables
 from scaffold.building.device import gpu_name
 from scaffold.config.changes import describe, masked_changes
 from scaffold.config.schema import FREE, on_resume
 from scaffold.distributed import main_only
+from scaffold.distributed.collectives import broadcast_object, is_main
 from scaffold.files import strict_json, write_text
-from scaffold.folder.folder import LAUNCH_RECORD, LEFT_OUT, RunFolder, describe_drift, load_code
+from scaffold.folder.code import ARCHIVE, HASHES, Code, changed_files, describe_drift, hashes_of, load_code
+from scaffold.folder.folder import LAUNCH_RECORD, RunFolder
 from scaffold.folder.status import History, Launch, Status
 from scaffold.loading.plan import Sizes
 from scaffold.records.code import snapshot_code, store_code
+from scaffold.records.sources import current_hashes
 
 log = logging.getLogger(__name__)
 REFRESH_SECONDS = 2
@@ -34,37 +37,51 @@ REFRESH_SECONDS = 2
 class Recorder:
     """A recorder keeps the run folder's records up to date. Every rank has one, but only rank 0's writes."""
 
-    def __init__(self, folder: RunFolder, status: Status, history: History, env: str) -> None:
+    def __init__(self, folder: RunFolder, status: Status, history: History, pin: Pin, env: str) -> None:
         self.folder = folder
         self.status = status
         self.history = history
+        self.pin = pin
         self.env = env  # the text of env.txt
         self.has_begun = False  # True once this launch has started to write into the folder
         self._refreshed_at = 0.0
+        self._code: Code = {}  # Rank 0 has this launch's code here, if no earlier launch has recorded it.
         # Both the training loop and the checkpoint thread update the status. One extra thread orders their writes.
         self._thread = ThreadPoolExecutor(1, "status")
 
+    def describe_launch(self, config: dict[str, Any], device: torch.device, step: int, sizes: Sizes) -> Launch:
+        """Return this launch's entry for `status.json`, without writing anything. Every rank must call this.
+
+        Its `edited` names all the files that differ from the last launch's.
+        """
+        launch = None
+        if is_main():
+            launch = Launch(
+                time=datetime.now().astimezone().isoformat(timespec="seconds"),
+                host=platform.node(),
+                step=step,
+                processes=self.history.processes,
+                threads=torch.get_num_threads(),
+                cpu_kernels=torch.backends.cpu.get_cpu_capability(),
+                gpu=gpu_name(device),
+                environment=_environment_hashes(config, self.status.salt),
+                changes=masked_changes(self.history.changes),
+                sizes=[list(pair) for pair in sizes],
+                verified=None,
+            )
+            launch |= self._compare_with_last_launch(launch)
+        return broadcast_object(launch)
+
     @main_only
-    def begin_launch(self, config: dict[str, Any], device: torch.device, progress: Status, sizes: Sizes) -> None:
+    def begin_launch(self, config: dict[str, Any], launch: Launch, progress: Status) -> None:
         """Record this launch's config, environment and code. Log a warning for what differs from the last launch."""
         history = self.history
         is_first_launch = not history.earlier
         launch_folder = self.folder.launch(history.number)
         launch_folder.mkdir(parents=True, exist_ok=True)
-        launch = Launch(
-            time=datetime.now().astimezone().isoformat(timespec="seconds"),
-            host=platform.node(),
-            step=progress.step,
-            processes=history.processes,
-            threads=torch.get_num_threads(),
-            cpu_kernels=torch.backends.cpu.get_cpu_capability(),
-            gpu=gpu_name(device),
-            environment=_environment_hashes(config, self.status.salt),
-            changes=masked_changes(history.changes),
-            sizes=[list(pair) for pair in sizes],
-            verified=None,
-        )
-        launch = self._record_code(launch)
+        self._record_code(self.folder.path / launch.code)
+        for line in launch.drift:
+            log.warning("Changed since the last launch, %s", line)
         if history.changes:
             log.info("Changed after step %d: %s", launch.step, describe(history.changes))
 
@@ -103,31 +120,31 @@ class Recorder:
         """Wait for the pending writes, and end the thread that makes them."""
         self._thread.shutdown()
 
-    def _record_code(self, launch: Launch) -> Launch:
-        """Store the code, unless it is the same as the last launch's.
-
-        Return `launch` with two more fields: `code`, the folder that holds its code, and `drift`, the list of what
-        has changed in the code and on the machine since the last launch.
-        """
-        code = snapshot_code(self.status.import_paths)
-        left_out = json.loads(code.get(LEFT_OUT, "{}"))
-        for name, reason in left_out.items():
-            log.info("%s %s, so it is left out of the recorded code.", name, reason)
+    def _compare_with_last_launch(self, launch: Launch) -> Launch:
+        """Return the fields `code`, `drift` and `edited`. Unchanged code is not recorded again."""
+        self._code = snapshot_code(self.pin)
         if not self.history.earlier:
-            store_code(code, self.folder.path / "code")
-            return launch.replace(code="code", drift=[])
-
+            return Launch(code="code", drift=[])
         last_launch = self.history.earlier[-1]
-        code_folder = last_launch.code
-        last_code = load_code(self.folder.path / code_folder)
+        last_code = load_code(self.folder.path / last_launch.code)
+        last_hashes = hashes_of(last_code)
+        code = self._code | {HASHES: strict_json(current_hashes(self.pin, last_hashes)).encode()}
         drift = describe_drift(last_code, code)
-        if drift:
-            code_folder = f"launches/{self.history.number}/code"
-            store_code(code, self.folder.path / code_folder)
+
+        code_folder = f"launches/{self.history.number}/code"
+        has_same_files = last_hashes.items() >= hashes_of(self._code).items()
+        if not drift and has_same_files and (self.folder.path / last_launch.code / ARCHIVE).exists():
+            code_folder = last_launch.code
+            self._code = {}
         drift += launch.machine_drift(last_launch)
-        for line in drift:
-            log.warning("Changed since the last launch, %s", line)
-        return launch.replace(code=code_folder, drift=drift)
+        return Launch(code=code_folder, drift=drift, edited=changed_files(last_code, code))
+
+    def _record_code(self, code_folder: Path) -> None:
+        if not self._code:
+            share(self.pin, str(code_folder / ARCHIVE))
+            return
+        for name, reason in store_code(self._code, self.pin, code_folder).items():
+            log.info("%s %s, so it is left out of the recorded code.", name, reason)
 
     def _write_env_and_config(self, folder: Path, config_text: str) -> None:
         write_text(folder / "env.txt", self.env)
@@ -135,7 +152,8 @@ class Recorder:
 
     def _write(self, change: Status) -> None:
         self.status |= self._stamped(change)
-        self.folder.write_status(self.status)
+        if self.has_begun:
+            self.folder.write_status(self.status)
 
     def _stamped(self, change: Status) -> Status:
         """Add the time to a change, and any finding that has been allowed since the last write."""

@@ -2,7 +2,7 @@
 
 Runs belong to one experiment, a `Point`, if their configs differ only in the seed and in the keys of `average_over`.
 They must also agree in what no config shows: the weights and the data that they started from, the config changes made
-at a resume, the findings that they have allowed, and whether their loops ran to the end.
+at a resume, the edits on the way, the findings that they have allowed, and whether their loops ran to the end.
 """
 
 import math
@@ -15,14 +15,14 @@ from typing import Any, NamedTuple, Self
 
 from scaffold.base.formats import cell, read_record
 from scaffold.base.patterns import matches_any
-from scaffold.config.schema import FREE, affects_training, on_resume
+from scaffold.config.schema import FREE, ROUNDING_KEYS, affects_training, on_resume
 from scaffold.errors import Mistake
 from scaffold.reports.records import CodeVersions, Record, differing_keys
 
-ROUNDING_KEYS = ("device", "threads", "compile", "tf32", "determinism")  # A change of these alters only the rounding.
 # Under these schedules, the learning rate at a step does not depend on the length of the run.
 ENDLESS_SCHEDULES = ("scaffold.training.schedules.constant", "scaffold.training.schedules.stepwise")
 CONFIG_GROUPS = ("experiment", "task", "model", "data", "optimizer", "schedule")
+STEPS_CHANGED = "steps changed"  # the column that marks a run which no single version of the code would give
 
 Column = dict[Path, str]  # a table cell for each run folder
 
@@ -108,11 +108,12 @@ class Ranking:
                 values[run.folder.path] = self.sign * value
         return min(values, key=values.__getitem__, default=None)
 
-    def _sort_key(self, point: Point) -> float:
+    def _sort_key(self, point: Point) -> tuple[bool, bool, float]:
+        """Rank a run whose steps were changed on the way below all the others that have the metric."""
         mean = point.spread(self.metric).mean
         if math.isnan(mean):
-            return math.inf
-        return self.sign * mean
+            return True, True, math.inf
+        return False, bool(point.values.get(STEPS_CHANGED)), self.sign * mean
 
 
 def sweep_keys(folder: Path, field: str) -> list[str]:
@@ -238,6 +239,7 @@ def _hidden_differences(records: list[Record], averaged: list[str]) -> dict[str,
         "training data": _mismatches(records, requested=requested_data, actual=_actual_data),
         "environment": _mismatches(records, requested=averaged_values, actual=environment_hash),
         "changed": {run.folder.path: _changes_at_resumes(run) for run in records},
+        STEPS_CHANGED: {run.folder.path: _changes_of_steps(run) for run in records},
         "allowed": {run.folder.path: ", ".join(run.stored.allowed) for run in records},
         "loop": {run.folder.path: _loop_note(run) for run in records},
     }
@@ -305,6 +307,14 @@ def _changes_at_resumes(run: Record) -> str:
             if affects_training(key) and key not in harmless_keys:
                 changes.append(f"{key}={old_value} until step {launch.step}")
     return ", ".join(changes)
+
+
+def _changes_of_steps(run: Record) -> str:
+    """Say where an edit has changed the run's steps."""
+    steps = run.stored.steps_with_other_results
+    if not steps:
+        return ""
+    return f"after step {', '.join(map(str, steps))}"
 
 
 def _loop_note(run: Record) -> str:

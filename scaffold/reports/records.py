@@ -13,7 +13,8 @@ from scaffold.base.formats import flatten
 from scaffold.base.secrecy import masked_by_format, masked_value
 from scaffold.config.monitor import mode_from_name
 from scaffold.errors import Mistake
-from scaffold.folder.folder import FETCHING, Code, RunFolder, describe_drift, load_code
+from scaffold.folder.code import Code, describe_drift, load_code
+from scaffold.folder.folder import FETCHING, RunFolder
 from scaffold.folder.status import Status
 
 STATES = ("running", "finished", "left early", "interrupted", "killed", "failed", "damaged")
@@ -40,9 +41,7 @@ class Record:
             stored.check_complete()
             if not config:
                 raise Mistake("config.yaml is missing.")
-            # A default that has changed between releases must not set runs apart where it has made no difference.
-            config["monitor.mode"] = config["monitor.mode"] or mode_from_name(config["monitor.metric"])
-            config["ema_warmup"] = bool(config["ema"] and config["ema_warmup"])
+            config = with_effective_defaults(config)
         except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
             return cls(folder, error=str(error))
         # The step is written only every few seconds, so the last checkpoint may be ahead of it.
@@ -120,6 +119,13 @@ class Record:
         for name, value in self.stored.best.items():
             results[f"best/{name}"] = value
         return results
+
+
+def with_effective_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a flat config in which a default that has changed between releases counts only if it has an effect."""
+    mode = config["monitor.mode"] or mode_from_name(config["monitor.metric"])
+    warms_up = bool(config["ema"] and config["ema_warmup"])
+    return config | {"monitor.mode": mode, "ema_warmup": warms_up}
 
 
 def find_runs(roots: Iterable[Path]) -> list[Record]:

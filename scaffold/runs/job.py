@@ -19,12 +19,14 @@ from omegaconf import DictConfig, OmegaConf
 from scaffold.base.findings import allowing
 from scaffold.base.formats import flatten
 from scaffold.base.ownership import targets_as_user_code
+from scaffold.base.pinning import FileChanged, Pin, pinned
 from scaffold.base.secrecy import masked, remember_secrets
 from scaffold.base.signals import Signals
 from scaffold.base.torch_adapter import preload_compiler
 from scaffold.base.unseeded import new_rngs_seeded
 from scaffold.building.data import check_batch_fits_processes
 from scaffold.building.device import layout_of, set_up_torch
+from scaffold.checks.edits import EditRefused
 from scaffold.checks.memory import advice_on_memory, is_out_of_memory
 from scaffold.checks.trace import is_trace_requested
 from scaffold.config.changes import as_stored, describe, differences
@@ -33,14 +35,16 @@ from scaffold.config.resolve import as_written
 from scaffold.distributed.collectives import all_gather_object, barrier, is_main
 from scaffold.distributed.rendezvous import RankInfo, process_group
 from scaffold.env import collect_env
-from scaffold.errors import Failure, Mistake
+from scaffold.errors import Failure, Mistake, comma_list
 from scaffold.files import write_text
+from scaffold.folder.code import edited_files, hashes_of, load_code
 from scaffold.folder.folder import RunFolder, lock_folder
 from scaffold.folder.status import Status
 from scaffold.mirror.mirror import Mirror, mirror_of
 from scaffold.mirror.upload import Upload
 from scaffold.records.log import append_to_log, logging_to
 from scaffold.records.recorder import Recorder
+from scaffold.records.sources import current_hashes
 from scaffold.runs.loop import describe_early_end
 from scaffold.runs.plan import LaunchPlan, plan_from_records, plan_launch
 from scaffold.runs.run import EarlyFailure, Run
@@ -61,6 +65,7 @@ class Job:
     folder: Path
     threads: int  # for each process, unless the config sets `threads`
     origin: Status  # the status fields that the config depends on, such as the import paths
+    pin: Pin  # the code to run
     launched_at: float = field(default_factory=time.time)  # `max_minutes` counts from here
 
     @property
@@ -80,6 +85,7 @@ class Outcome:
     interrupted: bool = False
     out_of_time: bool = False
     has_begun: bool = False  # for an exit status of 2: whether the run folder has been written to
+    refuses_edit: bool = False  # for an exit status of 2: whether the cause is an edit of the code
     overrides_to_try: list[str] = field(default_factory=list)  # overrides that may avoid the failure next time
 
     @property
@@ -96,8 +102,8 @@ def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
     except Interrupted as stop:
         message = f"Stopped after step {stop.summary.step}."
         return Outcome(stop.code, message=message, interrupted=True, out_of_time=stop.out_of_time)
-    except Mistake as error:
-        return Outcome(EXIT_BAD_INPUT, message=str(error))
+    except (Mistake, FileChanged) as error:
+        return Outcome(EXIT_BAD_INPUT, message=str(error), refuses_edit=isinstance(error, EditRefused))
     except EarlyFailure as error:
         return Outcome(EXIT_BAD_INPUT, message=str(error), has_begun=True)
     except Failure as error:
@@ -121,6 +127,7 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
         local_rank = rank_info.local_rank
         processes = rank_info.world_size
 
+    stack.enter_context(pinned(job.pin))  # A forked process has inherited the pin, but a spawned one has not.
     open_log_file = stack.enter_context(logging_to(job.folder, rank))
     config = _checked_config(job, processes)
     # `scaffold check` looks at the loss itself, and tries a second process whatever the config says.
@@ -138,12 +145,12 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
     mirror = _open_mirror(plan)
 
     if plan.is_finished:
-        _report_finished_run(plan, mirror)
+        _report_finished_run(plan, mirror, job.pin)
         status = plan.status
     else:
         stack.enter_context(targets_as_user_code(as_written(plan.config)))
         stack.enter_context(new_rngs_seeded())
-        recorder = Recorder(plan.folder, plan.status, plan.history, _describe_nodes(local_rank))
+        recorder = Recorder(plan.folder, plan.status, plan.history, job.pin, _describe_nodes(local_rank))
         stack.callback(recorder.close)
         stop_signals = StopSignals(signals, plan.config.checkpoint.minutes, job.deadline)
         run = Run(plan.config, device, stop_signals, recorder, open_log_file, mirror, plan.start_step)
@@ -195,12 +202,17 @@ def _open_mirror(plan: LaunchPlan) -> Mirror | None:
     return Mirror(upload, plan.mirrored_step)
 
 
-def _report_finished_run(plan: LaunchPlan, mirror: Mirror | None) -> None:
-    """Say that there is nothing to train, and upload whatever the mirror still lacks."""
+def _report_finished_run(plan: LaunchPlan, mirror: Mirror | None, pin: Pin) -> None:
+    """Say that there is nothing to train and whether the code has changed, and complete the mirror."""
     status = plan.status
     log.info("%s is already finished, at step %d.", plan.folder.path, status.step)
     if status.loop_left_at == status.step:
         log.info("%s", describe_early_end(plan.folder.path, status.step, status.steps))
+    recorded = hashes_of(load_code(plan.folder.path / status.latest_code)) if is_main() else {}
+    edited = edited_files(recorded, current_hashes(pin, recorded))
+    if edited:
+        files = comma_list(edited)
+        log.warning("The code has changed since, in %s. For the results of today's code, choose another name.", files)
     if mirror is not None:
         mirror.upload.claim(plan.folder.status().id)
         mirror.send_now()

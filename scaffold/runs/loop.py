@@ -197,7 +197,7 @@ class Loop:
         if self._metrics.progress.best_step == self.step == 0:
             self._state.save_step_zero()
         has_checkpoint = self.step > 0 or self._state.has_step_zero
-        if has_checkpoint and self._state.is_saved(self.step):
+        if has_checkpoint and self._state.is_saved(self.step) and self._recorder.has_begun:
             self._state.point_to_best()
 
     def save_on_request(self) -> None:
@@ -234,6 +234,7 @@ class Loop:
         self._raise_if_stopping()
         self._leave()
         self._stepper.follow_manual_updates()
+        self._checks.run("at_end")
         self._record_early_end()  # This precedes the save, so that a repeated command never trains past a `break`.
         self._enter(ENDED)
         self._save()

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from scaffold.base.markers import Handle
 from scaffold.base.ownership import is_library_core, is_user_code
 from scaffold.runs.loop_position import LOOP, Position, lost_position, position_of
+from scaffold.state.attribute_names import describe_renaming
 from scaffold.state.changes import Baseline, Lost, SavedSeparately
 from scaffold.state.objects import PLAIN, Kind
 from scaffold.state.recording import record_changes
@@ -99,14 +100,22 @@ class LoopVariables:
             return {}, dict.fromkeys(self._frames, "its variables hold sharded tensors, which only the task can save")
         return changes.pieces, changes.lost
 
-    def load_state_dict(self, pieces: dict[str, Any], follow_config: bool) -> Lost:
+    def names(self) -> dict[str, list[str]]:
+        """Return the variables that each function has set above its loop."""
+        return {function: sorted(names) for function, names in self._names.items()}
+
+    def load_state_dict(self, pieces: dict[str, Any], names: dict[str, list[str]], follow_config: bool) -> Lost:
         """Give the variables their saved values, and return those that could not be restored."""
         own_pieces = pieces if pieces.keys() <= vars(self._functions).keys() else {}
         result = restore_changes(self._baseline, own_pieces, [], self._task.recipe.device, follow_config)
         for name, owner, state_dict in result.states_to_load:
             load_part(name, owner, state_dict)
         for function, frame in self._frames.items():
-            _write(frame, vars(getattr(self._functions, function)))
+            variables = vars(getattr(self._functions, function))
+            _write(frame, variables)
+            renaming = describe_renaming(variables, names.get(function, ()), self._names[function])
+            if renaming:
+                result.lost[function] = f"among that function's variables, {renaming}"
         for function in pieces.keys() - own_pieces.keys():
             if pieces[function]:
                 result.lost[function] = "the loop was in a function of that name, and had variables there"

@@ -27,6 +27,13 @@ class LostStateCheck(Check):
         self._values: dict[str, Any] = {}  # at the lost names, before the latest step
 
     def before_first_step(self, batch: Batch) -> Iterable[Finding]:
+        not_saved = self.resume.recorder.status.not_saved
+        misfits = {name: reason for name, reason in self._lost.items() if name not in not_saved}
+        if self.resume.edit.judge_misfits(misfits):
+            self.resume.protect(f"A launch that continued from here had lost {comma_list(misfits)}.")
+            self.resume.recorder.record_verification(Launch(lost=sorted(misfits)))
+            for name in misfits:
+                del self._lost[name]
         self._not_replaced()
         return ()
 

@@ -77,7 +77,7 @@ class MetricLog:
         """Whether any synchronized training values are still to be logged."""
         return bool(self.means.sums)
 
-    def open_writers(self, nodes: DictConfig, folder: Path, step: int) -> None:
+    def build_writers(self, nodes: DictConfig, folder: Path, step: int) -> dict[str, Writer]:
         """Build the config's writers, and rewind each to where it was at the restored step."""
         writers: dict[str, Writer] = {}
         for name, node in nodes.items():
@@ -90,7 +90,7 @@ class MetricLog:
             if save_dir.resolve().is_relative_to(folder.resolve()):  # Files elsewhere may belong to other runs too.
                 writer.rewind(self.progress.marks.get(str(name), 0), step)
             writers[str(name)] = writer
-        self.writers = Writers(writers)
+        return writers
 
     def next_batch(self, batches: Iterator[tuple[Step, Batch]]) -> tuple[Step, Batch]:
         """Take the next step from `batches`, timing the wait and counting any skipped samples."""

@@ -1,7 +1,7 @@
 """Decide what a launch continues: the run in its folder or mirror, a parent's checkpoint, or nothing.
 
 `job.py` calls `plan_launch`, and hands the plan's config and step to `Run`, whose `start` restores that checkpoint.
-A launch always runs the code that it has imported. `Recorder` stores that code, and reports how it has changed.
+The code has been chosen before, by `launch/code_choice.py`. If it was edited, `checks/edits.py` decides what follows.
 """
 
 import pkgutil
@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from scaffold.base.findings import Finding, report
 from scaffold.base.formats import flatten
+from scaffold.base.pinning import active_pin
 from scaffold.base.remote import Remote, is_url
 from scaffold.base.secrecy import remember_secrets
 from scaffold.building.device import layout_of
@@ -26,11 +27,14 @@ from scaffold.config.resolve import as_written, find_pins, is_typed, pinned, tim
 from scaffold.config.schema import FREE, UNLESS_SCHEDULER, WITH_RESUME, OnResume, affects_metrics
 from scaffold.distributed.collectives import broadcast_object, is_main, world_size
 from scaffold.errors import Mistake, comma_list
+from scaffold.folder.code import SOURCE, edited_files_in_use, hashes_of, json_in, load_code
 from scaffold.folder.folder import CONTENTS, RunFolder
 from scaffold.folder.status import History, Status
 from scaffold.folder.upgrade import first_batch_sizes
 from scaffold.mirror.fetch import fetch_run
 from scaffold.mirror.mirror import mirror_of
+from scaffold.records.code import is_recorded_here
+from scaffold.records.sources import current_hashes
 from scaffold.runs.branch import Parent, has_started
 from scaffold.seeding import draw_seed
 from scaffold.training.rates import is_scheduler
@@ -62,7 +66,13 @@ def plan_launch(
     plan = None
     if is_main():
         plan_for = partial(plan_from_records, config=config, own_keys=own_keys, origin=origin, stack=stack)
-        mirrored_step = _fetch_if_remote_is_ahead(folder, config, check=plan_for)
+
+        def check_remote(copy: RunFolder) -> None:
+            plan_for(copy)
+            if not folder.status_or_recovered().own_launches:
+                check_is_same_project(copy, config)
+
+        mirrored_step = _fetch_if_remote_is_ahead(folder, config, check_remote)
         plan = plan_for(folder)
         if plan.parent is not None:
             metrics_are_comparable = not any(affects_metrics(key) for key in plan.history.changes)
@@ -134,6 +144,24 @@ def plan_from_records(
         parent=parent,
         is_finished=status.status == "finished" and not has_more_to_do,
     )
+
+
+def check_is_same_project(mirrored: RunFolder, config: DictConfig) -> None:
+    """Raise a Mistake if a run that has only its name and config in common with this launch was made by other code.
+
+    In the folder that it was launched from, the code has just been edited, and the redone step decides.
+    """
+    if config.resume is not None or config.code in ("recorded", "current"):
+        return
+    code = load_code(mirrored.path / mirrored.status().latest_code)
+    edited = edited_files_in_use(code, current_hashes(active_pin(), hashes_of(code)))
+    if edited and not is_recorded_here(code):
+        folder = json_in(code, SOURCE).get("cwd")
+        raise Mistake(
+            f"{mirrored.address} holds a run of another project: it was launched in {folder}, "
+            f"and its code differs in {comma_list(edited)}. Choose another name or another mirror. "
+            "If it is your run, add code=recorded or code=current."
+        )
 
 
 def _fetch_if_remote_is_ahead(folder: RunFolder, config: DictConfig, check: Callable[[RunFolder], object]) -> int:

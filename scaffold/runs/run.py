@@ -22,6 +22,7 @@ from scaffold.building.build import Built, build, module_sizes
 from scaffold.building.data import Data, build_source
 from scaffold.building.origins import hash_of_data, hash_of_env_numbers, initial_weights, record_of_weights
 from scaffold.checks.base import Check, Checks
+from scaffold.checks.edits import EditCheck
 from scaffold.checks.loss_reduction import LossReductionCheck
 from scaffold.checks.own_optimizer import OwnOptimizerCheck
 from scaffold.checks.resume import ResumeCheck
@@ -36,7 +37,7 @@ from scaffold.config.monitor import check_mode_is_known
 from scaffold.config.resolve import as_written
 from scaffold.distributed.collectives import barrier, is_main
 from scaffold.errors import Failure, Mistake
-from scaffold.folder.status import Status
+from scaffold.folder.status import Launch, Status
 from scaffold.loading.plan import sizes_after
 from scaffold.mirror.mirror import Mirror
 from scaffold.records.recorder import Recorder
@@ -99,8 +100,13 @@ class Run(Handle):
         self._expose_resolved_config(config, data)
 
         state = RunState(config, task, data, self._recorder)
+        sizes = data.train.plan.sizes if data.train.batch_sampler is None else ()
+        launch = self._recorder.describe_launch(written, self.device, self._start_step, sizes)
+        begin = partial(self._begin, written, launch.replace(edited=[]))
+        edit = EditCheck(launch, config.code, self._recorder, begin)
         if self._start_step:
-            state.restore(self._start_step)
+            with edit.explaining_errors():
+                state.restore(self._start_step)
         else:
             state.task_state.check_storable()
         # This comes after the restore, because a checkpoint can tell whether an IterableDataset shards itself.
@@ -109,20 +115,16 @@ class Run(Handle):
         stop_at = config.stop_at
         if is_trace_requested():
             stop_at = self._shorten_for_trace(data, stop_at)
-        checks = Checks(self._choose_checks(state, data, stop_at))
+        checks = Checks(self._choose_checks(state, data, stop_at, edit))
         checks.run("at_start")
         check_mode_is_known(monitor)
         self._started = state, Loop(state, checks, self._signals, self.every.eval, stop_at)
 
         # Nothing above writes to the run folder, so an error up to here leaves the folder untouched.
-        if self._mirror:
-            self._mirror.upload.claim(self._recorder.status.id)
-        self._recorder.has_begun = True
-        self._open_log_file()
-        if is_main():
-            self._open_folder(written)
-        self._cleanup.callback(state.checkpointer.close)
-        barrier()  # No rank may write shards while rank 0 is removing a killed launch's leftovers.
+        if edit.is_pending and not is_trace_requested():
+            self.writers.hold()
+        else:
+            begin()
         self._loop.seed_rngs("start")
         return task, data
 
@@ -259,7 +261,7 @@ class Run(Handle):
         for name in resolved.every:
             setattr(self.every, name, data.periods.get(f"every.{name}", resolved.every[name]))
 
-    def _choose_checks(self, state: RunState, data: Data, stop_at: int) -> list[Check]:
+    def _choose_checks(self, state: RunState, data: Data, stop_at: int, edit: EditCheck) -> list[Check]:
         config = state.config
         task = state.task
         loss_check = LossReductionCheck(task, data)
@@ -280,8 +282,8 @@ class Run(Handle):
         is_split_anew = history.processes_changed_since(len(history.earlier)) or "batch.micro" in history.changes
         if self._start_step == 0 or (is_split_anew and task.recipe.rules >= 2):
             checks.append(loss_check)
-        resume_check = ResumeCheck(task, state.restored, state.checkpointer, self._recorder, config.determinism)
-        return [*checks, resume_check, LostStateCheck(resume_check, state.script)]
+        resume_check = ResumeCheck(task, state.restored, state.checkpointer, self._recorder, config.determinism, edit)
+        return [edit, *checks, resume_check, LostStateCheck(resume_check, state.script)]
 
     def _shorten_for_trace(self, data: Data, stop_at: int) -> int:
         """Return the step to stop at under `scaffold check`, which runs only a few steps and records a trace of them.
@@ -293,35 +295,48 @@ class Run(Handle):
         data.train.source.leap_over_epochs(first_step, data.train.steps)
         return first_step + stop_at
 
-    def _open_folder(self, written: dict[str, Any]) -> None:
+    def _begin(self, written: dict[str, Any], launch: Launch) -> None:
+        """Start to write into the run folder. After an edit, this waits until the redone step has been compared."""
+        if self._mirror:
+            self._mirror.upload.claim(self._recorder.status.id)
+        self._recorder.has_begun = True
+        self._open_log_file()
+        if is_main():
+            self._open_folder(written, launch)
+        self._cleanup.callback(self._state.checkpointer.close)
+        barrier()  # No rank may write shards while rank 0 is removing a killed launch's leftovers.
+
+    def _open_folder(self, written: dict[str, Any], launch: Launch) -> None:
         """On rank 0: record this launch, take the folder back to how it was at the checkpoint, and open the writers."""
         state = self._state
         train = state.train
+        step = self._start_step
         progress = state.metrics.progress
-        status = progress.summary(self.step).replace(steps=train.steps, samples_per_epoch=train.source.epoch_length)
-        if self._recorder.status.loop_left_at is not None and not self._loop.was_left_here:
+        status = progress.summary(step).replace(steps=train.steps, samples_per_epoch=train.source.epoch_length)
+        left_at = self._recorder.status.loop_left_at
+        if left_at is not None and (left_at != step or not step or self.config.resume is not None):
             status = status.replace(loop_left_at=None)
-        batch_sizes = train.plan.sizes if train.batch_sampler is None else ()
-        self._recorder.begin_launch(written, self.device, status, batch_sizes)
+        self._recorder.begin_launch(written, launch, status)
         if state.former_best is not None:
             self._recorder.folder.checkpoints.protect(state.former_best, "The best step on an earlier validation set.")
-        if self.step:
+        if step:
             state.point_to_best()
         state.checkpointer.remove_leftovers(progress.best_step)
-        if self.step:
-            log.info("Continuing after step %d in %s", self.step, self.folder)
+        if step:
+            log.info("Continuing after step %d in %s", step, self.folder)
         else:
             log.info("Starting in %s", self.folder)
 
         if self._mirror:
             self._mirror.start(lambda: self._recorder.status, self._recorder.update)
             self._cleanup.callback(self._mirror.close)  # It is added before the writers, so it closes after them.
+        writers = {}
         if not is_trace_requested():
-            state.metrics.open_writers(state.config.writers, self.folder, self.step)
+            writers = state.metrics.build_writers(state.config.writers, self.folder, step)
         self._cleanup.enter_context(self.writers)
         shown_config = flatten(masked_value("", written))
-        sizes = module_sizes(state.task)
-        self.writers.start(RunInfo(self._recorder.status.id, self.folder, shown_config, sizes, self.step, train.steps))
+        info = RunInfo(self._recorder.status.id, self.folder, shown_config, module_sizes(state.task), step, train.steps)
+        self.writers.release(writers, info)
 
     def _complete_stop(self, stop: Interrupted, error: BaseException | None) -> NoReturn:
         """Wait for the last save, mark the run as interrupted, and raise `stop`.

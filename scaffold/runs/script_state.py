@@ -41,7 +41,14 @@ class ScriptState:
         self._modules: dict[str, Watcher] = {}
         self._modules_after_first_step: dict[str, Watcher] = {}
         self._variables: LoopVariables | None = None
-        self._stored: dict[str, Any] = {"values": {}, "variables": {}, "hooks": {}, "lost": {}}
+        self._stored: dict[str, Any] = {
+            "values": {},
+            "declared": [],
+            "variables": {},
+            "names": {},
+            "hooks": {},
+            "lost": {},
+        }
         self._is_resumed = False
         self._follow_config = False
 
@@ -69,8 +76,11 @@ class ScriptState:
         self._restore_values()
         self._variables = LoopVariables(self.task, self._foreign)
         lost = dict(self._stored["lost"])
+        lost |= dict.fromkeys(self._undeclared(), "the code no longer has that name")
         if self._stored["variables"]:
-            lost |= self._variables.load_state_dict(self._stored["variables"], self._follow_config)
+            lost |= self._variables.load_state_dict(
+                self._stored["variables"], self._stored["names"], self._follow_config
+            )
         if self._is_resumed:
             lost |= self._variables.lost_position(self._stored["position"])
         return lost_on_any_rank(lost)
@@ -114,18 +124,27 @@ class ScriptState:
                 if watcher.has(name):
                     values[name] = watcher.value_of(name)
 
+        declared = set(self._stored["declared"])
+        for name in values.keys() - self._stored["values"].keys():
+            if not all(watcher.was_unset(name) for watcher in self._watchers()):
+                declared.add(name)
+
         variables: dict[str, Any] = {}
+        names: dict[str, list[str]] = {}
         position = None
         lost_position: Lost = {}  # It is not stored, because an edit of the script can mend it.
         if self._variables is not None:
             variables, lost_variables = self._variables.state_dict()
+            names = self._variables.names()
             lost |= lost_variables
             position = self._variables.position()
             lost_position = self._variables.lost_position(None)
         lost = lost_on_any_rank(lost)
         own = {
             "values": encode({name: value for name, value in sorted(values.items()) if is_plain(value)}, "script"),
+            "declared": sorted(declared.intersection(values)),  # the values that the code gives a first value
             "variables": variables,
+            "names": names,
             "position": position,
             "hooks": self._count_hooks(),
             "lost": lost,
@@ -142,8 +161,15 @@ class ScriptState:
         return [*self.datasets.watchers.values(), *self._modules.values()]
 
     def _restore_values(self) -> None:
+        values = decode(self._stored["values"])
+        for name in self._undeclared():
+            values.pop(name, None)
         for watcher in self._watchers():
-            watcher.restore(decode(self._stored["values"]))
+            watcher.restore(values)
+
+    def _undeclared(self) -> list[str]:
+        """Return the saved values that had a first value in the code, and have none now, as after a renaming."""
+        return [name for name in self._stored["declared"] if not any(each.has(name) for each in self._watchers())]
 
     def _count_hooks(self) -> dict[str, int]:
         counts = {}

@@ -49,6 +49,9 @@ class Action:
     LOAD_STATE_DICT = "state"  # The content is the `state_dict` of an object that is not a part.
     FILL_ARRAY = "array"  # The content has the values of a tensor or an array that has changed.
     KEEP_CONSTANT = "constant"  # The content has the values of an unchanged tensor or array, or only their hash.
+    # The content has a name for messages, the attributes that a class had, and those that are saved. The key is that
+    # class, or None for the class of the object at the path. See `attribute_names.py`.
+    EXPECT_NAMES = "names"
     EXPECT_HASH = "expected"  # The key names an unstorable value, which a `load_state_dict` should bring back.
 
 

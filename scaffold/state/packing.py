@@ -85,6 +85,7 @@ class Packer(pickle.Pickler):
         self._descriptions: dict[int, Description] = {}
         self._described: list[Any] = []  # This keeps the objects alive, so that their ids are not reused.
         self._unfilled: list[Any] = []
+        self.instances: dict[type, Any] = {}  # one of each class that has been packed whole
         self._unstorable: list[Any] = []
 
     def add(self, record: Any) -> list[Any]:
@@ -153,6 +154,7 @@ class Packer(pickle.Pickler):
             return _describe_rng(value)
         if kind is HOLDER and base_of(cls) not in CALLABLES:
             self._unfilled.append(value)
+            self.instances[cls] = value
             return _describe_blank(value)
         if isinstance(value, logging.Logger):
             return "logger", value.name

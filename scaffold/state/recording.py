@@ -13,6 +13,7 @@ from scaffold.base.markers import SavesOwnState
 from scaffold.base.ownership import is_user_code
 from scaffold.errors import Mistake, one_line, type_name
 from scaffold.state import changes, objects
+from scaffold.state.attribute_names import declared_names
 from scaffold.state.changes import Action, Baseline, Lost, SavedSeparately
 from scaffold.state.edits import EntryEdit
 from scaffold.state.encoding import is_record_class
@@ -48,6 +49,7 @@ class _ChangeRecorder:
         self.lost: Lost = {}
         self.pending: list[TrackedObject] = []
         self.visited = {self.snapshot.root}
+        self.changed_attributes: dict[type, tuple[TrackedObject, set[str]]] = {}  # with one object of each class
 
     def record_task(self) -> RecordedChanges:
         """Record all changes. Those under each of the task's attributes are packed into one `Piece`."""
@@ -62,10 +64,24 @@ class _ChangeRecorder:
             elif name in root.children:
                 self.pending.append(root.children[name])
             self._record_pending()
+            self._record_attribute_names(name)
             self.packer.end_piece(name)
         recorded = RecordedChanges(self.packer.pieces, self.packer.sharded, self.lost)
         del self.packer  # The packer refers to this recorder, and that cycle would keep both until a collection.
         return recorded
+
+    def _record_attribute_names(self, name: str) -> None:
+        """Record the attributes of the user's classes whose objects have been saved since the last call."""
+        for cls, (tracked, saved) in self.changed_attributes.items():
+            if is_user_code(cls.__module__):
+                names = sorted({*declared_names(cls), *tracked.attributes})
+                self.packer.add((Action.EXPECT_NAMES, tracked.path, None, (name, names, sorted(saved))))
+        for cls, instance in list(self.packer.instances.items()):
+            if is_user_code(cls.__module__) and declared_names(cls):
+                content = name, list(declared_names(cls)), sorted(objects.attributes_of(instance))
+                self.packer.add((Action.EXPECT_NAMES, (), cls, content))
+        self.changed_attributes.clear()
+        self.packer.instances.clear()
 
     def _record_pending(self) -> None:
         while self.pending:
@@ -149,6 +165,8 @@ class _ChangeRecorder:
     def _add(self, action: str, tracked: TrackedObject, content: Any = None, key: Any = None) -> None:
         """Pack one `Change`, and note if it holds something that cannot be stored."""
         path = tracked.path
+        if action == Action.SET_ATTRIBUTE:
+            self.changed_attributes.setdefault(type(tracked.value), (tracked, set()))[1].add(key)
         unstorable = self.packer.add((action, path, key, content))
         if not unstorable:
             return

@@ -11,6 +11,7 @@ from torch import Tensor
 from scaffold.distributed.collectives import shard_like
 from scaffold.errors import comma_list, one_line
 from scaffold.state import changes, edits, objects
+from scaffold.state.attribute_names import declared_names, describe_renaming, is_named_tuple
 from scaffold.state.changes import Action, Baseline, Change, Lost, array_summary
 from scaffold.state.packing import Description, Piece
 from scaffold.state.renames import current_name
@@ -81,11 +82,13 @@ class _ChangeRestorer:
             try:
                 target = self.snapshot.at(change.path)
             except LookupError as error:
-                if change.action != Action.KEEP_CONSTANT:
+                if change.action not in (Action.KEEP_CONSTANT, Action.EXPECT_NAMES):
                     self.result.lost[name_of(change.path)] = str(error)
                 continue
             if problem is None:
                 usable.append(change)
+                continue
+            if change.action == Action.EXPECT_NAMES:  # The class is gone, which its instances report.
                 continue
             path = change.path
             if change.action == Action.SET_ATTRIBUTE:
@@ -109,6 +112,8 @@ class _ChangeRestorer:
             self.result.states_to_load.append(StateToLoad(name_of(target.path), target.value, content))
         elif action == Action.EXPECT_HASH:
             self.result.expected_hashes[key] = content
+        elif action == Action.EXPECT_NAMES:
+            self._check_attribute_names(target, key, *content)
         elif action == Action.KEEP_CONSTANT:
             self._restore_constant(target, content)
         elif action == Action.MOVE_TENSOR:
@@ -116,6 +121,22 @@ class _ChangeRestorer:
         else:
             _change_object(target, change)
             self._note_changed(target, key)
+
+    def _check_attribute_names(
+        self, target: TrackedObject, cls: type | None, name: str, before: list[str], saved: list[str]
+    ) -> None:
+        if cls is None:
+            cls = type(target.value)
+            now = [*declared_names(cls), *target.attributes]
+        else:
+            now = list(declared_names(cls))
+        renaming = describe_renaming(saved, before, now)
+        # A named tuple is saved by position, so its fields may be renamed, but not moved.
+        has_moved_field = any(field in now and now.index(field) != index for index, field in enumerate(before))
+        if is_named_tuple(cls) and (has_moved_field or len(before) != len(now)):
+            renaming = f"the fields were {comma_list(before)}, and are {comma_list(now)}"
+        if renaming:
+            self.result.lost[name] = f"in the class {cls.__name__}, {renaming}"
 
     def _note_changed(self, target: TrackedObject, key: Any) -> None:
         self.result.changed_entries.add((id(target.value), key))

@@ -119,6 +119,19 @@ class Writers(Writer):
             self.writers = {str(name): writer for name, writer in writers.items()}
         else:
             self.writers = {str(index): writer for index, writer in enumerate(writers)}
+        self._held_calls: list[tuple[Any, ...]] | None = None
+
+    def hold(self) -> None:
+        """Keep the calls from now on, instead of forwarding them, until `release`."""
+        self._held_calls = []
+
+    def release(self, writers: dict[str, Writer], run: RunInfo) -> None:
+        """Start these writers, and forward the calls that were kept, and all later ones, to them."""
+        held_calls, self._held_calls = self._held_calls or [], None
+        self.writers = writers
+        self.start(run)
+        for call in held_calls:
+            self._call_all(*call)
 
     def write_scalar(
         self, name: str, scalar: Any, step: int, group: str | None = None, prefix: str | None = None
@@ -165,6 +178,8 @@ class Writers(Writer):
     def _call_all(self, method: str, *args: Any) -> None:
         if not is_main():
             return
+        if self._held_calls is not None:
+            self._held_calls.append((method, *args))
         for name, writer in list(self.writers.items()):
             try:
                 getattr(writer, method)(*args)

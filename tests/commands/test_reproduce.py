@@ -65,10 +65,10 @@ def test_a_run_from_a_dirty_tree_reproduces_after_the_tree_has_changed(clone):
     assert not any(b"hunter2" in data for data in contents(run).values())
 
     edit(clone / "lab/squash.py", "GELU", "SiLU")
-    assert "Changed since the last launch, code: untracked/lab/squash.py" in python(
+    assert "Changed since the last launch, code: lab/squash.py" in python(
         clone, "train.py", "resume=outputs/a", "steps=20", "optimizer.lr=0.005", "distributed.nproc=2"
     )
-    assert status(run)["launches"][1]["drift"] == ["code: untracked/lab/squash.py", "processes: 1 -> 2"]
+    assert status(run)["launches"][1]["drift"] == ["code: lab/squash.py", "processes: 1 -> 2"]
 
     edit(clone / "lab/squash.py", "SiLU", "ReLU")
     edit(clone / "scaffold/loading/orders.py", "ROUNDS = 12", "ROUNDS = 11")
@@ -86,12 +86,12 @@ def test_a_difference_is_reported_with_its_step_and_the_drift(clone):
     assert "numpy 0." in output
 
 
-def test_outside_git_it_says_so_and_examples_can_be_deleted(clone):
+def test_a_run_outside_git_reproduces_and_examples_can_be_deleted(clone):
     for name in (".git", "scaffold/tasks", "scaffold/models", "scaffold/datasets"):
         shutil.rmtree(clone / name)
     python(clone, "train.py", *OWN, "name=a")
     assert "not in a git commit" in (clone / "outputs/a/code/commit.txt").read_text()
-    assert "not made in a git repository" in reproduce(clone, "outputs/a", expect=2)
+    assert "bit-identical" in reproduce(clone, "outputs/a")
     assert json.loads(python(clone, "-m", "scaffold", "eval", "outputs/a", "--json"))["val/counted"] == 101
 
 
@@ -103,13 +103,13 @@ def test_an_edit_is_noticed_in_a_module_that_git_ignores_and_in_a_script_of_ones
     python(clone, "mine.py", *OWN, "name=a", "stop_at=7", expect=75)
     assert "bit-identical" in reproduce(clone, "outputs/a")
     edit(clone / "private.py", "2", "23")
-    assert "code: ignored/private.py.sha256" in python(clone, "mine.py", "resume=outputs/a", "stop_at=9", expect=75)
+    assert "code: private.py" in python(clone, "mine.py", "resume=outputs/a", "stop_at=9", expect=75)
     assert not any(b"hunter2" in data for data in contents(clone / "outputs").values())
 
     shutil.rmtree(clone / ".git")
     python(clone, "mine.py", *OWN, "name=b", "stop_at=7", expect=75)
     edit(clone / "mine.py", "p = 0.5", "p = 0.4")
-    assert "Changed since then: code: outside/mine.py." in python(clone, "mine.py", "resume=outputs/b")
+    assert "mine.py changed since the run's last launch" in python(clone, "mine.py", "resume=outputs/b", expect=2)
 
 
 def test_secret_and_large_files_are_left_out_and_a_branch_still_reproduces_without_its_parent(clone):
@@ -132,5 +132,6 @@ def test_secret_and_large_files_are_left_out_and_a_branch_still_reproduces_witho
 
     python(clone, "train.py", "branch_from=outputs/a", "name=b", "optimizer.lr=0.001", "monitor.metric=val/accuracy")
     shutil.rmtree(clone / "outputs/a")
-    said = reproduce(clone, "outputs/b")
-    assert "lab/squash.py was not recorded" in said and "bit-identical" in said
+    assert "bit-identical" in reproduce(clone, "outputs/b")
+    edit(clone / "lab/squash.py", "GELU", "ReLU")
+    assert "lab/squash.py has changed" in reproduce(clone, "outputs/b", expect=2)

@@ -135,20 +135,33 @@ def slurm(tmp_path_factory):
                 daemon.wait(None)
 
 
-def test_the_sbatch_script_saves_and_requeues_into_the_same_folder(lab, reference, slurm):
+@pytest.mark.parametrize("request_", ["scancel --signal=USR1", "scontrol requeue"])  # at the time limit; a preemption
+def test_a_requeued_job_continues_in_the_same_folder_with_the_code_that_it_began_with(lab, reference, slurm, request_):
     (lab.path / "train.py").symlink_to(TRAIN)
+    (lab.path / "mine.py").write_text("from parts import Net\n")
     sizes = "--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", "--gpus-per-node=0"
-    job = sh(*slurm, "sbatch", "--parsable", *sizes, ROOT / "slurm.sbatch", *LAB, *LONG, cwd=lab.path)
+    job = sh(
+        *slurm,
+        "sbatch",
+        "--parsable",
+        *sizes,
+        ROOT / "slurm.sbatch",
+        *LAB,
+        *LONG,
+        "model._target_=mine.Net",
+        cwd=lab.path,
+    )
 
     def said():
         return (lab.path / f"slurm-{job}.out").read_text()
 
     until(lambda: list(lab.outputs.glob("*/*/checkpoints/latest")), explain=said)
-    sh(*slurm, "scancel", "--signal=USR1", job)  # as Slurm does before the time limit
+    (lab.path / "mine.py").write_text("import torch\nfrom parts import Net\ntorch.nn.Tanh = torch.nn.ReLU\n")
+    sh(*slurm, *request_.split(), job)
     until(lambda: "Restarts=1" in sh(*slurm, "scontrol", "show", "job", job), explain=said)
     until(lambda: not sh(*slurm, "squeue", "-h"), 240, said)
     [run] = lab.runs()
-    assert "Stopped after step" in said()
+    assert "Stopped after step" in said() and "Running the recorded code" in said()
     assert [launch["processes"] for launch in status(run)["launches"]] == [2, 2]
     assert_same_run(run, reference(RANKS, *LONG), unverified=[2])
 

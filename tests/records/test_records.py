@@ -49,7 +49,7 @@ def test_folds_are_averaged_when_named_and_a_change_of_code_is_reported(lab):
     assert "code changed" not in output
 
     (lab.path / "mine.py").write_text("from parts import Net  # edited\n")
-    assert re.search("code changed.*outside/mine.py", lab.train(*args, "+data.note=0,1,2").output)
+    assert re.search("code changed.*/mine.py", lab.train(*args, "+data.note=0,1,2").output)
     rows = csv.DictReader((lab["s"] / "summary.csv").open())
     assert {(row["data.note"], row["code"]) for row in rows} == {("0", "1"), ("1", "1"), ("2", "2")}
 

@@ -58,7 +58,9 @@ def assert_opens(lab, run, address):
     listing = lab.scaffold("runs", address).output
     assert "interrupted" in listing and f"{STOP}/12" in listing
 
-    metrics = json.loads(lab.scaffold("eval", address, "--json").output.splitlines()[-1])
+    # The loss of "earlier_rules" depends on the micro-batches, so they must be as large as they were.
+    size = f"batch.eval={8 // status(run)['launches'][-1]['processes']}"
+    metrics = json.loads(lab.scaffold("eval", address, size, "--json").output.splitlines()[-1])
     assert metrics["val/loss"] == pytest.approx(best["val/loss"], abs=1e-5)
 
     assert mean_logit(scaffold.load_model(address)) == pytest.approx(best["val/logit"], abs=1e-5)
