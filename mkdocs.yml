@@ -11,6 +11,7 @@ nav:
       - Recipes: recipes.md
       - A language model: language-model.md
       - Stopping and resuming: resuming.md
+      - Editing while jobs run: editing.md
       - Sweeps: sweeps.md
       - From runs to a paper: results.md
       - From one GPU to a cluster: distributed.md
