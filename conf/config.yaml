@@ -39,10 +39,11 @@ batch:
   eval: null                # samples per forward pass in evaluation; null: the same as in training
   workers: 0                # DataLoader workers for each split; 0 loads data in the training process
 
-every:                      # periods in steps; all three also happen at the last step, and null means only then
+every:                      # periods in steps; the first three also happen at the last step, and null means only then
   log: 10                   # log the means of the training metrics
   eval: 100                 # evaluate on the validation split
   save: 200                 # save a checkpoint
+  norms: null               # log the norms of the gradients and the weights by module; null: never
 evaluate_first: false       # also evaluate before the first step, as steps=0 does
 
 checkpoint:

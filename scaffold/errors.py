@@ -12,6 +12,14 @@ class Failure(RuntimeError):
     """A run cannot continue, for a known reason. The message is shown without a traceback."""
 
 
+class NotFinite(Failure):
+    """A loss or a weight is NaN or infinite at `step`."""
+
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" with the known word closest to `word`, or "" if none is close."""
     matches = difflib.get_close_matches(word.lower(), list(known), n=1)

@@ -8,7 +8,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import FrameType
 
+from scaffold.base.debugging import show_stack_on_request, show_stacks
 from scaffold.base.imports import in_notebook
 
 # SIGHUP comes when the terminal is closed. submitit has Slurm send SIGUSR2 before a time limit.
@@ -42,15 +44,17 @@ def catch_stop_signals(
     signals = Signals()
     terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
 
-    def handle(number: int, _frame: object) -> None:
+    def handle(number: int, frame: FrameType | None) -> None:
         _discard_output_to_closed(terminals)
         if number not in signals.received:
             signals.received.append(number)
             if on_signal is not None:
                 on_signal(number)
         elif exit_on_second_ctrl_c and number == signal.SIGINT:
+            show_stacks(frame)
             _exit_without_saving()
 
+    show_stack_on_request()
     previous_handlers = {}
     for number in STOP_SIGNALS:
         is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN

@@ -37,7 +37,7 @@ from scaffold.distributed.collectives import (
     world_size,
 )
 from scaffold.distributed.layout import Layout
-from scaffold.errors import Failure, Mistake
+from scaffold.errors import Failure, Mistake, NotFinite
 from scaffold.files import write_text
 from scaffold.folder.checkpoints import KEEP, CheckpointStore, Damaged, check_files
 from scaffold.nested.tree import KeyPath, format_path, leaves
@@ -328,7 +328,7 @@ def _check_finite(parts: dict[str, Any], weight_names: dict[str, _WeightNames], 
                 continue
             extremes = torch.stack(local_part(value).aminmax())  # A NaN propagates to these, and nothing is allocated.
             if extremes.isnan().any() or (key in keys.parameters and extremes.isinf().any()):
-                raise Failure(f"{name}.{key} is not finite at step {step}, so that step was not saved.")
+                raise NotFinite(f"{name}.{key} is not finite at step {step}, so that step was not saved.", step)
 
 
 def _has_extremes(value: Any) -> bool:

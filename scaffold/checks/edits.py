@@ -55,7 +55,7 @@ class EditCheck(Check):
         """Decide on an edit when no step can show whether it matters. `reason` says why none can."""
         if not self.is_pending:
             return
-        if not broadcast_object(self._edited_in_use()):
+        if not self._may_be_users_edit():
             self._stop_pending()
         elif self._is_meant or any(map(_may_explain_edit, self._recorder.history.changes)):
             self._go_on_changed()
@@ -76,7 +76,7 @@ class EditCheck(Check):
 
     def judge_misfits(self, misfits: Lost) -> bool:
         """Decide on saved state that could not be restored. Return whether the run goes on without it."""
-        if not misfits or not self.is_pending or not broadcast_object(self._edited_in_use()):
+        if not misfits or not self.is_pending or not self._may_be_users_edit():
             return False
         name, reason = next(iter(misfits.items()))
         problem = f"the saved state no longer fits {comma_list(misfits)} ({name}: {reason})"
@@ -92,7 +92,7 @@ class EditCheck(Check):
         try:
             yield
         except Mistake as error:
-            if not self.is_pending or self._mode == "current" or not self._edited_in_use():
+            if not self.is_pending or self._mode == "current" or self._launch.is_upgrade or not self._edited_in_use():
                 raise
             raise self.refusal(f"the checkpoint no longer fits: {str(error).rstrip('.')}") from error
 
@@ -104,6 +104,9 @@ class EditCheck(Check):
                 f"Undo the change, or use code=current. A job of a sweep can also continue alone, with "
                 f"resume={self._recorder.folder.path} code=recorded."
             )
+        other_drift = [line for line in self._launch.drift if not line.startswith("code:")]
+        if other_drift:
+            remedies = f"Also changed: {'; '.join(other_drift)}. {remedies}"
         return EditRefused(f"{self._files()} changed since the run's last launch, and {problem}. {remedies}")
 
     def before_save(self, step: int) -> Iterable[Finding]:
@@ -113,6 +116,10 @@ class EditCheck(Check):
     def at_end(self) -> Iterable[Finding]:
         self.judge_unproven("there is no known step to redo")
         return ()
+
+    def _may_be_users_edit(self) -> bool:
+        """Taking a new release changes many files, so then only a step that differs counts."""
+        return not self._launch.is_upgrade and bool(broadcast_object(self._edited_in_use()))
 
     def _go_on_changed(self) -> None:
         files = self._edited_in_use() or self._launch.edited

@@ -167,7 +167,7 @@ def _splittables(micros: list[MicroBatch]) -> list[_Splittable]:
     for micro in micros:
         if micro.size < 2:
             continue
-        take = partial(_rows_of, micro.data, micro.size)
+        take = partial(rows_of, micro.data, micro.size)
         try:
             take(slice(1))
         except ValueError:  # The batch has no row for each sample, as when sequences are packed or graphs are joined.
@@ -266,7 +266,7 @@ def _relative_tolerance(loss: Tensor, precision: str) -> float:
     return max(of_kernels, 2 * torch.finfo(loss.dtype).eps)
 
 
-def _rows_of(data: Any, samples: int, rows: slice) -> Any:
+def rows_of(data: Any, samples: int, rows: slice) -> Any:
     """Take some samples of a batch. Raises ValueError unless all but numbers and text has a row for each sample."""
     if data is None or isinstance(data, int | float | str):
         return data
@@ -277,7 +277,7 @@ def _rows_of(data: Any, samples: int, rows: slice) -> Any:
     container = split(data)
     if container is None:
         raise ValueError(f"A {type(data).__name__} has no row for each sample.")
-    return container.rebuild({key: _rows_of(child, samples, rows) for key, child in container.children.items()})
+    return container.rebuild({key: rows_of(child, samples, rows) for key, child in container.children.items()})
 
 
 def _has_columns(items: Iterable[Any], samples: int) -> bool:

@@ -13,10 +13,12 @@ COMMANDS = {
     "check": "test whether an experiment is bitwise reproducible, also when it is resumed",
     "runs": "list runs with their progress, and why each one ended",
     "table": "print the mean and standard deviation over seeds for each config, as Markdown, CSV or LaTeX",
-    "diff": "show how two runs differ in config, code, packages and results",
+    "diff": "show how two runs differ in config, code, packages and results, or find the first step that differs",
     "report": "write an HTML page on a sweep or a run",
     "eval": "evaluate a checkpoint with its run's own config",
     "reproduce": "rerun from the recorded code, and test whether the result is bitwise identical",
+    "replay": "compute a past step again, and show its samples' losses and its modules' norms",
+    "verify": "test whether today's code and packages still give a run's results",
     "export": "write a run's weights as safetensors, a plain file or a Hugging Face folder",
     "new": "make a small project that depends on this library",
 }

@@ -9,7 +9,8 @@ from scaffold.base.formats import read_record
 from scaffold.base.pinning import Pin
 from scaffold.building.stored import read_whole_checkpoint
 from scaffold.checkpoint.format import read_state
-from scaffold.commands.rerun import Rerun, Segment, project_of, segments_to
+from scaffold.commands.programs import project_of, recorded_program
+from scaffold.commands.rerun import Rerun, Segment, logged_differences, segments_to
 from scaffold.commands.scratch import scratch_folder
 from scaffold.errors import comma_list, one_line
 from scaffold.folder.code import SOURCE, edited_files, hashes_of, load_code, package_changes
@@ -42,12 +43,12 @@ def _reproduce(run: RunFolder, checkpoint: str) -> int:
         print(f"Changed since then, {line}")
 
     with scratch_folder("reproduce-") as scratch:
-        copy = Rerun(run, scratch)
+        copy = Rerun(run, scratch, recorded_program)
         for segment in segments:
             first_step = segment.launch.step + 1
             print(f"Rerunning steps {first_step} to {segment.last_step}, as in launch {segment.number}.", flush=True)
             copy.run_segment(segment)
-        rerun = copy.folder
+        rerun = copy.folders[-1]
         _say_if_working_tree_differs(run, segments[-1])
         difference = _first_logged_difference(run, rerun)
         if difference is None:
@@ -68,6 +69,7 @@ def _say_if_working_tree_differs(run: RunFolder, segment: Segment) -> None:
     edited = edited_files(recorded, current_hashes(Pin(str(project_of(code_folder))), recorded))
     if edited:
         print(f"That was the recorded code. The working tree differs from it in {comma_list(edited)}.")
+        print("`scaffold verify` tests whether today's code gives the same result.")
 
 
 def _library_changes(run: RunFolder, segments: list[Segment]) -> list[str]:
@@ -82,19 +84,11 @@ def _library_changes(run: RunFolder, segments: list[Segment]) -> list[str]:
 
 def _first_logged_difference(run: RunFolder, rerun: RunFolder) -> str | None:
     """Describe the earliest logged value that differs, ignoring timings. Return None if all agree."""
-    then = run.curves()
-    now = rerun.curves()
-    differing = []
-    for name in then.keys() & now.keys():
-        if name.startswith("perf/"):
-            continue
-        for step in then[name].keys() & now[name].keys():
-            if then[name][step] != now[name][step]:
-                differing.append((step, name))
-    if not differing:
+    differences, _ = logged_differences(run, rerun)
+    if not differences:
         return None
-    step, name = min(differing)
-    return f"Differs first at step {step}: {name} was {then[name][step]} and is now {now[name][step]}."
+    step, name, then, now = differences[0]
+    return f"Differs first at step {step}: {name} was {then} and is now {now}."
 
 
 def _state_difference(expected: dict[str, Any], last_step: int, rerun: RunFolder) -> str | None:

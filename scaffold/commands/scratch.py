@@ -3,10 +3,11 @@
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from scaffold.base.signals import Signals, catch_stop_signals
 
@@ -26,26 +27,30 @@ class Scratch:
         return Path(tempfile.mkdtemp(dir=self.path))
 
     def run(
-        self, command: Sequence[str], cwd: Path | None = None, env: Mapping[str, str] | None = None
+        self,
+        command: Sequence[str],
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        should_stop: Callable[[], bool] = lambda: False,
+        is_interactive: bool = False,
     ) -> subprocess.CompletedProcess[str]:
-        """Run a program until it exits, and capture its stderr. On a stop signal, kill it and raise SystemExit."""
+        """Run a program until it exits, and capture its stderr. On a stop signal, kill it and raise SystemExit.
+
+        `should_stop` is called several times a second, and has the program killed by returning True.
+        An interactive program gets this process's terminal, and nothing is captured.
+        """
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
         with subprocess.Popen(
-            command,
-            cwd=cwd,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            errors="replace",
+            command, cwd=cwd, env=env, errors="replace", **({} if is_interactive else streams)
         ) as process:
             stderr = None
-            while stderr is None and not self.signals.first:
+            while stderr is None and not self.signals.first and not should_stop():
                 stderr = _wait_for_stderr(process, timeout=0.1)
             if stderr is None:
                 process.kill()
                 _wait_for_stderr(process, timeout=GRACE_SECONDS)
         _exit_if_signalled(self.signals)
-        return subprocess.CompletedProcess(command, process.returncode, stderr=stderr)
+        return subprocess.CompletedProcess(command, process.returncode, stderr=stderr or "")
 
 
 @contextmanager
@@ -64,7 +69,7 @@ def _wait_for_stderr(process: subprocess.Popen[str], timeout: float) -> str | No
         _, stderr = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         return None
-    return stderr
+    return stderr or ""
 
 
 def _exit_if_signalled(signals: Signals) -> None:

@@ -227,6 +227,7 @@ KEYS = {
     "every.log": Key(STEPS, 10, FREE),
     "every.eval": Key(STEPS, 100, FREE),
     "every.save": Key(STEPS, 200, FREE),
+    "every.norms": Key(STEPS, None, FREE),
     "evaluate_first": Key(FLAG, False, FREE),
     "checkpoint.keep": Key(COUNT, 3, FREE),
     "checkpoint.keep_every": Key(STEPS, None, FREE),

@@ -65,6 +65,7 @@ class Launch(_Fields):
     environment: dict[str, str] = {}  # hashes of the environment variables that the config reads
     drift: list[str] = []  # what had changed in the code and on the machine since the previous launch
     edited: list[str] = []  # the edited files that the run has continued with, if they may have changed its steps
+    is_upgrade: bool = False  # whether a release before 0.4 made the previous launch
     sizes: list[list[int]] = []  # a pair [first step, batch size] for each batch size, from step 1 on
     verified: bool | None = None  # whether the redone step matched its fingerprint; None if none was compared
     buffers_differ: bool = False  # The weights match, but another number of processes gave different buffers.

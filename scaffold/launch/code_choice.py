@@ -28,7 +28,7 @@ from scaffold.records.code import (
     snapshot_code,
     store_code,
 )
-from scaffold.records.earlier_code import is_from_earlier_release, store_with_current_library
+from scaffold.records.earlier_code import is_from_earlier_release, with_current_library
 from scaffold.records.sources import current_hashes, imported_files
 from scaffold.reports.records import Record
 from scaffold.writers.console import say
@@ -68,9 +68,7 @@ def archive_to_run(pin: Pin, code_folder: Path | None) -> Path | None:
     if is_from_earlier_release(code_folder):
         if is_started_by_archive():
             return None
-        rebuilt = temporary_code_folder()
-        store_with_current_library(code_folder, pin, rebuilt)
-        return rebuilt / ARCHIVE
+        return temporary_archive(with_current_library(code_folder, pin))  # Only this library can continue the run now.
 
     recorded = open_archive(code_folder, pin.root)
     hashes = recorded.hashes()

@@ -26,6 +26,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from scaffold import _PARENT_ON_IMPORT
+from scaffold.base.debugging import is_under_pdb
 from scaffold.base.pinning import FileChanged, Pin, active_pin, is_started_by_archive, pinned
 from scaffold.base.signals import catch_stop_signals, die_with_parent
 from scaffold.building.device import restoring_torch_settings
@@ -145,7 +146,7 @@ def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: 
         pin = active_pin()
     else:
         pin = pin_project(config_folders(args.config_path, args.config_dir))
-        if is_command:
+        if is_command and not is_under_pdb():
             restart_if_edited_during_start(pin)
 
     first_start = find_first_start(args.overrides)

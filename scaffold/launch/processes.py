@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import imageio.v3 as imageio
 import numpy as np
 
+from scaffold.base.debugging import reopen_stdin, stdin_for_child
 from scaffold.base.signals import Signals, blocked, catch_stop_signals, die_with_parent, unblock
 from scaffold.base.torch_adapter import fork_breaks_cuda, preload_compiler
 from scaffold.distributed.rendezvous import RankInfo
@@ -101,10 +102,14 @@ class _Child:
     def __init__(self, work: Work, rank_info: RankInfo | None, start_method: str) -> None:
         context: Any = multiprocessing.get_context(start_method)
         self.pipe, sending_end = context.Pipe(duplex=False)
-        self.process = context.Process(target=_child_main, args=(work, rank_info, sending_end, os.getpid()))
         self.report: _Ending | None = None
         self.was_killed = False
-        with blocked():  # A stop signal must wait until the child has installed its own handlers.
+        # A stop signal must wait until the child has installed its own handlers.
+        with blocked(), stdin_for_child() as stdin:
+            if start_method != "fork" or (rank_info is not None and rank_info.rank > 0):
+                stdin = None
+            arguments = work, rank_info, sending_end, os.getpid(), stdin
+            self.process = context.Process(target=_child_main, args=arguments)
             self.process.start()
         sending_end.close()
 
@@ -158,8 +163,10 @@ class _Child:
         return _Ending(DIED, Outcome(EXIT_FAILED, message=message))
 
 
-def _child_main(work: Work, rank_info: RankInfo | None, pipe: Any, parent_pid: int) -> None:
+def _child_main(work: Work, rank_info: RankInfo | None, pipe: Any, parent_pid: int, stdin: int | None) -> None:
     die_with_parent(parent_pid)
+    if stdin is not None:
+        reopen_stdin(stdin)
     if rank_info is not None:
         os.environ["RANK"] = str(rank_info.rank)
         os.environ["WORLD_SIZE"] = str(rank_info.world_size)

@@ -1,6 +1,7 @@
 """The batch of one training step, as a task's `train_step` receives it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from scaffold.distributed.collectives import rank
 from scaffold.loading.reading import MicroBatch
@@ -20,6 +21,7 @@ class StepRecord:
     is_in_update: bool = False  # whether a `Learner.update` is running
     has_scalar_loss: bool = False  # whether `forward` returned its loss as one number, which is assumed to be a mean
     has_label_mean: bool = False  # whether that number was torch's cross-entropy, and was weighted by its labels
+    observers: list[Any] = field(default_factory=list)  # those of `checks/observer.py` that watch this step
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,7 @@ class MicroBatch(NamedTuple):
     size: int
     data: Any  # None if `size` is 0
     skipped: int = 0  # how many samples were left out because the dataset returned None; `size` excludes them
+    indices: Any = None  # an array with each sample's index in the dataset or, in a stream, its position in the pass
 
 
 class StepRead(NamedTuple):
@@ -71,7 +72,7 @@ class SummaryRequest(NamedTuple):
     seed: int
 
 
-def collated(samples: list[Any], start: int, collate_fn: Collate | None) -> MicroBatch:
+def collated(samples: list[Any], start: int, collate_fn: Collate | None, indices: Any = None) -> MicroBatch:
     """Collate samples into a micro-batch, leaving out those that are None."""
     kept = [sample for sample in samples if sample is not None]
     if not kept:
@@ -82,7 +83,9 @@ def collated(samples: list[Any], start: int, collate_fn: Collate | None) -> Micr
         # The result may hold the dataset's own tensors, which a task could then change in place. Such a change would
         # reach a worker's dataset too, because torch sends a tensor by sharing its memory.
         data = copied(collate_fn(kept))
-    return MicroBatch(start, len(kept), data, skipped=len(samples) - len(kept))
+    if indices is not None and len(kept) < len(samples):
+        indices = indices[[sample is not None for sample in samples]]
+    return MicroBatch(start, len(kept), data, len(samples) - len(kept), indices)
 
 
 class Reader(Dataset):
@@ -120,8 +123,8 @@ class Reader(Dataset):
             return self._summarize_samples(request.seed)
         _, start, indices, _ = request
         if self.tensors is not None:
-            return MicroBatch(start, len(indices), self._select_rows(self.tensors, indices))
-        return collated(self._read(request), start, self.collate_fn)
+            return MicroBatch(start, len(indices), self._select_rows(self.tensors, indices), 0, indices)
+        return collated(self._read(request), start, self.collate_fn, indices)
 
     def _read(self, request: ReadRequest) -> list[Any]:
         seed_key, start, indices, _ = request
@@ -358,7 +361,7 @@ class DeviceMover:
     def __call__(self, micro: MicroBatch) -> MicroBatch:
         if self.device == CPU:
             return micro
-        moved = map_leaves(self._move, micro)
+        moved = micro._replace(data=map_leaves(self._move, micro.data))
         if self.cuda_stream is not None:
             torch.cuda.current_stream(self.device).wait_stream(self.cuda_stream)
         return moved

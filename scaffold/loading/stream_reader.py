@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import Dataset, get_worker_info
 
 from scaffold.base.unseeded import was_created_unseeded
@@ -74,6 +75,7 @@ class StreamReader(Dataset):
         for piece in pieces:
             self.sample_rngs.reseed(*piece.seed_key)
             samples: list[Any] = []
+            positions: list[int] = []
             while len(samples) < piece.size:
                 more = self._take(piece.size - len(samples))
                 if not self.taken:
@@ -81,10 +83,11 @@ class StreamReader(Dataset):
                 if more and first_epoch is None:
                     first_epoch = self.epoch
                 samples += more
+                positions += range(self.taken - len(more), self.taken)
                 if len(samples) < piece.size:
                     self._go_to_pass(self.epoch + 1)
             if piece.wanted:
-                micros.append(collated(samples, piece.start, self.collate_fn))
+                micros.append(collated(samples, piece.start, self.collate_fn, np.array(positions)))
         last_sample_hash = hash_of(samples[-1]) if with_hash else None
         position = self.position() if get_worker_info() else None
         return Chunk(micros, first_epoch or 0, last_sample_hash, position)

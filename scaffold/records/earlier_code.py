@@ -11,7 +11,7 @@ from scaffold.base.pinning import Pin, key_of
 from scaffold.env import git, source_folder
 from scaffold.errors import Mistake
 from scaffold.folder.code import ARCHIVE, HASHES, LEFT_OUT, SOURCE
-from scaffold.records.code import repository_root, snapshot_code, store_code
+from scaffold.records.code import repository_root
 
 
 def is_from_earlier_release(code_folder: Path) -> bool:
@@ -25,10 +25,6 @@ def check_out(code_folder: Path, tree: Path) -> dict[str, Any]:
     The modules from outside the repository go into `tree/outside`.
     """
     source = read_record(code_folder / SOURCE)
-    if not isinstance(source.get("cwd"), str) or not isinstance(source.get("project"), str):
-        raise Mistake(f"{code_folder / SOURCE} is missing or damaged.")
-    if "root" not in source:
-        raise Mistake("This run was made by a release before 0.4, outside git, so its code was not recorded.")
     tree.mkdir()
     if source.get("commit"):
         _check_out_commit(code_folder, source, tree)
@@ -38,7 +34,7 @@ def check_out(code_folder: Path, tree: Path) -> dict[str, Any]:
         shutil.copytree(code_folder / "outside", tree / "outside", dirs_exist_ok=True)
 
     for name, reason in read_record(code_folder / LEFT_OUT).items():
-        current_file = Path(source["root"], name)
+        current_file = Path(source.get("root", ""), name)
         is_inside_repository = not Path(name).is_absolute() and ".." not in Path(name).parts
         if is_inside_repository and current_file.is_file():
             print(f"{name} was not recorded, since it {reason}; today's file is used.")
@@ -47,32 +43,29 @@ def check_out(code_folder: Path, tree: Path) -> dict[str, Any]:
     return source
 
 
-def store_with_current_library(code_folder: Path, current: Pin, target: Path) -> None:
-    """Write a `code/` folder with the user's recorded files, and with the library that is running now.
-
-    The earlier library could not continue a run that this one has written to.
-    """
+def with_current_library(code_folder: Path, current: Pin) -> Pin:
+    """Return `current` with the user's recorded files in place of today's. The library's own files stay as they are."""
     pin = Pin(current.root)
     pin.start = current.start
-    for path, content in current.files.items():
-        pin.add(path, content)
+    for key, content in current.files.items():
+        pin.add(key, content)
+    search_path = [pin.path_of(name) for name in (*pin.start["first_paths"], *pin.start["last_paths"])]
 
     with tempfile.TemporaryDirectory(prefix="scaffold-") as scratch:
         tree = Path(scratch, "tree")
-        source = check_out(code_folder, tree)
-        root = repository_root(Path(current.root)) or Path(source["root"])
+        check_out(code_folder, tree)
+        root = repository_root(Path(pin.root)) or Path(pin.root)
         for file in tree.rglob("*"):
             name = file.relative_to(tree)
-            if name.parts[0] == "outside":
-                suffix = name.as_posix().removeprefix("outside")
-                paths = [path for path in current.files if Path(path).as_posix().endswith(suffix)]
-            else:
-                paths = [key_of(root / name)]
+            path = root / name
+            if name.parts[0] == "outside":  # Only the module's name was recorded.
+                name = name.relative_to("outside")
+                candidates = [Path(folder, name) for folder in search_path]
+                path = next(filter(Path.exists, candidates), candidates[-1])
             is_library = is_library_core(".".join(name.with_suffix("").parts))
             if file.is_file() and not is_library and file.suffix in (".py", ".yaml", ".yml"):
-                for path in paths:
-                    pin.add(path, file.read_bytes())
-    store_code(snapshot_code(pin), pin, target)
+                pin.add(key_of(path), file.read_bytes())
+    return pin
 
 
 def _check_out_commit(code_folder: Path, source: dict[str, Any], tree: Path) -> None:

@@ -28,6 +28,7 @@ from scaffold.folder.folder import LAUNCH_RECORD, RunFolder
 from scaffold.folder.status import History, Launch, Status
 from scaffold.loading.plan import Sizes
 from scaffold.records.code import snapshot_code, store_code
+from scaffold.records.earlier_code import is_from_earlier_release
 from scaffold.records.sources import current_hashes
 
 log = logging.getLogger(__name__)
@@ -137,7 +138,10 @@ class Recorder:
             code_folder = last_launch.code
             self._code = {}
         drift += launch.machine_drift(last_launch)
-        return Launch(code=code_folder, drift=drift, edited=changed_files(last_code, code))
+        fields = Launch(code=code_folder, drift=drift, edited=changed_files(last_code, code))
+        if is_from_earlier_release(self.folder.path / last_launch.code):
+            return fields.replace(is_upgrade=True)
+        return fields
 
     def _record_code(self, code_folder: Path) -> None:
         if not self._code:

@@ -7,6 +7,7 @@ import errno
 import logging
 import math
 import re
+import shlex
 import time
 import traceback
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
+from scaffold.base.debugging import debug_if_under_pdb
 from scaffold.base.findings import allowing
 from scaffold.base.formats import flatten
 from scaffold.base.ownership import targets_as_user_code
@@ -35,7 +37,7 @@ from scaffold.config.resolve import as_written
 from scaffold.distributed.collectives import all_gather_object, barrier, is_main
 from scaffold.distributed.rendezvous import RankInfo, process_group
 from scaffold.env import collect_env
-from scaffold.errors import Failure, Mistake, comma_list
+from scaffold.errors import Failure, Mistake, NotFinite, comma_list
 from scaffold.files import write_text
 from scaffold.folder.code import edited_files, hashes_of, load_code
 from scaffold.folder.folder import RunFolder, lock_folder
@@ -45,6 +47,7 @@ from scaffold.mirror.upload import Upload
 from scaffold.records.log import append_to_log, logging_to
 from scaffold.records.recorder import Recorder
 from scaffold.records.sources import current_hashes
+from scaffold.runs.inspection import Inspected
 from scaffold.runs.loop import describe_early_end
 from scaffold.runs.plan import LaunchPlan, plan_from_records, plan_launch
 from scaffold.runs.run import EarlyFailure, Run
@@ -102,13 +105,20 @@ def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
     except Interrupted as stop:
         message = f"Stopped after step {stop.summary.step}."
         return Outcome(stop.code, message=message, interrupted=True, out_of_time=stop.out_of_time)
+    except Inspected:
+        return Outcome()
     except (Mistake, FileChanged) as error:
         return Outcome(EXIT_BAD_INPUT, message=str(error), refuses_edit=isinstance(error, EditRefused))
     except EarlyFailure as error:
         return Outcome(EXIT_BAD_INPUT, message=str(error), has_begun=True)
+    except NotFinite as error:
+        command = f"scaffold replay {shlex.quote(str(job.folder))} --step {error.step}"
+        return Outcome(EXIT_FAILED, message=f"{error} To find the sample and the module, run: {command}")
     except Failure as error:
         return Outcome(EXIT_FAILED, message=str(error))
     except Exception as error:
+        if rank_info is None or rank_info.rank == 0:
+            debug_if_under_pdb(error)
         if is_out_of_memory(error):
             message, overrides = advice_on_memory(error, job.config)
             return Outcome(EXIT_FAILED, message=message, overrides_to_try=overrides)

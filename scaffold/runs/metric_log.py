@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 
 from scaffold.base.findings import Finding, report
 from scaffold.config.resolve import bind_target
-from scaffold.errors import Failure, comma_list
+from scaffold.errors import Failure, NotFinite, comma_list
 from scaffold.folder.status import Status
 from scaffold.training import Batch, Learner, Step
 from scaffold.training.metrics import SKIPPED, SKIPPED_UPDATES, TOKENS, RunningMeans
@@ -127,7 +127,7 @@ class MetricLog:
         if self.means.first_nonfinite_loss is None:
             return None
         step, name = self.means.first_nonfinite_loss
-        return Failure(f"train/{name} is not finite at step {step}.")
+        return NotFinite(f"train/{name} is not finite at step {step}.", step)
 
     def write_means(self, step: int, epochs: dict[str, float]) -> None:
         """Write the training means, the learning rates, the counts of epochs and tokens, and the speed."""

@@ -41,9 +41,11 @@ from scaffold.folder.status import Launch, Status
 from scaffold.loading.plan import sizes_after
 from scaffold.mirror.mirror import Mirror
 from scaffold.records.recorder import Recorder
+from scaffold.runs.inspection import Inspected, InspectedLoop, Inspector, Request
 from scaffold.runs.loop import ENDED, Loop
 from scaffold.runs.loop_variables import user_frames
 from scaffold.runs.lost_state import LostStateCheck
+from scaffold.runs.norm_log import NormLog
 from scaffold.runs.run_state import RunState
 from scaffold.runs.stopping import Interrupted, StopSignals
 from scaffold.state.objects import code_objects_in
@@ -86,6 +88,7 @@ class Run(Handle):
         self._open_log_file = open_log_file
         self._mirror = mirror
         self._start_step = start_step  # the step of the checkpoint to restore, or 0 for a new run
+        self._inspection = Request.from_environment()  # set if `scaffold replay` or the like has started the launch
         self._cleanup = ExitStack()
         self._started: tuple[RunState, Loop] | None = None
 
@@ -95,14 +98,17 @@ class Run(Handle):
         monitor = SimpleNamespace(metric=self.config.monitor.metric, mode=self.config.monitor.mode)
         config, task, data = self._build()
         self._cleanup.callback(data.close)
-        if not self._start_step:
+        if not self._start_step and not self._inspection:
             Checks([ConfigCheck(config, self.config, data)]).run("at_start")
         self._expose_resolved_config(config, data)
 
         state = RunState(config, task, data, self._recorder)
         sizes = data.train.plan.sizes if data.train.batch_sampler is None else ()
         launch = self._recorder.describe_launch(written, self.device, self._start_step, sizes)
-        begin = partial(self._begin, written, launch.replace(edited=[]))
+        unedited = launch.replace(edited=[])
+        begin = partial(self._begin, written, unedited)
+        if self._inspection or is_trace_requested():
+            launch = unedited
         edit = EditCheck(launch, config.code, self._recorder, begin)
         if self._start_step:
             with edit.explaining_errors():
@@ -118,10 +124,15 @@ class Run(Handle):
         checks = Checks(self._choose_checks(state, data, stop_at, edit))
         checks.run("at_start")
         check_mode_is_known(monitor)
-        self._started = state, Loop(state, checks, self._signals, self.every.eval, stop_at)
+        if self._inspection:
+            loop = InspectedLoop(state, checks, self._signals, self.every.eval, stop_at)
+            loop.saves = self._inspection.saves
+            self._started = state, loop
+        else:
+            self._started = state, Loop(state, checks, self._signals, self.every.eval, stop_at)
 
         # Nothing above writes to the run folder, so an error up to here leaves the folder untouched.
-        if edit.is_pending and not is_trace_requested():
+        if edit.is_pending:
             self.writers.hold()
         else:
             begin()
@@ -208,7 +219,7 @@ class Run(Handle):
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         with self._cleanup:
-            if self._started and self._loop.stop:
+            if self._started and self._loop.stop and not isinstance(error, Inspected):
                 self._complete_stop(self._loop.stop, error)
             elif isinstance(error, Exception):
                 self.writers.fail()
@@ -238,11 +249,12 @@ class Run(Handle):
         sizes_for = partial(sizes_after, recorder.history.sizes, self._start_step, recorder.history.changes)
         if self._start_step:
             return build(config, self.device, source, None, sizes_for, recorder.status.rules)
-        recorder.status |= Status(rules=RULES, allowed=[])
+        rules = self._inspection.rules if self._inspection else RULES
+        recorder.status |= Status(rules=rules, allowed=[])
         if is_main():
             recorder.status |= Status(data_digest=hash_of_data(config, source))
         with initial_weights(config, recorder.status) as weights:
-            built = build(config, self.device, source, weights, sizes_for)
+            built = build(config, self.device, source, weights, sizes_for, rules)
             if is_main():
                 initial = record_of_weights(config, weights)
                 recorder.status |= Status(initial=initial, numbers_digest=hash_of_env_numbers(built.config))
@@ -264,8 +276,12 @@ class Run(Handle):
     def _choose_checks(self, state: RunState, data: Data, stop_at: int, edit: EditCheck) -> list[Check]:
         config = state.config
         task = state.task
+        if self._inspection:
+            return [state.workers, Inspector(self._inspection, state)]
         loss_check = LossReductionCheck(task, data)
         checks: list[Check] = [SameSplitsCheck(state.splits, data), state.workers]
+        if self.every.norms is not None:
+            checks.append(NormLog(task, state.metrics, self.every.norms, data.train.steps))
         if self._start_step == 0:
             checks += [
                 OwnOptimizerCheck(task),

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from scaffold.base.findings import Finding, report
 from scaffold.base.markers import SavesOwnState
 from scaffold.distributed.collectives import all_reduce_max, is_main, reduce_scalars, world_size
-from scaffold.errors import Failure, Mistake
+from scaffold.errors import Mistake, NotFinite
 from scaffold.loading.batch import Batch, StepRecord
 from scaffold.seeding import generators_kept, reseed
 from scaffold.training.clipping import clip_gradients, gradient_norm
@@ -139,6 +139,8 @@ class Learner(SavesOwnState):
         if self.recipe.skip_nonfinite:
             buffers_before = [buffer.clone() for buffer in self.module.buffers()]
         means = self._compute_gradients(forward, batch)
+        for observer in batch.record.observers:
+            observer.after_backward(self.parameters, self.scaler.get_scale() if self.scaler else 1.0, self, forward)
         if self.recipe.skip_nonfinite and not self._is_finite(means):
             return self._skip_nonfinite(batch, buffers_before)
         self.skips_in_a_row = 0
@@ -213,7 +215,9 @@ class Learner(SavesOwnState):
         self.skip(batch)
         self.skips_in_a_row += 1
         if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise Failure(f"{self.skips_in_a_row} updates in a row were not finite, up to step {batch.step}.")
+            raise NotFinite(
+                f"{self.skips_in_a_row} updates in a row were not finite, up to step {batch.step}.", batch.step
+            )
         log.info("The update of step %d is not finite, and is skipped.", batch.step)
         batch.record.has_nonfinite_update = True
         if is_main():
@@ -270,6 +274,8 @@ class Learner(SavesOwnState):
             report(Finding("manual_step", "Calling optimizer.step() in the loop disables skip_steps. Use `task.step`."))
         self._step.updates += 1
         self.strategy.average_unless_done()
+        for observer in self._step.observers:
+            observer.after_backward(self.parameters, 1.0, self, None)
         self._clip()
         self.rates.apply()
 

@@ -58,6 +58,9 @@ class Passes:
         record = batch.record
         device = self.recipe.device
         record.rngs.reseed(batch.seed, "train", batch.step, record.updates, micro.start, device=device)
+        observers = record.observers if counts else ()
+        for observer in observers:
+            observer.before_forward(micro, record.updates)
         with self.autocast():
             if self.counts_labels:
                 returned = call_with_label_counts(self.task_forward, micro.data)
@@ -66,6 +69,8 @@ class Passes:
             values = as_means(returned, micro.size)
         if "loss" not in values:
             raise Mistake(f"The task must return a 'loss', but returned {list(values)}.")
+        for observer in observers:
+            observer.after_forward(micro, returned["loss"])
         loss = values["loss"].total
         if isinstance(returned["loss"], LabelMean):
             record.has_scalar_loss = record.has_label_mean = True

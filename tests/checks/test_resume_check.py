@@ -86,13 +86,9 @@ def test_what_is_known_to_have_changed_is_named_and_a_secret_is_not_stored(lab):
     recorded = status(lab["a"])
     recorded["launches"][0] |= {"cpu_kernels": "Z80", "gpu": "Voodoo", "threads": 9}
     (lab["a"] / "status.json").write_text(json.dumps(recorded))
-    [warning] = [
-        line
-        for line in lab.train(*args, RATE="0.5", expect=2).output.splitlines()
-        if "is not bitwise identical" in line
-    ]
+    [warning] = [line for line in lab.train(*args, RATE="0.5", expect=2).output.splitlines() if "was redone" in line]
     for words in (
-        "code: outside/mine.py",
+        "mine.py changed",
         "RATE (for model.dropout)",
         "kernels: Z80",
         "GPU: Voodoo",

@@ -213,7 +213,7 @@ def test_changed_code_outside_the_repository_is_warned_of_and_recorded(lab):
     (lab.path / "mine.py").write_text("from parts import Net\n")
     lab.train("name=a", "model._target_=mine.Net", "steps=2", "stop_at=1", expect=75)
     (lab.path / "mine.py").write_text("from parts import Net  # edited\n")
-    assert "Changed since the last launch, code: outside/mine.py" in lab.resume("a").output
+    assert f"Changed since the last launch, code: {lab.path}/mine.py" in lab.resume("a").output
     assert "edited" in (lab["a"] / "launches/2/code/outside/mine.py").read_text()
 
 
