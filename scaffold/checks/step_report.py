@@ -192,10 +192,10 @@ class StepReport(Observer):
 
 
 def badness(value: float | None) -> float:
-    """Return a key by which NaN sorts above every number, and None below."""
+    """Return a key by which a value that is not finite sorts above every number, and None below."""
     if value is None:
         return -math.inf
-    return math.inf if math.isnan(value) else min(value, torch.finfo(torch.float64).max)
+    return value if math.isfinite(value) else math.inf
 
 
 def _per_sample(loss: Any, samples: int) -> list[float] | None:

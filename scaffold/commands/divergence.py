@@ -142,16 +142,16 @@ def look_inside(
 def _first_divergence(first: Side, second: Side, end: int, scratch: Scratch) -> Divergence:
     """The logs say where to look first. They may mislead, since two runs may log means over different steps."""
     logged, _ = logged_differences(first.run, second.run)
-    bounds = [difference.step for difference in logged[:1] if 0 < difference.step < end]
-    if not bounds and not logged and _last_equal_checkpoint(first.run, second.run, end + 1) == end:
+    losses = [difference for difference in logged if difference.name.endswith("loss")]
+    bounds = [difference.step for difference in losses[:1] if 0 < difference.step < end]
+    if not logged and _last_equal_checkpoint(first.run, second.run, end + 1) == end:
         return Divergence()
     for bound in [*bounds, end]:
         start = _last_equal_checkpoint(first.run, second.run, bound + 1)
         if start < bound and (found := search_steps(first, second, start, bound, scratch)).step is not None:
             return found
-        if logged and logged[0].step <= bound and _has_same_intervals(first.run, second.run, logged[0]):
-            return Divergence.in_log(logged[0])
-    return Divergence()
+    comparable = (difference for difference in logged if _has_same_intervals(first.run, second.run, difference))
+    return next(map(Divergence.in_log, comparable), Divergence())
 
 
 def _has_same_intervals(first: RunFolder, second: RunFolder, logged: LoggedDifference) -> bool:

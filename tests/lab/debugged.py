@@ -6,7 +6,7 @@ import torch
 from parts import Points
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import IterableDataset, WeightedRandomSampler
+from torch.utils.data import IterableDataset, Subset, WeightedRandomSampler
 
 from scaffold.training import Mean, Mixture, Task
 
@@ -14,16 +14,17 @@ BAD = 77
 
 
 class Planted(Points):
-    """Sample BAD is `value` times too large, and has a wrong label. Sample 3 cannot be read."""
+    """Sample BAD is `value` times too large, with a target that no large output fits. Sample 3 cannot be read."""
 
     def __init__(self, value):
         super().__init__(144, seed=1)
         self.value = value
 
     def __getitem__(self, index):
-        x, y = self.x[index], self.x[index, :3].argmax()
+        x = self.x[index]
+        y = torch.eye(3)[x[:3].argmax()]
         if index == BAD:
-            x, y = x * self.value, (y + 1) % 3
+            x, y = x * self.value, torch.full((3,), 1 / 3)
         return None if index == 3 else {"x": x, "y": y, "name": f"p{index}"}
 
 
@@ -48,7 +49,8 @@ class Data:
         elif note == "sampler":
             self.sampler = WeightedRandomSampler(torch.ones(144), 144, replacement=False)
         elif note == "mixture":
-            self.train = Mixture({"clean": Points(6, 5), "planted": self.train}, {"clean": 1, "planted": 23})
+            clean = Subset(self.train, range(10, 16))
+            self.train = Mixture({"clean": clean, "planted": self.train}, {"clean": 1, "planted": 23})
 
 
 class Model(nn.Module):
