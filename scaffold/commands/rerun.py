@@ -152,6 +152,8 @@ class Rerun:
         folder = self._folder_for(config)
         if len(self._folders) > 1:
             config["branch_from"] = str(self.folders[-2].checkpoints.path(self._branch_point(folder)))
+        if request is not None:  # The inspected launch deletes the checkpoints that it no longer needs.
+            config["checkpoint"]["keep"] = len(request.saves) + 2
         OmegaConf.save(config, folder.path / "config.yaml")
         status = folder.status()
         if status.is_written:  # The previous segment may have finished the run, which this segment then extends.
