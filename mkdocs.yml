@@ -12,6 +12,7 @@ nav:
       - A language model: language-model.md
       - Stopping and resuming: resuming.md
       - Editing while jobs run: editing.md
+      - Debugging: debugging.md
       - Sweeps: sweeps.md
       - From runs to a paper: results.md
       - From one GPU to a cluster: distributed.md

@@ -245,6 +245,19 @@ def test_the_training_page(lab, project):
 
 
 @pytest.mark.slow
+def test_the_debugging_page_shows_what_its_commands_print(project):
+    def without_decimals(text):  # They depend on the CPU, and so do the order of the good samples and the columns.
+        return " ".join(re.sub(r"\d+\.\d+(e-\d+)?|--+", "", re.sub(r"(?m)^\d+ +0\..*", "", text)).split())
+
+    project.follow("debugging.md")
+    for example in "".join(blocks("debugging.md", "console")).split("$ ")[1:]:
+        command, _, shown = example.partition("\n")
+        said = project.start(command).wait(int("differs" in shown)).output
+        said = re.sub(r"(?m)^.*step/s.*$|^.*s/step.*$", "", said.replace("\r", "\n"))
+        assert all(without_decimals(part) in without_decimals(said) for part in shown.split("...")), said
+
+
+@pytest.mark.slow
 def test_the_page_on_results(lab, project):
     pytest.importorskip("matplotlib")
     from safetensors.torch import load_file

@@ -198,7 +198,8 @@ class Rerun:
         first_step = self.step
         is_hidden = request.debugs or request.last_step - first_step < 2
         seconds = 0.1 if sys.stderr.isatty() else 30
-        with tqdm(total=request.last_step - first_step, unit="step", mininterval=seconds, disable=is_hidden) as bar:
+        total = request.last_step - first_step
+        with tqdm(total=total, unit="step", mininterval=seconds, disable=is_hidden, leave=False) as bar:
 
             def poll() -> bool:
                 bar.update(max(self.latest_step() - 1 - first_step - bar.n, 0))
@@ -212,7 +213,6 @@ class Rerun:
                 self.run_segment(segment, part, poll)
                 if should_stop():
                     return
-            bar.update(request.last_step - first_step - bar.n)
 
     def latest_step(self) -> int:
         """Return the latest step that an inspected launch has noted the beginning of, or 0."""
