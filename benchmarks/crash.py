@@ -1,12 +1,15 @@
 """Kill runs at random moments until they finish, and compare each with a run that was never killed.
 
 python -m benchmarks.crash --kills=2000
+python -m benchmarks.crash --kills=300 lost_disk --store=s3://BUCKET/PREFIX
 """
 
 import argparse
 import itertools
+import json
 import os
 import random
+import re
 import shutil
 import signal
 import tempfile
@@ -17,9 +20,11 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from scaffold.base.remote import Remote, is_url
 from tests.harness import LAB, ROOT, TRAIN, Process, assert_same_run, processes_in, status, until, verified
 
 BASE = "name=run", "steps=120", "model.width=192", "threads=1", "checkpoint.keep=2"
+MILESTONE_EVERY = 25
 SETTINGS = {
     "plain": "every={log:3,eval:7,save:1}",
     "bf16": "every={log:4,eval:5,save:3} batch.micro=5 precision=bf16 ema=0.9 model.batchnorm=true",
@@ -31,7 +36,8 @@ SETTINGS = {
     "fsdp": "every={log:3,eval:11,save:4} distributed=fsdp distributed.nproc=2 clip_norm=1",
     "replay": "every={log:5,eval:8,save:2} task._target_=benchmarks.ours.TelltaleReplay",
     "stages": "every={log:4,eval:9,save:2} batch.stages=[{from_step:30,size:10},{from_step:75,size:50}] batch.micro=8",
-    "lost_disk": "every={log:3,eval:7,save:2} mirror=bucket checkpoint.keep_every=25",  # Each kill deletes outputs/.
+    # Each kill deletes outputs/.
+    "lost_disk": f"every={{log:3,eval:7,save:2}} mirror=bucket checkpoint.keep_every={MILESTONE_EVERY}",
 }
 # A random delay seldom lands in what takes a millisecond, so some kills wait for it to begin.
 AMBUSHES = {"mid-save": "checkpoints/.writing_*", "mid-prune": "checkpoints/.deleting_*", "mid-upload": ".uploading/*"}
@@ -46,16 +52,30 @@ def launches(run):
     return len(status(run)["launches"]) if (run / "status.json").exists() else 0
 
 
+def in_mirror(folder, setting):
+    """The mirror's status, and the names of its files. It must have all that it claims."""
+    mirror = re.search(r"mirror=(\S+)", setting)[1]
+    remote = Remote(f"{mirror if is_url(mirror) else folder / mirror}/run")
+    stored, names = json.loads(remote.read("status.json") or "{}"), remote.sizes()
+    safe = stored.get("mirrored", 0)
+    claimed = {safe, stored.get("best", {}).get("step", 0), *range(0, safe + 1, MILESTONE_EVERY)} - {0}
+    assert all(f"checkpoints/step_{step:08d}/checkpoint.json" in names for step in claimed), (stored, names)
+    return stored, names
+
+
 def kill_once(folder, setting, span, rng, resumes):
     """Launch, kill, and say what was cut; None if the run finished first."""
     run = folder / "outputs/run"
     loses_disk = "mirror=" in setting
-    lasting = folder / "bucket/run" if loses_disk else run
-    before = launches(lasting)
+    before = launches(run)
     newest = max(run.glob("checkpoints/step_*"), default=None)
-    if loses_disk and before and status(lasting)["saved"]:
-        newest = lasting / f"checkpoints/step_{status(lasting)['saved']:08d}"
     comparable = newest is not None and (newest / "next_step.json").exists()
+    if loses_disk:
+        stored, names = in_mirror(folder, setting)
+        before = len(stored.get("launches", []))
+        if stored.get("saved"):
+            newest = Path(f"checkpoints/step_{stored['saved']:08d}")
+            comparable = f"{newest}/next_step.json" in names
     (folder / "evaluating").unlink(missing_ok=True)
     varied = [f"batch.workers={rng.choice([0, 0, 1])}"]
     if "determinism=exact" in setting:
@@ -104,6 +124,7 @@ def main(arguments=None):
     parser.add_argument("settings", nargs="*", metavar="SETTING", help=f"any of {', '.join(SETTINGS)}; default: all")
     parser.add_argument("--kills", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--store", help="an unused URL for the mirrors of lost_disk; default: a folder")
     args = parser.parse_args(arguments)
     rng, kills, resumes, runs = random.Random(args.seed), Counter(), Counter(), 0
     moves = 0
@@ -114,11 +135,14 @@ def main(arguments=None):
             setting += f" seed={seed}"
             reference, victim = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2))
             process = launch(reference, setting)
+            if args.store:
+                setting = setting.replace("mirror=bucket", f"mirror={args.store}/{seed}")
             until((reference / "outputs/run/status.json").exists)
             began = time.monotonic()
             process.wait()
             span = (time.monotonic() - began) / 8
-            span *= 3 if "mirror=" in setting else 1  # A launch gets nowhere unless an upload ends.
+            if "mirror=" in setting:  # A launch gets nowhere unless an upload ends.
+                span *= 6 if args.store else 3
             while kills.total() < args.kills and (phase := kill_once(victim, setting, span, rng, resumes)):
                 kills[phase] += 1
             launch(victim, setting).wait()

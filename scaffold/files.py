@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import secrets
 import struct
 import sys
@@ -16,13 +17,29 @@ from typing import Any
 StrPath = str | os.PathLike[str]
 
 _LOCKS_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # Some mounts have no locks, and give these errors.
+_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{8}\.tmp")
 _lock_files: "weakref.WeakSet[Any]" = weakref.WeakSet()  # A forked child closes these, so that it holds no lock.
+
+
+def temporary_name(name: str) -> str:
+    """Return a new name under which to write a file before it is renamed to `name`."""
+    return f".{name}.{secrets.token_hex(4)}.tmp"
+
+
+def is_temporary(name: str) -> bool:
+    """Return whether the last part of a path was made by `temporary_name`."""
+    return bool(_TEMPORARY.fullmatch(name.rpartition("/")[2]))
+
+
+def is_safe_name(name: str) -> bool:
+    """Return whether a relative name from a store or a manifest stays within the folder that it is joined to."""
+    return {"", ".", ".."}.isdisjoint(re.split(r"[/\\]", name)) and not Path(name).anchor
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to. If the block succeeds, that file atomically replaces `path`."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    temporary = path.with_name(temporary_name(path.name))
     try:
         yield temporary
         _rename(temporary, path)

@@ -33,6 +33,14 @@ class Signals:
         return self.received[0]
 
 
+_catching: list[Signals] = []  # one for each `catch_stop_signals` block that is open
+
+
+def has_stop_signal() -> bool:
+    """Return whether an open `catch_stop_signals` block has recorded a signal."""
+    return any(signals.received for signals in _catching)
+
+
 @contextmanager
 def catch_stop_signals(
     exit_on_second_ctrl_c: bool = True, on_signal: Callable[[int], None] | None = None
@@ -60,9 +68,11 @@ def catch_stop_signals(
         is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
         if not is_under_nohup:
             previous_handlers[number] = signal.signal(number, handle)
+    _catching.append(signals)
     try:
         yield signals
     finally:
+        _catching.pop()
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from scaffold.base.formats import FORMAT, check_format, read_record
 from scaffold.errors import Mistake, comma_list
-from scaffold.files import strict_json, symlink, sync, write_text
+from scaffold.files import is_safe_name, strict_json, symlink, sync, write_text
 
 KEEP = "keep"  # A checkpoint that holds a file of this name is a milestone, and is never pruned.
 FROZEN = "frozen.pt"  # With `checkpoint.frozen=once`, this holds the tensors that the state's key `frozen` lists.
@@ -150,6 +150,8 @@ def read_checksums(folder: Path) -> Checksums:
     checksums = manifest.get("sha256")
     if manifest.get("format") != FORMAT or not isinstance(checksums, dict) or "training.pt" not in checksums:
         raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or incomplete.")
+    if not all(map(is_safe_name, checksums)):
+        raise Damaged(f"{folder} is damaged: {MANIFEST} names a file outside the checkpoint.")
     return checksums
 
 

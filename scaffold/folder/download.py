@@ -10,12 +10,13 @@ from pathlib import Path
 
 from scaffold.base.formats import read_record
 from scaffold.base.remote import Download, Location
-from scaffold.folder.checkpoints import FROZEN, KEEP, MANIFEST, NEXT_STEP, file_of, read_checksums, weight_files
+from scaffold.folder.checkpoints import FROZEN, MANIFEST, NEXT_STEP, file_of, read_checksums, weight_files
 
 OWNER = "mirror.json"  # In a mirror, this file names the launch that may write there.
 BASIC_RECORDS = ("status.json", "sweep.json", "config.yaml", OWNER)
+FROZEN_FILE = re.compile(r"checkpoints/frozen_[0-9a-f]{16}\.pt")
 # In both patterns, `run` is the path to a run, which is not empty if the URL holds a sweep or several runs.
-CHECKPOINT_FILE = re.compile(r"(?P<run>(?:.*/)?)checkpoints/(?:step_\d+/|frozen_)")
+CHECKPOINT_FILE = re.compile(r"(?P<run>(?:.*/)?)checkpoints/(?:step_\d+/|frozen_[0-9a-f]{16}\.pt$)")
 MANIFEST_FILE = re.compile(rf"(?P<run>(?:.*/)?)checkpoints/step_(?P<step>\d+)/{MANIFEST}")
 
 
@@ -24,6 +25,9 @@ def fetch_records(download: Download, *needs: str) -> None:
 
     Each complete checkpoint gets an empty folder, so that it can be listed and chosen before it is downloaded.
     """
+    for name, size in list(download.sizes.items()):
+        if size == 0 and name.endswith((f"/{MANIFEST}", f"/{NEXT_STEP}")):  # A store that may not delete has these.
+            del download.sizes[name]
     download.fetch(name for name in download.sizes if _is_needed_record(download, name, needs))
     _create_checkpoint_folders(download)
 
@@ -35,7 +39,8 @@ def fetch_checkpoint(run: Location, checkpoint: Path, names: Iterable[str] | Non
     run.fetch(checkpoint / MANIFEST)
     checksums = read_checksums(checkpoint)
     if names is None:
-        names = [*checksums, NEXT_STEP, KEEP]
+        prefix = "".join(f"{part}/" for part in checkpoint.relative_to(run.download.path).parts)
+        names = [*checksums, *(name.removeprefix(prefix) for name in run.download.sizes if name.startswith(prefix))]
     paths = [checkpoint / name for name in names]
     run.fetch(*paths)
     if checkpoint / FROZEN in paths:  # A mirror keeps this file outside the checkpoint.
@@ -50,12 +55,14 @@ def fetch_weights(run: Location, checkpoint: Path, ema: bool) -> None:
 
 
 def _is_needed_record(download: Download, name: str, needs: tuple[str, ...]) -> bool:
-    if name.endswith(".tmp") or _is_checkpoint_file(download, name):
+    if _is_checkpoint_file(download, name):
         return False
     *folders, file = name.split("/")
     is_copy = "launches" in folders or "code" in folders  # These folders have files named config.yaml too.
     if file in BASIC_RECORDS and not is_copy:
         return True
+    if "launches" in folders and f"{name.partition('launches/')[0]}status.json" not in download.sizes:
+        return True  # A lost status is rebuilt from these.
     return not {"*", file, *folders}.isdisjoint(needs)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from scaffold.base.formats import FORMAT, ConfigChanges, check_format
 from scaffold.base.secrecy import MASK
+from scaffold.config.schema import affects_training
 from scaffold.errors import Mistake, comma_list
 
 INHERITED_BY_BRANCH = ("import_paths", "choices", "pins", "timestamped", "initial", "allowed", "rules")
@@ -80,6 +81,13 @@ class Launch(_Fields):
     def only_machine_changed(self) -> bool:
         """Return whether the machine differs from the previous launch's, and the code does not."""
         return self.has_other_machine and not any(line.startswith("code:") for line in self.drift)
+
+    @property
+    def changes_training(self) -> bool:
+        """Return whether its steps may differ from those that the previous launch would have gone on to do."""
+        has_other_code = any(line.startswith("code:") for line in self.drift)
+        has_unknown_cause = self.verified is False and not self.has_other_machine
+        return has_other_code or has_unknown_cause or any(map(affects_training, self.changes))
 
     def machine_drift(self, earlier: Self) -> list[str]:
         """Return a line for each way in which the machine or the environment differs from an earlier launch's."""
@@ -266,16 +274,26 @@ class Status(_Fields):
             return not self.continues(other)
         return other.saved > self.saved
 
+    def has_diverged_from(self, other: Self) -> bool:
+        """Return whether both copies of a run have saved a step that one of them has trained differently.
+
+        Steps that two launches have merely both done are the same steps, so the copy that is further on has them too.
+        """
+        both_have = min(self.saved, other.saved)
+        return any(launch.step < both_have and launch.changes_training for launch in self._unshared_launches(other))
+
     def last_step_shared_with(self, other: Self) -> float:
         """Return the step after which two copies of a run may have different checkpoints, or infinity."""
+        return min((launch.step for launch in self._unshared_launches(other)), default=math.inf)
+
+    def _unshared_launches(self, other: Self) -> list[Launch]:
         shared = self._count_shared_launches(other)
-        unshared_launches = self.launches[shared:] + other.launches[shared:]
-        return min((launch.step for launch in unshared_launches), default=math.inf)
+        return self.launches[shared:] + other.launches[shared:]
 
     def _count_shared_launches(self, other: Self) -> int:
         shared = 0
         for ours, theirs in zip(self.launches, other.launches, strict=False):
-            if ours.time != theirs.time or ours.step != theirs.step:
+            if (ours.time, ours.host, ours.step) != (theirs.time, theirs.host, theirs.step):
                 break
             shared += 1
         return shared
@@ -297,18 +315,16 @@ class Status(_Fields):
         return type(self)(**inherited, salt=salt, launches=self.launches[:launches], parent=parent)
 
     def with_id(self, folder: Path) -> Self:
-        """Return the status with an id for the run in `folder`.
-
-        A new run gets a new id. So does a copy of a run, which is a folder whose path and inode have both changed.
-        """
-        placed = self.placed_in(folder)
-        has_new_path = self.place.get("path") != placed.place["path"]
-        has_new_inode = self.place.get("inode") != placed.place["inode"]
-        is_copy = bool(self.place) and has_new_path and has_new_inode
+        """Return the status with an id for the run in `folder`. A new run gets a new id, and so does a copy."""
         run_id = self.id
-        if is_copy or not run_id:
+        if self.is_copied_to(folder) or not run_id:
             run_id = secrets.token_hex(8)
-        return placed.replace(id=run_id, salt=self.salt or self.id or run_id)
+        return self.placed_in(folder).replace(id=run_id, salt=self.salt or self.id or run_id)
+
+    def is_copied_to(self, folder: Path) -> bool:
+        """Return whether the run in `folder` is a copy, which is a folder whose path and inode have both changed."""
+        place = self.placed_in(folder).place
+        return bool(self.place) and all(self.place.get(key) != place[key] for key in ("path", "inode"))
 
     def placed_in(self, folder: Path) -> Self:
         """Return the status with this folder's path and inode, so that the folder is not taken for a copy."""

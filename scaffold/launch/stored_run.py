@@ -4,6 +4,7 @@ Hydra needs that config before it can apply the overrides, so it is read here, b
 or written here. The job's `plan_launch` compares the composed config with the run, and picks the checkpoint.
 """
 
+import os
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -83,6 +84,12 @@ def _read_folder_or_mirror(folder: Path, mirror_override: dict[str, Any]) -> Sto
     if typed_mirror and not RunFolder(folder).holds_run():
         return _read_run(mirror_url(typed_mirror, folder))
     local = _read_run(str(folder))
+    if not mirror_override and local.config["mirror"] and not _is_own(folder, local.status):
+        stored = local.config["mirror"]
+        raise Mistake(
+            f"{folder} is a copy, or another user's run, and its config names the mirror {stored}. "
+            f"Add mirror=null, or mirror={stored} if you want to upload there."
+        )
     try:
         mirror = OmegaConf.create(local.config | mirror_override).mirror
         if not mirror:
@@ -105,7 +112,17 @@ def read_parent(branch_from: Any) -> StoredRun:
     """Read the run that `branch_from=` names, by its folder or by one of its checkpoints."""
     with open_run(absolute_address(branch_from)) as location:
         folder, _ = RunFolder.with_checkpoint(location)
-        return StoredRun(folder.whole_config(), folder.status_or_recovered())
+        status = folder.status_or_recovered()
+        config = folder.whole_config()
+        if location.download is not None or not _is_own(folder.path, status):
+            config["mirror"] = None
+        return StoredRun(config, status)
+
+
+def _is_own(folder: Path, status: Status) -> bool:
+    """Return whether this user has made the run in this folder. If not, its `mirror` may be someone else's store."""
+    is_other_users = hasattr(os, "getuid") and folder.stat().st_uid != os.getuid()
+    return not is_other_users and not status.is_copied_to(folder)
 
 
 def read_recorded_parents(folder: Path, mirror: str | None) -> dict[str, StoredRun]:
@@ -137,6 +154,7 @@ def _add_recorded_parent(parents: dict[str, StoredRun], branch: RunFolder) -> No
     branch_from = str(branch.config()["branch_from"])
     known = parents.get(branch_from)
     if known is None or status.own_launches[0].time <= known.status.own_launches[0].time:
+        config["mirror"] = branch.config()["mirror"] if _is_own(branch.path, status) else None
         parents[branch_from] = StoredRun(config, status, is_recorded_parent=True)
 
 

@@ -1,4 +1,4 @@
-"""Brings a run back from its mirror.
+"""Brings a run back from its mirror. Of two copies, the one that is further on is continued, unless they have diverged.
 
 Everything is first downloaded into a subfolder of the run and checked. That subfolder is then renamed to FETCHED, and
 from then on any launch finishes moving it into place. So a kill leaves either the folder's own state or the mirror's,
@@ -6,19 +6,26 @@ and never a mix of the two.
 """
 
 import logging
+import os
+import shlex
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from scaffold.base.formats import read_record
+from scaffold.base.formats import FORMAT, read_record
 from scaffold.base.remote import Download, Remote
 from scaffold.checkpoint.format import read_progress
+from scaffold.config.schema import affects_training
 from scaffold.errors import Mistake, comma_list
-from scaffold.folder.checkpoints import KEEP, Damaged, check_files, copy_checkpoint, link_or_copy
+from scaffold.folder.checkpoints import FROZEN, Damaged, check_files, file_of, link_or_copy, read_checksums
 from scaffold.folder.code import HASHES, SOURCE
-from scaffold.folder.download import OWNER, fetch_checkpoint, fetch_records
+from scaffold.folder.download import FROZEN_FILE, OWNER, fetch_checkpoint, fetch_records
 from scaffold.folder.folder import CONTENTS, FETCHING, RunFolder
+from scaffold.folder.status import Status
+from scaffold.folder.upgrade import last_saved_step
+from scaffold.mirror.files import other_runs_among
+from scaffold.mirror.mirror import mirror_name
 
 log = logging.getLogger(__name__)
 FETCHED = ".fetched"
@@ -86,7 +93,7 @@ def _is_same_sweep(our_ids: dict[str, str], their_ids: dict[str, str]) -> bool:
 
 
 def _fetch_if_ahead(remote: Remote, folder: RunFolder, check: ContinuationCheck) -> int:
-    with _download_into(folder.path, remote, "launches", HASHES, SOURCE) as download:
+    with _download_into(folder.path, remote, "launches", HASHES, SOURCE, is_one_run=True) as download:
         copy = RunFolder(download.path, download)
         if copy.holds_sweep():
             raise Mistake(f"{remote.url} holds a sweep; add -m, or choose another name.")
@@ -94,12 +101,11 @@ def _fetch_if_ahead(remote: Remote, folder: RunFolder, check: ContinuationCheck)
             files = comma_list(download.sizes)
             raise Mistake(f"{remote.url} is not a run folder, and holds {files}. Choose another name.")
         ours = folder.status_or_recovered()
-        theirs = copy.status()
+        theirs = _status_of_mirror(copy)
         if not theirs.is_written:
             return 0
-        if theirs.status == "running":
-            # That launch may still be alive, so `check` must not treat it as one that died before its first save.
-            copy.write_status(theirs.replace(status="interrupted"))
+        # That launch may still be alive, so `check` must not treat it as one that died before its first save.
+        copy.write_status(theirs.replace(status="interrupted") if theirs.status == "running" else theirs)
 
         our_step = NO_STEP
         useful_steps = copy.checkpoints.steps() or [NO_STEP]
@@ -107,14 +113,53 @@ def _fetch_if_ahead(remote: Remote, folder: RunFolder, check: ContinuationCheck)
             if ours.id != theirs.id:
                 check(copy)  # If the configs differ, this raises an error that names the keys.
                 raise Mistake(f"{remote.url} holds another run than {folder.path} does. Move one of them away.")
-            folder.write_status(ours.placed_in(folder.path))  # Keep the run's id, wherever the folder was copied from.
             our_step = _newest_valid_step(folder, folder.checkpoints.steps())
             intact = ours.replace(saved=our_step)  # The checkpoints that exist decide, not what each status claims.
+            if intact.has_diverged_from(theirs.replace(saved=useful_steps[-1])):
+                raise Mistake(_describe_divergence(folder, intact, remote.url, theirs))
+            folder.write_status(ours.placed_in(folder.path))  # Keep the run's id, wherever the folder was copied from.
             useful_steps = [step for step in useful_steps if intact.is_behind(theirs.replace(saved=step))]
         if useful_steps:
             check(copy)
             _take_over(download, folder, useful_steps, has_own_checkpoint=our_step != NO_STEP)
         return theirs.saved
+
+
+def _status_of_mirror(copy: RunFolder) -> Status:
+    """Return the mirror's status. If it has checkpoints but no status, rebuild that from the launches' records."""
+    status = copy.status_or_recovered()
+    steps = copy.checkpoints.steps()
+    if copy.status().is_written or not steps:
+        return status.replace(saved=last_saved_step(status, steps)) if status.is_written else status
+    if not status.launches or not copy.holds_run():
+        raise Mistake(
+            f"{copy.address} has checkpoints, but no record of the run that they belong to. "
+            "Choose another name or another mirror, or move them away."
+        )
+    return status.replace(format=FORMAT, status="interrupted", step=steps[-1], saved=steps[-1], mirrored=steps[-1])
+
+
+def _describe_divergence(folder: RunFolder, ours: Status, url: str, theirs: Status) -> str:
+    shared = ours.last_step_shared_with(theirs)
+
+    def describe(status: Status) -> str:
+        later = [launch for launch in status.launches if launch.step >= shared]
+        changed = [
+            f"{key}={new}" for launch in later for key, (_, new) in launch.changes.items() if affects_training(key)
+        ]
+        if any(line.startswith("code:") for launch in later for line in launch.drift):
+            changed.append("edited code")
+        state = " and has finished" if status.status == "finished" else ""
+        return f"went on to step {status.saved}{f' with {comma_list(changed)}' if changed else ''}{state}"
+
+    name = mirror_name(folder.path)
+    resume = shlex.join([f"resume={folder.path}", "mirror=null"])
+    branch = shlex.join([f"branch_from={url}", f"name={name}-mirrored", f"mirror={url.removesuffix(f'/{name}')}"])
+    return (
+        f"The run on this disk and the one in {url} have trained differently after step {shared}, so neither is "
+        f"changed.\nThis disk {describe(ours)}. To continue from it, launch with: {resume}\n"
+        f"The mirror {describe(theirs)}. To continue from it, launch with: {branch}"
+    )
 
 
 def _take_over(download: Download, folder: RunFolder, steps: list[int], has_own_checkpoint: bool) -> None:
@@ -136,6 +181,8 @@ def _take_over(download: Download, folder: RunFolder, steps: list[int], has_own_
     fetch_records(download, "*")
     _keep_only_checkpoints(copy, wanted_steps, newest=step)
     (copy.path / OWNER).unlink(missing_ok=True)
+    for path in copy.path.rglob("*"):  # Being older than the status tells an upload that the store has the file.
+        os.utime(path, (status.updated - 1, status.updated - 1) if status.updated else None)
     copy.write_status(status.placed_in(folder.path))
 
     last_shared_step = status.last_step_shared_with(folder.status_or_recovered())
@@ -153,20 +200,16 @@ def _keep_only_checkpoints(copy: RunFolder, steps: set[int], newest: int) -> Non
     The checkpoint of `newest` has already been fetched and checked.
     """
     store = copy.checkpoints
-    checked = copy.path / ".checked"
-    for step in steps.intersection(store.steps()):
-        if step > newest:
-            continue
-        if step < newest and not _fetch_and_check(copy, step):
-            continue
-        source = store.path(step)
-        target = checked / source.name
-        copy_checkpoint(source, target, link_or_copy)
-        if (source / KEEP).exists():
-            (target / KEEP).touch()
-    shutil.rmtree(store.folder, ignore_errors=True)
-    if checked.exists():
-        checked.rename(store.folder)
+    for step in store.steps():
+        is_wanted = step == newest or (step in steps and step < newest and _fetch_and_check(copy, step))
+        checkpoint = store.path(step)
+        if not is_wanted:
+            shutil.rmtree(checkpoint)
+        elif FROZEN in read_checksums(checkpoint) and not (checkpoint / FROZEN).exists():
+            link_or_copy(file_of(checkpoint, FROZEN), checkpoint / FROZEN)
+    for path in store.folder.glob("frozen_*"):
+        if FROZEN_FILE.fullmatch(f"checkpoints/{path.name}"):
+            path.unlink()
 
 
 def _move_into_place(folder: RunFolder) -> None:
@@ -211,12 +254,15 @@ def _fetch_and_check(run: RunFolder, step: int) -> bool:
 
 
 @contextmanager
-def _download_into(folder: Path, remote: Remote, *needs: str) -> Iterator[Download]:
+def _download_into(folder: Path, remote: Remote, *needs: str, is_one_run: bool = False) -> Iterator[Download]:
     """Download the mirror's records into a subfolder of `folder`, which is deleted when the block ends."""
     scratch = folder / FETCHING
     shutil.rmtree(scratch, ignore_errors=True)
     try:
         with Download(remote, scratch) as download:
+            if is_one_run and "sweep.json" not in download.sizes:
+                others = other_runs_among(download.sizes)
+                download.sizes = {name: size for name, size in download.sizes.items() if not name.startswith(others)}
             fetch_records(download, *needs)
             yield download
     finally:

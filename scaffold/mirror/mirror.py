@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from scaffold.base import client
 from scaffold.base.remote import Remote, StoreError
 from scaffold.config.resolve import absolute_address
-from scaffold.errors import Mistake, one_line
-from scaffold.folder.checkpoints import KEEP
+from scaffold.errors import Failure, Mistake, one_line
+from scaffold.folder.checkpoints import Damaged
 from scaffold.folder.folder import RunFolder
 from scaffold.folder.status import Status
 from scaffold.mirror.upload import Superseded, Upload
@@ -19,7 +20,6 @@ from scaffold.mirror.upload import Superseded, Upload
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.2
 LONGEST_PAUSE = 5.0  # seconds between two attempts
-PATIENCE_SECONDS = 20.0  # A launch that is ending keeps retrying a failing store for this long.
 
 
 def mirror_name(folder: Path) -> str:
@@ -70,25 +70,26 @@ class Mirror:
     def __init__(self, upload: Upload, fetched_step: int = 0) -> None:
         self.upload = upload
         self.failure = ""  # why the last upload failed; empty if it succeeded
-        self.superseded_by: str | None = None  # the host of a newer launch that has taken the mirror over
+        self.superseded = ""  # what another launch has done to the mirror, if this one has had to stop uploading
         self._fetched_step = fetched_step  # the step that the mirror had when this launch started
         self._is_ending = threading.Event()
         self._thread = threading.Thread(target=self._upload_until_closed, name="mirror", daemon=True)
         self._has_scanned = False  # whether `upload` knows what the store holds
         self._uploaded: _RunState | None = None
-        self._step_to_pass = -1  # If the mirror is ahead at this step, uploads wait until the run has passed it.
-        self._is_milestone_sent: dict[int, bool] = {}  # by step
+        self._safe_step = 0
 
     def start(self, get_status: Callable[[], Status], update: Callable[[Status], None]) -> None:
         """Start the thread. It polls `get_status`, and reports each finished upload to `update`."""
         self._get_status = get_status
         self._update = update
-        self._first_step = get_status().saved
+        if get_status().mirrored > self._fetched_step:  # That was another mirror, or this one has lost the step.
+            update(Status(mirrored=self._fetched_step))
         self._thread.start()
 
     def close(self) -> None:
-        """Wait until everything is uploaded, or until the store has failed for `PATIENCE_SECONDS`."""
-        self._ended_at = time.monotonic()
+        """Wait until everything is uploaded, or until the store has failed or been silent for `PATIENCE_SECONDS`."""
+        self._give_up_at = time.monotonic() + client.PATIENCE_SECONDS
+        self.upload.remote.hurry()
         self._is_ending.set()
         self._thread.join(2)
         if self._thread.is_alive():
@@ -105,6 +106,20 @@ class Mirror:
         self.start(folder.status, update)
         self.close()
 
+    def check_has_end(self, status: Status) -> None:
+        """Raise a Failure unless a finished run's end is in the mirror. Whoever sees a 0 may delete the machine."""
+        if self.failure:
+            raise Failure(f"{self.failure} The run is finished on this disk; repeat the command here to upload it.")
+        if self.superseded or self._safe_step > status.saved:
+            with suppress(StoreError):
+                if self.upload.has_end_of(status):
+                    return
+            raise Failure(
+                f"The run is finished, but only on this disk. In {self.upload.remote.url}, "
+                f"{self.superseded or 'another launch has saved a later step'}. "
+                "Let that launch finish, or stop it and repeat the command here."
+            )
+
     def _upload_until_closed(self) -> None:
         url = self.upload.remote.url
         pause = POLL_SECONDS
@@ -113,20 +128,19 @@ class Mirror:
             status = self._get_status()
             try:
                 self._catch_up(status, is_ending)
-            except Superseded as host:
-                log.warning("A newer launch, on %s, now owns the mirror %s, so this one stops uploading.", host, url)
-                self.superseded_by = str(host)
+            except Superseded as reason:
+                log.warning("This launch stops uploading to %s, because %s.", url, reason)
+                self.superseded = str(reason)
                 self.failure = ""
                 return
             except Exception as error:
-                has_saved_since = status.saved != self._get_status().saved
-                if has_saved_since and not isinstance(error, StoreError):
-                    continue  # The run has pruned the checkpoint that was to be sent, so send the newer one.
+                if isinstance(error, OSError | Damaged) and self._has_saved_since(status):
+                    continue  # The run has pruned a checkpoint that was to be sent, so send the newer one.
                 self._note_failure(error)
                 pause = min(2 * pause, LONGEST_PAUSE)
-                if not is_ending:
+                if not self._is_ending.is_set():
                     self._is_ending.wait(pause)
-                elif time.monotonic() > self._ended_at + PATIENCE_SECONDS:
+                elif time.monotonic() + pause > self._give_up_at and (is_ending or isinstance(error, StoreError)):
                     return
                 else:
                     time.sleep(pause)
@@ -136,51 +150,27 @@ class Mirror:
                 log.info("The mirror works again.")
             self.failure = ""
             pause = POLL_SECONDS
-            if not all(self._is_milestone_sent.values()):
-                continue
             if is_ending:
-                safe_step = max(self._get_status().mirrored, self._step_to_pass)
-                log.info("Step %d is safe at %s", safe_step, url)
+                log.info("Step %d is safe at %s", self._safe_step, url)
                 return
             self._is_ending.wait(pause)
 
     def _catch_up(self, status: Status, is_ending: bool) -> None:
-        """Send the newest state and then one milestone, so that neither kind delays the other for long."""
         if not self._has_scanned:
-            self._scan(status)
-        if status.saved <= self._step_to_pass and status.status != "finished":
-            return
+            self.upload.scan(status)
+            self._has_scanned = True
+            self._uploaded = None
         state = _RunState(status.saved, status.best.get("step"), status.status, is_ending)
         if state != self._uploaded:
-            safe_step = self.upload.commit(status)
-            self._update(Status(mirrored=safe_step, mirror_token=self.upload.token))
+            self._safe_step = self.upload.commit(status)
+            self._update(Status(mirrored=self._safe_step, mirror_token=self.upload.token))
             self._uploaded = state
-            self._step_to_pass = -1
-            self._find_milestones(up_to=status.saved)
-        self._send_one_milestone()
-        self.upload.send_additions(status.saved)  # A checkpoint gets its fingerprint one step after it is saved.
+        if self._safe_step == status.saved:  # A checkpoint gets its fingerprint one step after it is saved.
+            self.upload.send_additions([status.saved])
 
-    def _scan(self, status: Status) -> None:
-        """Find out what the store holds, at the start and after each failure."""
-        theirs = self.upload.scan_store(status, self._first_step)
-        self._has_scanned = True
-        self._uploaded = None
-        self._is_milestone_sent = {}
-        if theirs.saved > max(self._fetched_step, status.saved):  # Another launch saved while this one was starting.
-            self._step_to_pass = theirs.saved
-
-    def _find_milestones(self, up_to: int) -> None:
-        store = self.upload.folder.checkpoints
-        for step in store.steps():
-            if step <= up_to and (store.path(step) / KEEP).exists():
-                self._is_milestone_sent.setdefault(step, False)
-
-    def _send_one_milestone(self) -> None:
-        for step, is_sent in self._is_milestone_sent.items():
-            if not is_sent:
-                self.upload.send_checkpoint(step)
-                self._is_milestone_sent[step] = True
-                return
+    def _has_saved_since(self, earlier: Status) -> bool:
+        now = self._get_status()
+        return (now.saved, now.best.get("step")) != (earlier.saved, earlier.best.get("step"))
 
     def _note_failure(self, error: Exception) -> None:
         cause = one_line(error).rstrip(".")
@@ -192,6 +182,7 @@ class Mirror:
 
 def send_sweep(remote: Remote, folder: Path) -> None:
     """Upload a sweep's own files, if they exist. Each job uploads its folder itself."""
+    remote.hurry()
     for name in ("sweep.json", "summary.csv"):
         with suppress(FileNotFoundError), (folder / name).open("rb") as file:
             remote.put(name, file)

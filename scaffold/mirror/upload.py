@@ -2,24 +2,27 @@
 
 The copy has the folder's layout, except that it has no links and keeps frozen weights once, beside the checkpoints.
 
-An upload goes in this order: the checkpoints' files, the records and curves, the manifests, `status.json`, and pruning.
-Readers use a checkpoint only if it has its manifest and is no newer than the `saved` step in `status.json`. So a kill
-at any point leaves a copy that can be resumed.
+Readers use a checkpoint only if it has its manifest and is no newer than the `saved` step in `status.json`. An upload
+sends the records, then each missing checkpoint with its manifest last, and then the status. Only then does it prune.
+So after a kill at any point, the copy has the step that its status names, and the best and the milestones up to it.
+
+A checkpoint up to that step is never replaced unless it is broken. A later one is *stale*: its upload was cut off, and
+the steps may since have been done otherwise. It is removed when the run passes its step.
 
 A store has no locks. Instead, each launch writes its own token into OWNER, and stops writing once it finds another.
 """
 
 import io
 import json
-import os
+import logging
 import platform
 import secrets
 import shutil
-import time
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from scaffold.base.remote import Remote, StoreError, in_parallel
 from scaffold.errors import Mistake
@@ -29,240 +32,267 @@ from scaffold.folder.checkpoints import (
     MANIFEST,
     NEXT_STEP,
     Checksums,
+    Damaged,
+    check_files,
     copy_checkpoint,
     link_or_copy,
     mirrored_name,
     read_checksums,
     step_in,
 )
-from scaffold.folder.download import OWNER
+from scaffold.folder.download import FROZEN_FILE, OWNER
 from scaffold.folder.folder import RunFolder
 from scaffold.folder.status import Status
 from scaffold.folder.upgrade import last_saved_step
+from scaffold.mirror.files import UPLOADING, Files, LocalFile, additions_to, other_runs_among, records_of
 
-
-class _Stat(NamedTuple):
-    """Identifies the version of a file that has no checksum."""
-
-    size: int
-    modified_ns: int
-
-
-class _LocalFile(NamedTuple):
-    """Describes a file to upload."""
-
-    path: Path
-    version: Any  # changes whenever the file does: a `_Stat`, a checksum or, for a manifest, its checksums
-
-
-Files = dict[str, _LocalFile]  # by name in the store
+log = logging.getLogger(__name__)
 
 
 class Superseded(Exception):
-    """A newer launch owns the copy. The argument is that launch's host."""
+    """Another launch has the copy, so this one must leave it alone. The argument says what that launch has done."""
 
 
 class Upload:
-    """Tracks what the store holds for one launch, and changes it. All calls must come from one thread."""
+    """Tracks what the store holds for one launch, and changes it. All calls must come from one thread.
 
-    def __init__(self, remote: Remote, folder: RunFolder, keep: int, token: str = "") -> None:
+    `damaged` has the steps that the store had when the launch began, and that it found unusable.
+    """
+
+    def __init__(
+        self, remote: Remote, folder: RunFolder, keep: int, token: str = "", damaged: range = range(0)
+    ) -> None:
         self.remote = remote
         self.folder = folder
         self.token = token or secrets.token_hex(8)
         self._keep = keep
-        self._began_at = time.time_ns()
+        self._damaged = damaged
+        self._theirs = Status()  # the store's status
         self._versions: dict[str, Any] = {}  # the version of each file in the store, or None if it is unknown
         self._complete: dict[int, Checksums] = {}  # this run's complete checkpoints in the store, by step
+        self._stale: set[int] = set()
+        self._has_warned = False
 
-    def claim(self, run_id: str) -> None:
+    def claim(self, status: Status) -> None:
         """Make this launch the owner of the copy. This also proves that the store is writable."""
-        if self._their_status().id not in ("", run_id):
+        theirs = self._their_status(status)
+        if theirs.id not in ("", status.id):
             raise Mistake(f"{self.remote.url} holds another run. Choose another name.")
+        if status.status == "running" and status.replace(saved=sys.maxsize).has_diverged_from(theirs):
+            raise Mistake(
+                f"Another launch has saved step {theirs.saved} in {self.remote.url} while this one was starting. "
+                "Stop that launch, and repeat the command."
+            )
         self._put_record(OWNER, {"token": self.token, "host": platform.node()})
 
     def is_owner(self) -> bool:
         """Return whether the copy still has this launch's token."""
         return self._read_record(OWNER).get("token") == self.token
 
-    def has_finished_run(self) -> bool:
-        """Return whether the store holds the end of the run, whichever launch has put it there."""
-        return self._their_status().status == "finished"
+    def has_end_of(self, status: Status) -> bool:
+        """Return whether another launch has finished the run in the store, with the same training."""
+        theirs = self._their_status(status)
+        is_same_run = theirs.id == status.id and not status.has_diverged_from(theirs)
+        return is_same_run and theirs.status == "finished" and theirs.saved >= status.saved
 
-    def scan_store(self, status: Status, first_step: int) -> Status:
-        """Find out which files the store already has, and return the status that it has.
-
-        `first_step` is the step at which this launch began. A later checkpoint that this launch did not upload comes
-        from steps that are now being redone, so it is not trusted.
-        """
+    def scan(self, status: Status) -> None:
+        """Find out what the store holds. Call this at first, and after each failure."""
         local_folder = self.remote.local_folder
         is_unmounted = local_folder is not None and not local_folder.parent.exists()
         if not self._read_record(OWNER) and not is_unmounted:
-            self.claim(status.id)
-        theirs = self._their_status()
+            self.claim(status)
+        self._check_owner()
+        theirs = self._their_status(status)
+        if not theirs.is_written:  # The launch has compared whatever else is there with its disk.
+            theirs = status.replace(saved=max(self._theirs.saved, status.launches[-1].step), updated=0.0)
+        self._theirs = theirs
+
         sizes = self.remote.sizes()
-        self._versions = {name: self._versions.get(name) for name in sizes}
+        other_runs = other_runs_among(sizes)
+        with suppress(StoreError):  # This takes rights that the upload itself does not need.
+            self.remote.discard_unfinished(except_in=other_runs)
+        self._versions = {name: self._versions.get(name) for name in sizes if not name.startswith(other_runs)}
+        self._note_checkpoints(sizes)
         if status.continues(theirs):
             self._note_unchanged_records(sizes)
-        last_shared_step = min(theirs.saved, first_step, status.last_step_shared_with(theirs))
-        self._note_complete_checkpoints(sizes, last_shared_step)
-        return theirs
+        if local_folder is not None:  # If that was once the run's own folder, its links would now mislead.
+            for link in ("latest", "best"):
+                with suppress(OSError):
+                    (local_folder / "checkpoints" / link).unlink()
 
     def commit(self, status: Status) -> int:
-        """Send the newest and the best checkpoint, the records and the status. Return the step that is now safe."""
-        local_steps = set(self.folder.checkpoints.steps())
-        saved = last_saved_step(status, local_steps)
+        """Bring the store up to this status, unless it is further on. Return the step that it then has."""
+        saved = last_saved_step(status, self.folder.checkpoints.steps())
+        status = status.replace(saved=saved, mirrored=saved, mirror_token="")
+        if status.has_diverged_from(self._theirs):
+            raise Superseded(f"another launch has trained differently, up to step {self._theirs.saved}")
+        if self._theirs.saved > saved:  # Another launch saved while this one was starting.
+            return self._theirs.saved
+
         best = status.best.get("step", saved)
-        steps = {saved, best} & local_steps
-        if saved:
-            steps.add(saved)  # If this checkpoint is gone, the upload must fail, and not report the step as safe.
-        with self._sending_checkpoints(steps):
-            additions = self._additions(local_steps & self._complete.keys())
-            self._send(self._records() | additions)
+        with self._holding_checkpoints(saved, best) as held:
+            self._send(records_of(self.folder.path))
+            for step in sorted(self._stale):
+                if step <= saved:
+                    self._remove_checkpoint(step)
+            for step, folder in held.items():
+                self._send_checkpoint(step, folder)
+        self.send_additions(self._complete)
         self._check_owner()
-        mirrored_status = status.replace(saved=saved, mirrored=saved, mirror_token="")
-        self._put_record("status.json", mirrored_status.record())
-        self._prune(best)
+        self._put_record("status.json", status.record())
+        self._theirs = status
+        self._prune(saved, best)
         return saved
 
-    def send_checkpoint(self, step: int) -> None:
-        """Send one checkpoint, unless the store already has it."""
-        with self._sending_checkpoints([step]):
-            pass
+    def send_additions(self, steps: Iterable[int]) -> None:
+        """Send the files that these checkpoints have gained since they were uploaded."""
+        self._send(self._additions(steps))
 
-    def send_additions(self, step: int) -> None:
-        """Send the files that a checkpoint has gained since it was uploaded."""
-        if step in self._complete:
-            self._send(self._additions([step]))
+    def _additions(self, steps: Iterable[int]) -> Files:
+        files: Files = {}
+        for step in self._complete.keys() & set(steps):
+            files |= additions_to(self.folder.checkpoints.path(step), self._complete[step])
+        return files
 
     def _note_unchanged_records(self, sizes: dict[str, int]) -> None:
-        """Mark as sent each file that is older than this launch and has the same size in the store."""
-        files = self._records() | self._additions(self.folder.checkpoints.steps())
-        files.pop("config.yaml", None)  # This is the one record that a launch rewrites, and it may keep its size.
-        for name, file in files.items():
-            stat = file.version
-            if stat.size == sizes.get(name) and stat.modified_ns < self._began_at:
-                self._versions[name] = stat
+        """Mark as sent each file that is older than the store's status, and has the same size there."""
+        for name, file in (records_of(self.folder.path) | self._additions(self._complete)).items():
+            if file.version.size == sizes.get(name) and file.version.modified_ns < self._theirs.updated * 1e9:
+                self._versions[name] = file.version
 
-    def _note_complete_checkpoints(self, sizes: dict[str, int], last_shared_step: float) -> None:
-        """Find this run's checkpoints that have a manifest in the store, and every file that the manifest lists."""
-        steps = []
-        for name in sizes:
-            step = step_in(name)
-            if step is None or not name.endswith(MANIFEST):
-                continue
-            if step in self._complete or step <= last_shared_step:
-                steps.append(step)
-        manifest_names = [mirrored_name(step, MANIFEST) for step in steps]
-        manifests = in_parallel(self._read_record, manifest_names)
-
+    def _note_checkpoints(self, sizes: dict[str, int]) -> None:
+        """Find the checkpoints that are complete, and those that are stale."""
+        steps = sorted(self._stored_steps())
+        manifests = in_parallel(self._read_record, [mirrored_name(step, MANIFEST) for step in steps])
         self._complete = {}
+        self._stale = set()
         for step, manifest in zip(steps, manifests, strict=True):
-            checksums = manifest.get("sha256", {})
-            files = _by_mirrored_name(step, checksums)
-            if files and files.keys() <= sizes.keys():
+            checksums = manifest.get("sha256") or {}
+            is_on_disk = bool(checksums) and checksums.items() <= self._local_checksums(step).items()
+            if not is_on_disk and (step > self._theirs.saved or not self._theirs.saved):
+                self._stale.add(step)
+            elif checksums and self._has_all_files(step, checksums, sizes, is_on_disk):
                 self._complete[step] = checksums
-                self._versions |= files
+        for name in self._versions:
+            is_of_complete_step = step_in(name) in self._complete
+            if (step_in(name) is not None and not is_of_complete_step) or FROZEN_FILE.fullmatch(name):
+                self._versions[name] = None
+        for step, checksums in self._complete.items():
+            files = _by_mirrored_name(step, checksums)
+            self._versions |= {name: file_hash for name, file_hash in files.items() if name in sizes}
+
+    def _has_all_files(self, step: int, checksums: Checksums, sizes: dict[str, int], is_on_disk: bool) -> bool:
+        """Return whether each file is in the store, with the size that it has in a sound checkpoint on the disk."""
+        local = self.folder.checkpoints.path(step)
+        stored = {}
+        for name, file_hash in checksums.items():
+            size_in_run_folder = sizes.get(f"checkpoints/{local.name}/{name}")
+            stored[name] = sizes.get(mirrored_name(step, name, file_hash), size_in_run_folder)
+        if not all(stored.values()):
+            return False
+        with suppress(OSError, Damaged):
+            if is_on_disk and any((local / name).stat().st_size != size for name, size in stored.items()):
+                check_files(local)
+                return False
+        return True
+
+    def _local_checksums(self, step: int) -> Checksums:
+        try:
+            return read_checksums(self.folder.checkpoints.path(step))
+        except Damaged:
+            return {}
 
     @contextmanager
-    def _sending_checkpoints(self, steps: Iterable[int]) -> Iterator[None]:
-        """Send the files of these checkpoints before the block, and their manifests after it."""
+    def _holding_checkpoints(self, saved: int, best: int) -> Iterator[dict[int, Path]]:
+        """Yield links to the checkpoints that the store needs, oldest first. The run may prune the originals."""
         store = self.folder.checkpoints
-        # The files are hard-linked into this folder first, because the run may prune them during the upload.
-        held = self.folder.path / ".uploading"
+        held = self.folder.path / UPLOADING
         shutil.rmtree(held, ignore_errors=True)
         try:
-            new: dict[int, Checksums] = {}
-            for step in steps:
-                if self._complete.get(step) != read_checksums(store.path(step)):
-                    new[step] = copy_checkpoint(store.path(step), held / str(step), link_or_copy)
-
-            files: Files = {}
-            manifests: Files = {}
-            for step, checksums in new.items():
-                only_gains_files = step in self._complete and self._complete[step].items() <= checksums.items()
-                if not only_gains_files:
-                    # Whatever the store has of this step is a partial upload, or comes from steps that were redone.
-                    self._delete_checkpoints({step})
-                folder = held / str(step)
-                for name, file_hash in checksums.items():
-                    files[mirrored_name(step, name, file_hash)] = _LocalFile(folder / name, file_hash)
-                manifests[mirrored_name(step, MANIFEST)] = _LocalFile(folder / MANIFEST, checksums)
-
-            self._send(files)
-            yield
-            self._send(self._additions(new))
-            self._send(manifests)
-            self._complete |= new
+            milestones = [step for step in store.steps() if (store.path(step) / KEEP).exists()]
+            folders = {}
+            for step in sorted({saved, best, *(step for step in milestones if step not in self._complete)}):
+                checksums = self._local_checksums(step)
+                if step > saved or (step in self._complete and not checksums.items() > self._complete[step].items()):
+                    continue
+                if checksums:
+                    folders[step] = held / str(step)
+                    copy_checkpoint(store.path(step), folders[step], link_or_copy)
+                elif step and (step == saved or (step == best and self.folder.status().best.get("step") != best)):
+                    raise Damaged(f"{store.path(step)} is gone or damaged.")
+            yield folders
         finally:
             shutil.rmtree(held, ignore_errors=True)
 
-    def _records(self) -> Files:
-        """Return the run's files, except checkpoints, the status, links, and hidden entries at the folder's top."""
-        top = self.folder.path
-        paths = {}
-        for parent, folders, files in os.walk(top):
-            if parent == str(top):
-                folders[:] = _visible(folders, but_not=("checkpoints",))
-                files = _visible(files, but_not=("status.json", OWNER))
-            for name in files:
-                if not name.endswith(".tmp"):
-                    path = Path(parent, name)
-                    paths[path.relative_to(top).as_posix()] = path
-        return _existing_files(paths)
-
-    def _additions(self, steps: Iterable[int]) -> Files:
-        """Return the files that these checkpoints gained after their manifests were written."""
-        paths = {}
-        for step in steps:
-            for name in (KEEP, NEXT_STEP):
-                paths[mirrored_name(step, name)] = self.folder.checkpoints.path(step) / name
-        return _existing_files(paths)
+    def _send_checkpoint(self, step: int, folder: Path) -> None:
+        checksums = read_checksums(folder)
+        if step not in self._complete and step in self._stored_steps():
+            check_files(folder)  # What is there is broken, but must not make way for something worse.
+            self._remove_checkpoint(step)
+        files = additions_to(self.folder.checkpoints.path(step), checksums)
+        for name, file_hash in checksums.items():
+            files[mirrored_name(step, name, file_hash)] = LocalFile(folder / name, file_hash)
+        self._send(files)
+        self._send({mirrored_name(step, MANIFEST): LocalFile(folder / MANIFEST, checksums)})
+        self._complete[step] = checksums
 
     def _send(self, files: Files) -> None:
         """Upload each file unless the store is known to have that version."""
 
         def send(name: str) -> None:
             path, version = files[name]
-            with suppress(FileNotFoundError), path.open("rb") as file:  # A record may be gone since it was listed.
-                self._versions[name] = None
-                self.remote.put(name, file)
+            try:
+                with path.open("rb") as file:
+                    self._versions[name] = None
+                    self.remote.put(name, file)
                 self._versions[name] = version
+            except (FileNotFoundError, StoreError):
+                if path.exists() or UPLOADING in path.parts:  # Otherwise the run has deleted it since it was listed.
+                    raise
 
         changed = [name for name, file in files.items() if self._versions.get(name) != file.version]
         if changed:
             self._check_owner()
             in_parallel(send, changed)
 
-    def _prune(self, best: int) -> None:
-        """Delete all checkpoints but the newest, the best and the milestones, and then any unused frozen weights."""
-        kept_steps = set(sorted(self._complete)[-self._keep :])
-        for step in self._complete:
-            is_milestone = mirrored_name(step, KEEP) in self._versions
-            if step == best or is_milestone:
-                kept_steps.add(step)
-        stored_steps = {step for step in map(step_in, self._versions) if step is not None}
-        self._delete_checkpoints(stored_steps - kept_steps)
+    def _remove_checkpoint(self, step: int) -> None:
+        """Delete a checkpoint. In a store that may not delete, empty the files that give it a meaning."""
+        try:
+            self._delete_checkpoints([step])
+        except StoreError:
+            for name in (mirrored_name(step, MANIFEST), mirrored_name(step, NEXT_STEP)):
+                if name in self._versions:
+                    self.remote.put(name, io.BytesIO())
+            self._versions |= {name: None for name in self._versions if step_in(name) == step}
+        self._stale.discard(step)
 
-        in_use: set[str] = set()
-        for step in kept_steps:
-            in_use.update(_by_mirrored_name(step, self._complete[step]))
-        frozen = {name for name in self._versions if name.startswith("checkpoints/frozen_")}
-        self._delete(sorted(frozen - in_use))
+    def _prune(self, saved: int, best: int) -> None:
+        """Delete the checkpoints up to `saved` but the newest, the best and the milestones, and unused weights."""
+        newest = sorted(step for step in self._complete if step <= saved)[-self._keep :]
+        unwanted = []
+        for step in self._stored_steps():
+            if step < saved and step not in (*newest, best) and mirrored_name(step, KEEP) not in self._versions:
+                unwanted.append(step)
+        try:
+            self._delete_checkpoints(unwanted)
+            if self._stored_steps() <= self._complete.keys():
+                in_use = {name for step, files in self._complete.items() for name in _by_mirrored_name(step, files)}
+                self._delete([name for name in self._versions.keys() - in_use if FROZEN_FILE.fullmatch(name)])
+        except StoreError as error:  # A bucket of backups often lacks the right to delete.
+            if not self._has_warned:
+                log.warning("Old checkpoints stay in the mirror. %s", error)
+            self._has_warned = True
 
-    def _delete_checkpoints(self, steps: set[int]) -> None:
+    def _stored_steps(self) -> set[int]:
+        return {step for step in map(step_in, self._versions) if step is not None}
+
+    def _delete_checkpoints(self, steps: list[int]) -> None:
+        names = [name for name in self._versions if step_in(name) in steps]
         for step in steps:
             self._complete.pop(step, None)
-        manifests = []
-        other_files = []
-        for name in self._versions:
-            if step_in(name) not in steps:
-                continue
-            if name.endswith(MANIFEST):
-                manifests.append(name)
-            else:
-                other_files.append(name)
-        self._delete(manifests)  # These go first, so that a half-deleted checkpoint never looks complete.
-        self._delete(other_files)
+        # The manifests go first, so that a half-deleted checkpoint never looks complete.
+        self._delete([name for name in names if name.endswith(MANIFEST)])
+        self._delete([name for name in names if not name.endswith(MANIFEST)])
 
     def _delete(self, names: list[str]) -> None:
         if not names:
@@ -277,17 +307,23 @@ class Upload:
         if not owner:
             raise StoreError(f"{self.remote.url} is gone.")
         if owner.get("token") != self.token:
-            raise Superseded(owner.get("host"))
+            raise Superseded(f"a newer launch, on {owner.get('host')}, has taken it over")
 
-    def _their_status(self) -> Status:
-        return Status.from_record(self._read_record("status.json"), f"{self.remote.url}/status.json")
+    def _their_status(self, ours: Status) -> Status:
+        """Return the store's status. Until this launch has written it, it may name a step that is damaged."""
+        theirs = Status.from_record(self._read_record("status.json"), f"{self.remote.url}/status.json")
+        if theirs.saved in self._damaged and not theirs.continues(ours):
+            return theirs.replace(saved=self._damaged.start - 1)
+        return theirs
 
     def _read_record(self, name: str) -> dict[str, Any]:
-        """Return the content of a JSON file in the store, or {} if the file is missing or is not valid JSON."""
+        """Return the content of a JSON file in the store, or {} if the file is missing or holds no JSON object."""
+        content = self.remote.read(name)
         try:
-            return json.loads(self.remote.read(name) or "{}")
-        except json.JSONDecodeError:
+            record = json.loads(content or "{}")
+        except ValueError:
             return {}
+        return record if isinstance(record, dict) else {}
 
     def _put_record(self, name: str, record: dict[str, Any]) -> None:
         text = strict_json(record, indent=1) + "\n"
@@ -297,21 +333,3 @@ class Upload:
 def _by_mirrored_name(step: int, checksums: Checksums) -> dict[str, str]:
     """Return a checkpoint's checksums, keyed by the names that its files have in the store."""
     return {mirrored_name(step, name, file_hash): file_hash for name, file_hash in checksums.items()}
-
-
-def _visible(names: list[str], but_not: tuple[str, ...]) -> list[str]:
-    return [name for name in names if not name.startswith(".") and name not in but_not]
-
-
-def _existing_files(paths: dict[str, Path]) -> Files:
-    """Return the paths that are regular files, each with its size and modification time as its version."""
-    files = {}
-    for name, path in paths.items():
-        if not path.is_file() or path.is_symlink():
-            continue
-        try:
-            stat = path.stat()
-        except FileNotFoundError:  # The run has just deleted the file.
-            continue
-        files[name] = _LocalFile(path, _Stat(stat.st_size, stat.st_mtime_ns))
-    return files

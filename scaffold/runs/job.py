@@ -49,6 +49,7 @@ from scaffold.records.recorder import Recorder
 from scaffold.records.sources import current_hashes
 from scaffold.runs.inspection import Inspected
 from scaffold.runs.loop import describe_early_end
+from scaffold.runs.metric_log import complete_trackers
 from scaffold.runs.plan import LaunchPlan, plan_from_records, plan_launch
 from scaffold.runs.run import EarlyFailure, Run
 from scaffold.runs.stopping import Interrupted, StopSignals
@@ -169,14 +170,8 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
         status = run.finish()
 
     barrier()
-    if mirror is not None and mirror.failure:
-        # Whoever sees exit status 0 may delete the machine, so a run has failed unless its end is in the mirror.
-        raise Failure(f"{mirror.failure} The run is finished on this disk; repeat the command here to upload it.")
-    if mirror is not None and mirror.superseded_by is not None and not mirror.upload.has_finished_run():
-        raise Failure(
-            f"The run is finished, but only on this disk: a newer launch, on {mirror.superseded_by}, has taken over "
-            f"{mirror.upload.remote.url}. Let that launch finish, or stop it and repeat the command here."
-        )
+    if mirror is not None:
+        mirror.check_has_end(plan.folder.status())
     return status.best.get(plan.config.monitor.metric)
 
 
@@ -208,12 +203,13 @@ def _open_mirror(plan: LaunchPlan) -> Mirror | None:
     if not plan.config.mirror or not is_main():
         return None
     remote = mirror_of(plan.config.mirror, plan.folder.path)
-    upload = Upload(remote, plan.folder, plan.config.checkpoint.keep)
+    damaged = range(0) if plan.is_finished else range(plan.start_step + 1, plan.mirrored_step + 1)
+    upload = Upload(remote, plan.folder, plan.config.checkpoint.keep, damaged=damaged)
     return Mirror(upload, plan.mirrored_step)
 
 
 def _report_finished_run(plan: LaunchPlan, mirror: Mirror | None, pin: Pin) -> None:
-    """Say that there is nothing to train and whether the code has changed, and complete the mirror."""
+    """Say that there is nothing to train and whether the code has changed, and complete the trackers and mirror."""
     status = plan.status
     log.info("%s is already finished, at step %d.", plan.folder.path, status.step)
     if status.loop_left_at == status.step:
@@ -223,8 +219,10 @@ def _report_finished_run(plan: LaunchPlan, mirror: Mirror | None, pin: Pin) -> N
     if edited:
         files = comma_list(edited)
         log.warning("The code has changed since, in %s. For the results of today's code, choose another name.", files)
+    if is_main():
+        complete_trackers(plan.config, plan.folder.path, status)
     if mirror is not None:
-        mirror.upload.claim(plan.folder.status().id)
+        mirror.upload.claim(plan.folder.status())
         mirror.send_now()
 
 
@@ -278,5 +276,6 @@ def _upload_failure(plan: LaunchPlan, mirror_token: str) -> None:
     """Upload the failed status, unless a newer launch has taken the mirror over."""
     remote = mirror_of(plan.config.mirror, plan.folder.path)
     upload = Upload(remote, plan.folder, plan.config.checkpoint.keep, mirror_token)
+    remote.hurry()
     if upload.is_owner():
-        Mirror(upload).send_now()
+        Mirror(upload, plan.status.mirrored).send_now()

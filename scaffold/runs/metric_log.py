@@ -3,6 +3,7 @@
 import inspect
 import logging
 import math
+import pkgutil
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -15,13 +16,17 @@ import torch
 from omegaconf import DictConfig
 
 from scaffold.base.findings import Finding, report
+from scaffold.base.formats import flatten
+from scaffold.base.secrecy import masked_value
+from scaffold.config.changes import as_stored
 from scaffold.config.resolve import bind_target
 from scaffold.errors import Failure, NotFinite, comma_list
 from scaffold.folder.status import Status
 from scaffold.training import Batch, Learner, Step
 from scaffold.training.metrics import SKIPPED, SKIPPED_UPDATES, TOKENS, RunningMeans
 from scaffold.training.results import images_in, numbers_in
-from scaffold.writers.base import Writer, Writers
+from scaffold.writers.base import RunInfo, Writer, Writers
+from scaffold.writers.tracker import SERVICES, first_unsent_step
 
 log = logging.getLogger(__name__)
 MAX_LISTED_SKIPS = 1000
@@ -54,6 +59,28 @@ class Progress:
         return summary
 
 
+def complete_trackers(config: DictConfig, folder: Path, status: Status) -> None:
+    """Send a finished run's trackers the points that an outage has kept from them."""
+    behind = [service for service in SERVICES if first_unsent_step(folder, service, status.id) is not None]
+    if not behind:
+        return
+    trackers = {}
+    for name, node in config.writers.items():
+        if getattr(pkgutil.resolve_name(node._target_), "service", None) in behind:
+            trackers[name] = _build_writer(node, folder)
+    shown_config = flatten(masked_value("", as_stored(config)))
+    with Writers(trackers) as writers:
+        writers.start(RunInfo(status.id, folder, shown_config, {}, status.step, status.steps))
+        writers.finish(status.metrics)
+
+
+def _build_writer(node: DictConfig, folder: Path) -> Writer:
+    make_writer = bind_target(node)
+    if "save_dir" in inspect.signature(make_writer).parameters:
+        return make_writer(save_dir=folder / node.get("save_dir", "."))
+    return make_writer()
+
+
 class MetricLog:
     """Writes the training means and the evaluations, and picks the best one. Every rank makes the same calls."""
 
@@ -81,12 +108,8 @@ class MetricLog:
         """Build the config's writers, and rewind each to where it was at the restored step."""
         writers: dict[str, Writer] = {}
         for name, node in nodes.items():
-            make_writer = bind_target(node)
+            writer = _build_writer(node, folder)
             save_dir = folder / node.get("save_dir", ".")
-            if "save_dir" in inspect.signature(make_writer).parameters:
-                writer = make_writer(save_dir=save_dir)
-            else:
-                writer = make_writer()
             if save_dir.resolve().is_relative_to(folder.resolve()):  # Files elsewhere may belong to other runs too.
                 writer.rewind(self.progress.marks.get(str(name), 0), step)
             writers[str(name)] = writer

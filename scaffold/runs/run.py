@@ -314,7 +314,7 @@ class Run(Handle):
     def _begin(self, written: dict[str, Any], launch: Launch) -> None:
         """Start to write into the run folder. After an edit, this waits until the redone step has been compared."""
         if self._mirror:
-            self._mirror.upload.claim(self._recorder.status.id)
+            self._mirror.upload.claim(self._recorder.status.running(launch))
         self._recorder.has_begun = True
         self._open_log_file()
         if is_main():
@@ -351,7 +351,9 @@ class Run(Handle):
             writers = state.metrics.build_writers(state.config.writers, self.folder, step)
         self._cleanup.enter_context(self.writers)
         shown_config = flatten(masked_value("", written))
-        info = RunInfo(self._recorder.status.id, self.folder, shown_config, module_sizes(state.task), step, train.steps)
+        sizes = module_sizes(state.task)
+        has_changed = step == 0 or launch.changes_training
+        info = RunInfo(self._recorder.status.id, self.folder, shown_config, sizes, step, train.steps, has_changed)
         self.writers.release(writers, info)
 
     def _complete_stop(self, stop: Interrupted, error: BaseException | None) -> NoReturn:

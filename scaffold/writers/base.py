@@ -28,6 +28,7 @@ class RunInfo:
     sizes: dict[str, tuple[int, int]]  # for each module, the number of all parameters and of trainable ones
     step: int  # the number of steps already done
     steps: int  # the total number of steps
+    has_changed: bool = False  # whether this launch may train differently than the previous one did
 
 
 class Writer(Handle):

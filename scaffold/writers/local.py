@@ -1,6 +1,7 @@
 """Write metrics, images and text as plain files."""
 
 import os
+import re
 from pathlib import Path
 
 import imageio.v3 as imageio
@@ -53,18 +54,28 @@ class LocalWriter(Writer):
 
     def rewind(self, mark: int, step: int) -> None:
         """Truncate `metrics.jsonl` to `mark` bytes, and delete the images and text of the steps after `step`."""
-        size = self.mark()
-        if size > mark:
-            os.truncate(self.metrics, mark)
-        elif 0 < size < mark:
-            # Someone has shortened the file, so its last line may be incomplete.
-            last_newline = self.metrics.read_bytes().rfind(b"\n")
-            os.truncate(self.metrics, last_newline + 1)
+        if self.metrics.exists():
+            os.truncate(self.metrics, self._end_of_step(mark, step))
 
         paths = [*self.folder.glob("images/**/*.png"), *self.folder.glob("text/**/*.txt")]
         for path in paths:
             if path.stem.isdecimal() and int(path.stem) > step:
                 path.unlink()
+
+    def _end_of_step(self, mark: int, step: int) -> int:
+        """Return `mark` if a line ends there. If not, the file was shortened, or another launch has written it."""
+        with self.metrics.open("rb") as file:
+            file.seek(max(mark - 1, 0))
+            if not mark or file.read(1) == b"\n":
+                return mark
+            file.seek(0)
+            end = 0
+            for line in file:
+                match = re.match(rb'{"step": (\d+).*\n', line)
+                if not match or int(match[1]) > step:
+                    break
+                end += len(line)
+            return end
 
     def _make_folder(self, kind: str, tag: str) -> Path:
         folder = self.folder / kind / folder_name(tag)

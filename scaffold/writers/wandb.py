@@ -10,26 +10,35 @@ from typing import Any
 import numpy as np
 import wandb
 
+from scaffold.base.client import PATIENCE_SECONDS
 from scaffold.base.secrecy import masked_arguments
 from scaffold.files import StrPath
-from scaffold.writers.base import RunInfo, Writer
+from scaffold.writers.base import RunInfo
+from scaffold.writers.tracker import Tracker, logged_since
 
 
-class WandbWriter(Writer):
+class WandbWriter(Tracker):
     """This writer logs to Weights & Biases. It passes `options` to `wandb.init`."""
 
-    essential = False
+    service = "wandb"
 
     def __init__(self, save_dir: StrPath, **options: Any) -> None:
         self.folder = Path(save_dir)
         self.options = options
         self.client: Any = None
         self.status = "finished"  # or "stopped" or "failed"
+        self._run: RunInfo | None = None
 
     def start(self, run: RunInfo) -> None:
         """Continue the W&B run of an earlier launch, or create one."""
+        self._run = run
+        first_unsent_step = self.note_start(run)
         self._open(id=run.id, name=run.folder.name, resume="allow")
         self.client.config.update(run.config, allow_val_change=True)
+        if first_unsent_step is not None and self.client.resumed:  # Online, the server says how far it has got.
+            first_unsent_step = max(first_unsent_step, self.client.summary.get("step", 0))
+        for step, scalars in logged_since(run.folder, first_unsent_step):
+            self._log(scalars, step)
         self.status = "stopped"  # `finish` or `fail` changes this.
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
@@ -62,9 +71,14 @@ class WandbWriter(Writer):
         exit_code = 0 if self.status == "finished" else 1
         self.client.finish(exit_code=exit_code)
         self.client = None
+        self.note_delivered(self._run)
 
     def _open(self, **defaults: Any) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        # By default, `finish` waits for a dead server for ever.
+        os.environ.setdefault("WANDB_INIT_TIMEOUT", str(PATIENCE_SECONDS))
+        os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(PATIENCE_SECONDS))
+        os.environ.setdefault("WANDB_FINISH_TIMEOUT_RAISES", "true")
         self.folder.mkdir(parents=True, exist_ok=True)
         options = defaults | self.options
         with _masked_command_line():

@@ -1,7 +1,10 @@
 """A run outlives its machine, through `mirror=`, and a branch outlives its parent."""
 
 import json
+import os
+import re
 import resource
+import shlex
 import shutil
 import signal
 import sys
@@ -14,7 +17,7 @@ from scaffold.folder.folder import RunFolder
 from scaffold.mirror.fetch import fetch_run
 from scaffold.mirror.mirror import mirror_of
 from tests.conftest import Lab
-from tests.harness import LAB, SCRIPTS, Process, assert_same_run, bits, contents, status, until, weights
+from tests.harness import LAB, SCRIPTS, Process, assert_same_run, bits, contents, logged, status, until, weights
 
 WORD = "hunter2"  # A file that spelled it as a password would be left out of each run's recorded code.
 
@@ -142,7 +145,7 @@ def test_a_url_works_wherever_a_run_does_and_frozen_weights_go_once(lab, machine
 
     for address in (url, first.bucket / "a"):
         assert bits(scaffold.load_model(address).state_dict()) == bits(scaffold.load_model(whole).state_dict())
-    lab.train(f"branch_from={url}/checkpoints/step_00000008", "name=b", preset=())
+    lab.train(f"branch_from={url}/checkpoints/step_00000008", "name=b", f"mirror=file://{first.bucket}", preset=())
     assert_same_run(lab["b"], whole)
     assert status(first.bucket / "b")["parent"]["folder"] == url
     assert f"from {url}/checkpoints/step_" in lab.train(f"init_from={url}", "steps=0", "name=c").output
@@ -194,8 +197,8 @@ def test_a_last_upload_that_fails_is_reported_and_the_next_launch_repeats_it(mac
     first = machines[0]
     impatient = first.path / "impatient.py"
     impatient.write_text(
-        "import runpy, scaffold.mirror.mirror\n"
-        "scaffold.mirror.mirror.PATIENCE_SECONDS = 0.5\n"
+        "import runpy, scaffold.base.client\n"
+        "scaffold.base.client.PATIENCE_SECONDS = 0.5\n"
         f"runpy.run_path({str(first.script)!r})\n"
     )
     first.script = impatient
@@ -219,7 +222,7 @@ def test_a_replaced_job_stops_writing(machines, reference):
     second.train()
     before = contents(first.bucket)
     (first.path / "go10").touch()
-    assert old.wait().output.count("A newer launch") == 1
+    assert old.wait().output.count("a newer launch") == 1
     assert contents(first.bucket) == before
     assert_same_run(second.run, reference(), unverified=[2])
 
@@ -236,19 +239,112 @@ def test_a_replaced_job_fails_if_its_end_is_in_no_mirror(machines):
 
 
 @pytest.mark.slow
-def test_a_disk_that_is_behind_takes_the_mirrors_config_and_leaves_its_milestones(lab, machines):
+def test_copies_that_have_diverged_stay_as_they_are_and_each_can_be_continued(lab, machines):
     bucket = machines[0].bucket / "a"
     resume = "resume=outputs/a", "mirror=../bucket"
     first, second = (Lab(machine.path) for machine in machines[:2])
     first.train("name=a", "mirror=../bucket", "checkpoint.keep_every=4", "stop_at=4", expect=75)
     first.resume("a", "mirror=null", "stop_at=9", expect=75)
     second.train(*resume, "optimizer.lr=0.001", "stop_at=13", preset=(), expect=75)
-    milestone = contents(bucket / "checkpoints/step_00000008")
-    first.train(*resume, preset=())
+    before = contents(bucket), contents(first["a"])
+    said = first.train(*resume, preset=(), expect=2).output
+    assert (contents(bucket), contents(first["a"])) == before
+    assert "disk went on to step 9." in said and "mirror went on to step 13 with optimizer.lr=0.001" in said
+
+    for command in re.findall("launch with: (.*)", said):
+        first.train(*shlex.split(command), preset=())
     second.resume("a", "mirror=null")
-    assert_same_run(first["a"], second["a"], unverified=[2])  # That launch changed the learning rate.
-    assert contents(bucket / "checkpoints/step_00000008") == milestone
-    assert list(first["a"].glob("checkpoints/abandoned_00000008_*"))
+    assert bits(weights(first["a-mirrored"])) == bits(weights(second["a"])) != bits(weights(first["a"]))
+    assert contents(bucket) == before[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mirrors_step", [7, 13])
+def test_of_two_copies_that_did_the_same_steps_the_one_that_is_further_on_continues(machines, reference, mirrors_step):
+    first, second, third = machines
+    keep = "checkpoint.keep_every=3"
+    first.train(keep, "stop_at=4", expect=75)
+    first.train(keep, "mirror=null", "stop_at=9", expect=75)
+    second.train(keep, f"stop_at={mirrors_step}", expect=75)
+    first.train(keep, "stop_at=14", expect=75)
+    assert status(first.run)["launches"][-1]["step"] == max(mirrors_step, 9)
+    third.train(keep)
+    assert_same_run(third.run, reference(keep))
+    Lab(third.path).train(f"branch_from={first.bucket}/a/checkpoints/step_00000006", "name=b", "mirror=null", preset=())
+    assert logged(third.run.with_name("b")) == logged(reference(keep))
+
+
+@pytest.mark.slow
+def test_a_mirror_without_its_status_is_continued_and_one_without_any_record_is_left_alone(machines, reference):
+    first, second, third = machines
+    keep = "checkpoint.keep_every=4"
+    first.train(keep, "stop_at=13", expect=75)
+    (first.bucket / "a/status.json").unlink()
+    second.train(keep)
+    assert_same_run(second.run, reference(keep))
+    assert steps_in(first.bucket / "a") == steps_in(reference(keep))
+
+    (first.bucket / "a/status.json").unlink()
+    shutil.rmtree(first.bucket / "a/launches")
+    before = contents(first.bucket)
+    assert "no record of the run" in third.train(keep, expect=2)
+    assert contents(first.bucket) == before
+
+
+@pytest.mark.slow
+def test_the_users_files_arrive_and_come_back_and_a_run_named_under_this_one_is_left_alone(machines):
+    first, second, _ = machines
+    first.train("stop_at=4", expect=75)
+    first.train("name=a/inner", "mirror=null", "stop_at=2", expect=75)
+    names = "notes.txt", ".hidden", "x.tmp", "checkpoints/head.pt", "checkpoints/step_00000004/extra/export.bin"
+    for text in ("old", "new"):  # The size stays the same.
+        for name in names:
+            (first.run / name).parent.mkdir(exist_ok=True)
+            (first.run / name).write_text(text)
+        first.train("stop_at=4", expect=75)
+    assert not (first.bucket / "a/inner").exists()
+
+    first.train("name=a/inner", "stop_at=3", expect=75)
+    inner = contents(first.bucket / "a/inner")
+    second.train("stop_at=5", expect=75)
+    assert [(second.run / name).read_text() for name in names] == ["new"] * len(names)
+    assert not (second.run / "inner").exists() and contents(first.bucket / "a/inner") == inner
+
+
+@pytest.mark.slow
+def test_repeating_a_finished_run_mends_the_mirror_but_never_with_a_damaged_file(machines):
+    first = machines[0]
+    first.train()
+    name = "checkpoints/step_00000020/model.pt"
+    whole = (first.run / name).read_bytes()
+    os.truncate(first.bucket / "a" / name, 100)
+    first.train()
+    assert (first.bucket / "a" / name).read_bytes() == whole
+    os.truncate(first.run / name, 100)
+    first.train()
+    assert (first.bucket / "a" / name).read_bytes() == whole
+
+
+def test_a_copy_of_a_run_uploads_only_where_its_new_owner_asks(lab):
+    lab.train("name=a", "mirror=bucket", "stop_at=4", expect=75)
+    shutil.copytree(lab["a"], lab.path / "download", symlinks=True)
+    before = contents(lab.path / "bucket")
+    for stop_at in (5, 6):
+        lab.train("branch_from=download", "name=mine", f"stop_at={stop_at}", preset=(), expect=75)
+    assert "Add mirror=null" in lab.train("resume=download", preset=(), expect=2).output
+    assert contents(lab.path / "bucket") == before
+    lab.train("branch_from=outputs/a", "name=own", "stop_at=5", preset=(), expect=75)
+    assert status(lab.path / "bucket/own")["mirrored"] == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launch", ["-m seed=0,1 steps=2", "distributed.nproc=2 batch.workers=1"])
+def test_no_process_that_trains_or_forks_opens_the_stores_client(machines, launch):
+    first = machines[0]
+    for stop_at in (1, 2):
+        first.train(*launch.split(), f"stop_at={stop_at}", expect=None)
+    assert status(next(first.bucket.rglob("status.json")).parent)["mirrored"] == 2
+    assert not (first.path / "client_was_forked").exists()
 
 
 @pytest.mark.slow

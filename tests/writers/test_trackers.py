@@ -2,12 +2,14 @@ import json
 import os
 import secrets
 import shutil
+import signal
+import socket
 import sys
 
 import pytest
 
 from scaffold.writers import LocalWriter, RunInfo, Writers
-from tests.harness import contents, logged, status
+from tests.harness import contents, logged, status, until
 
 pytestmark = pytest.mark.slow
 
@@ -119,6 +121,58 @@ def test_no_tracker_gets_a_secret_from_the_command_line(tmp_path, mlflow, monkey
     assert [key for key in keys if key.encode() in stored] == []
 
 
+def mlflow_runs(mlflow, uri):
+    """Each run of the store, with its curve of the training loss."""
+    client = mlflow.MlflowClient(uri)
+    for run in client.search_runs([client.get_experiment_by_name("scaffold").experiment_id]):
+        points = client.get_metric_history(run.info.run_id, "train/loss")
+        yield run, sorted((point.step, point.key, point.value) for point in points)
+
+
+@pytest.mark.parametrize("killed_at", [4, 11])  # before the first save, and after it
+def test_mlflow_shows_no_value_of_an_attempt_that_was_corrected(lab, mlflow, killed_at):
+    lab.train("name=a", "writers=[local,mlflow]", "every.eval=20", TRIP=f"raise@{killed_at}", expect=1)
+    lab.resume("a", "optimizer.lr=0.001")
+    [(run, curve)] = mlflow_runs(mlflow, f"sqlite:///{lab.outputs}/mlflow.db")
+    assert (run.data.params["optimizer.lr"], curve) == ("0.001", losses(lab["a"]))
+
+
+def test_every_job_of_a_first_parallel_sweep_reaches_mlflow(lab, mlflow):
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    lab.train("-m", "name=a", "writers=[local,mlflow]", "launcher=joblib", "seed=0,1", "steps=3")
+    curves = [curve for _, curve in mlflow_runs(mlflow, f"sqlite:///{lab.outputs}/mlflow.db")]
+    assert sorted(curves) == sorted(map(losses, lab.runs())) and len(curves) == 2
+
+
+def test_a_silent_mlflow_server_holds_nothing_up_and_a_repeated_command_sends_the_curve(lab, mlflow):
+    args = "name=a", "writers=[local,mlflow]"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        said = lab.train(*args, MLFLOW_TRACKING_URI=f"http://127.0.0.1:{silent.getsockname()[1]}").output
+    assert said.count("MlflowWriter failed") == 1
+    assert "already finished" in lab.train(*args).output
+    [(run, curve)] = mlflow_runs(mlflow, f"sqlite:///{lab.outputs}/mlflow.db")
+    assert (run.info.status, curve) == ("FINISHED", losses(lab["a"]))
+
+
+def test_offline_wandb_gets_the_points_of_a_launch_that_was_killed(lab):
+    pytest.importorskip("wandb")
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    args = "name=a", "writers=[local,wandb]", "writers.wandb.mode=offline"
+    killed = lab.start(*args, WAIT="11", cold=True, HOME=lab.path)
+    until(lambda: lab.runs() and status(lab["a"]).get("saved", 0) >= 8, 200)
+    killed.send(signal.SIGKILL, group=True)
+    killed.wait(-9)
+    lab.train(*args, cold=True, HOME=lab.path)
+    sent = set()
+    for path in lab["a"].glob("wandb/offline-run-*/*.wandb"):
+        for record in map(Record.FromString, leveldb_records(path.read_bytes())):
+            row = {item.key or ".".join(item.nested_key): item.value_json for item in record.history.item}
+            if "train/loss" in row:
+                sent.add((int(row["step"]), "train/loss", json.loads(row["train/loss"])))
+    assert sorted(sent) == losses(lab["a"])
+
+
 def leveldb_records(data):
     """wandb's offline file: a 7-byte header, then records in LevelDB's log format."""
     at, record = 7, b""
@@ -128,6 +182,6 @@ def leveldb_records(data):
             continue
         length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
         record, at = record + data[at + 7 : at + 7 + length], at + 7 + length
-        if kind in (1, 4):  # whole, or the last fragment
+        if kind in (1, 4) and at <= len(data):  # whole, or the last fragment
             yield record
             record = b""

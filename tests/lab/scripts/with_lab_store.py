@@ -1,7 +1,8 @@
 """train.py, with a store at lab://PATH that is a folder, and that misbehaves as the environment asks.
 
 DELAY is the seconds that each request takes. Requests fail while the file `outage` exists. Each file that arrives is
-listed in `arrived`, and the process is killed once KILL_AT matches such a name.
+listed in `arrived`, and the process is killed once KILL_AT matches such a name. A process that
+forks after it has opened the store leaves the file `client_was_forked`.
 """
 
 import functools
@@ -33,6 +34,10 @@ class LabStore(LocalFileSystem):
         request(getattr(LocalFileSystem, name)) for name in ("find", "_open", "get_file", "rm_file")
     )
 
+    def __init__(self):
+        super().__init__()
+        os.register_at_fork(before=Path("client_was_forked").touch)
+
     @classmethod
     def _strip_protocol(cls, path):
         return super()._strip_protocol(str(path).removeprefix("lab://"))
@@ -42,7 +47,7 @@ class LabStore(LocalFileSystem):
         with Path("arrived").open("a") as file:
             print(target, file=file)
         if re.search(os.environ.get("KILL_AT", "$."), target):
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.killpg(0, signal.SIGKILL)
 
 
 fsspec.register_implementation("lab", LabStore, clobber=True)
