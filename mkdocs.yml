@@ -14,6 +14,7 @@ nav:
       - Editing while jobs run: editing.md
       - Debugging: debugging.md
       - Sweeps: sweeps.md
+      - Predictions and cross-validation: predicting.md
       - From runs to a paper: results.md
       - From one GPU to a cluster: distributed.md
       - Spot machines and object storage: mirror.md

@@ -23,6 +23,10 @@ max_minutes: null           # save and stop when this launch has run for this ma
 code: auto                  # which code continues a run after an edit: recorded, current, or auto; see docs/editing.md
 stop_on_failure: false      # in a sweep, start no more jobs after one has failed
 average_over: []            # in a sweep, keys to average the results over like seeds, such as [data.fold]
+zip_keys: []                # in a sweep, keys that advance together, such as [optimizer.lr,batch.size]
+halving:                    # in a sweep, drop the poor configs early
+  at: []                    # the steps at which to compare them, such as [25%,50%]
+  keep: 0.5                 # the share that goes on each time, rounded up
 allow: []                   # findings that do not stop the run, by the name that their error shows; tables mark the run
 
 seed: 0                     # null or negative: choose a random seed and record it
@@ -35,7 +39,7 @@ batch:
   size: 60                  # samples per step, summed over all processes
   stages: []                # batch sizes for later steps, such as [{from_step: 101, size: 512}]
   per_step: 1               # with a data.batch_sampler, replaces `size`: its batches per step, over all processes
-  micro: null               # samples per forward pass, for gradient accumulation; null: a process's whole share
+  micro: null               # samples per forward pass, for accumulation; auto: the most that fit; null: a process's share
   eval: null                # samples per forward pass in evaluation; null: the same as in training
   workers: 0                # DataLoader workers for each split; 0 loads data in the training process
 
@@ -48,6 +52,7 @@ evaluate_first: false       # also evaluate before the first step, as steps=0 do
 
 checkpoint:
   keep: 3                   # how many of the newest checkpoints to keep, in addition to the best
+  keep_best: 1              # how many of the best checkpoints to keep
   keep_every: null          # also save every N steps, and never delete those checkpoints
   minutes: 30               # also save when this many minutes have passed since the last save
   frozen: always            # once: store frozen weights once per run, and leave them out of model.pt

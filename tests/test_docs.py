@@ -258,6 +258,20 @@ def test_the_debugging_page_shows_what_its_commands_print(project):
 
 
 @pytest.mark.slow
+def test_the_cross_validation_predicts_each_sample_once_and_well(lab, project):
+    project.follow("predicting.md")
+    labelled, out_of_fold, submission, unlabelled = (
+        np.loadtxt(lab.path / f"{name}.csv", delimiter=",", skiprows=1)
+        for name in ("train", "out_of_fold", "submission", "test")
+    )
+    out_of_fold = out_of_fold[out_of_fold[:, 0].argsort()]
+    assert out_of_fold[:, 0].tolist() == labelled[:, 0].tolist() and (submission[:, 0] == unlabelled[:, 0]).all()
+    assert ((out_of_fold[:, 1] > 0.5) == labelled[:, -1]).mean() > 0.95
+    assert ((submission[:, 1] > 0.5) == (unlabelled[:, 1] + unlabelled[:, 2] > 2 * unlabelled[:, 3])).mean() > 0.95
+    assert np.loadtxt(lab.path / "digits.csv", delimiter=",", skiprows=1).shape == (300, 10)
+
+
+@pytest.mark.slow
 def test_the_page_on_results(lab, project):
     pytest.importorskip("matplotlib")
     from safetensors.torch import load_file

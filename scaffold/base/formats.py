@@ -154,13 +154,14 @@ def to_csv(rows: list[dict[str, Any]]) -> str:
     names = columns(rows)
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_escape_formula, names))
+    writer.writerow(map(escape_formula, names))
     for row in rows:
-        writer.writerow(_escape_formula(row.get(name)) for name in names)
+        writer.writerow(escape_formula(row.get(name)) for name in names)
     return text.getvalue()
 
 
-def _escape_formula(value: Any) -> Any:
+def escape_formula(value: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
     return value

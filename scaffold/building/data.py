@@ -20,6 +20,7 @@ from scaffold.config.check import resolved
 from scaffold.config.lengths import parse_epochs, parse_percent
 from scaffold.config.resolve import build_target, length_in_steps
 from scaffold.config.schedule_units import with_epochs_as_whole_run
+from scaffold.config.schema import AUTO
 from scaffold.distributed.collectives import all_gather_object, world_size
 from scaffold.errors import Mistake
 from scaffold.loading.batches import plan_of_lists
@@ -107,6 +108,8 @@ class _StagePlan(NamedTuple):
 def check_batch_fits_processes(config: DictConfig, processes: int) -> None:
     """Raise a Mistake if a batch cannot be divided among this number of processes. The check needs no data."""
     batch = config.batch
+    if batch.micro == AUTO and config.distributed.strategy == "fsdp":
+        raise Mistake("batch.micro=auto tries the whole model on each GPU, so under FSDP you must give a number.")
     if batch.per_step > 1:
         plan_of_lists(batch.per_step, processes)
         return
@@ -114,7 +117,9 @@ def check_batch_fits_processes(config: DictConfig, processes: int) -> None:
     for stage in batch.stages:
         sizes.append(stage.size)
     for size in sizes:
-        split_batch(size, batch.micro, processes, whole_micros=config.determinism == "exact")
+        split_batch(
+            size, 1 if batch.micro == AUTO else batch.micro, processes, whole_micros=config.determinism == "exact"
+        )
 
 
 def build_source(config: DictConfig) -> Any:

@@ -19,6 +19,7 @@ from scaffold.base.unseeded import new_rngs_seeded
 from scaffold.building.build import build, build_model, build_task
 from scaffold.building.data import Data, build_source, build_split
 from scaffold.building.device import set_up_torch
+from scaffold.building.pretrained import load_initial_weights, open_weights
 from scaffold.building.resolvers import import_resolvers, require_resolvers
 from scaffold.building.splits import changed_splits, data_changed, describe_splits
 from scaffold.checkpoint.contents import CheckpointState
@@ -37,8 +38,9 @@ from scaffold.folder.upgrade import first_batch_sizes, total_steps
 from scaffold.loading.plan import BatchPlan
 from scaffold.seeding import generators_kept
 from scaffold.state.encoding import decode
-from scaffold.training.evaluation import Evaluation, evaluate_set, sets_of
+from scaffold.training.evaluation import Evaluation, Split, evaluate_set, sets_of
 from scaffold.training.parts import Parts
+from scaffold.training.task import Task
 from scaffold.training.task_state import TaskState, load_parts
 
 T = TypeVar("T")
@@ -46,13 +48,6 @@ READ_ATTEMPTS = 5
 # These keys say where a run begins and where its output goes, so they do not matter once it is trained.
 UNUSED_AFTER_TRAINING = {"name", "mirror", "writers", "every", "checkpoint", "average_over", "init_from", "branch_from"}
 NEEDED_BY_TASK = {*BUILT_SECTIONS, *DEFAULTS} - UNUSED_AFTER_TRAINING
-
-
-class CheckpointResults(NamedTuple):
-    """Holds the results of evaluating one checkpoint."""
-
-    step: int
-    evaluations: dict[str, Evaluation]  # by the prefix of their metrics, such as `val/`
 
 
 def load_model(
@@ -83,7 +78,7 @@ def load_part(run: RunFolder, checkpoint: str | int | None, ema: bool, part: str
         elif top_name == "ema" and config.ema is not None:
             top_modules = {"ema": _restore_model(run, config, checkpoint, ema=True)}
         else:
-            top_modules = _restore_task_modules(run, config, checkpoint)
+            top_modules = Parts.of(_restore_task(run, config, checkpoint)).modules
 
     modules: dict[str, nn.Module] = {}
     for prefix, module in top_modules.items():
@@ -94,6 +89,19 @@ def load_part(run: RunFolder, checkpoint: str | int | None, ema: bool, part: str
     return modules[name].eval()
 
 
+def load_task(run: RunFolder, checkpoint: str | int | None) -> Task:
+    """Return a run's whole task, on the CPU."""
+    with generators_kept(), _surroundings_of(run, OmegaConf.create(run.whole_config())) as config:
+        return _restore_task(run, config, checkpoint)
+
+
+def untrained_model(run: RunFolder) -> nn.Module:
+    """Return a run's model as someone else would build it: with another seed, and with nothing loaded."""
+    with generators_kept(), _surroundings_of(run, OmegaConf.create(run.whole_config())) as config:
+        config.seed += 1
+        return _build_model_of(run, config)
+
+
 def _restore_model(run: RunFolder, config: DictConfig, checkpoint: str | int | None, ema: bool) -> nn.Module:
     """Build the model alone, without the task, and load its weights or the EMA's."""
 
@@ -102,6 +110,12 @@ def _restore_model(run: RunFolder, config: DictConfig, checkpoint: str | int | N
         return read_weights(path, ema=ema)
 
     weights = read_checkpoint(run, checkpoint, read)
+    model = _build_model_of(run, config)
+    load_parts({"the model": model}, {"the model": decode(weights)})
+    return model
+
+
+def _build_model_of(run: RunFolder, config: DictConfig) -> nn.Module:
     status = run.status()
     needs_data = _takes_arguments_from_data(config, "model")
     needed = ["model", "seed"]
@@ -111,16 +125,15 @@ def _restore_model(run: RunFolder, config: DictConfig, checkpoint: str | int | N
         needed += ["steps", "epochs", "batch.size"]
     require_resolvers(config, needed)
 
-    config = _with_recorded_lengths(config, status)
+    config = with_recorded_lengths(config, status)
     source = build_source(config) if needs_data else None
     model = build_model(config, source)
     model.to("cpu")  # Some layers quantize their weights when they are first moved, as they were for training.
-    load_parts({"the model": model}, {"the model": decode(weights)})
     return model
 
 
-def _restore_task_modules(run: RunFolder, config: DictConfig, checkpoint: str | int | None) -> dict[str, nn.Module]:
-    """Build the whole task on the CPU, load its state, and return its outermost modules by name."""
+def _restore_task(run: RunFolder, config: DictConfig, checkpoint: str | int | None) -> Task:
+    """Build the whole task on the CPU, and load its state."""
     state = read_whole_checkpoint(run, checkpoint)
     needs_data = _takes_arguments_from_data(config, "model") or _takes_arguments_from_data(config, "task")
     needed = set(NEEDED_BY_TASK)
@@ -131,13 +144,13 @@ def _restore_task_modules(run: RunFolder, config: DictConfig, checkpoint: str | 
     config = for_one_process(config)
     config.compile = False
     config.monitor.mode = mode_of(config.monitor)
-    config = _with_recorded_lengths(config, run.status())
+    config = with_recorded_lengths(config, run.status())
     source = build_source(config) if needs_data else None
     with allowing(config.allow):
         task = build_task(config, torch.device("cpu"), source, rules=run.status().rules)
     state["ranks"] = [[]]  # Use rank 0's state.
     TaskState(task).load_state_dict(state)
-    return Parts.of(task).modules
+    return task
 
 
 def _takes_arguments_from_data(config: DictConfig, section: str) -> bool:
@@ -145,7 +158,7 @@ def _takes_arguments_from_data(config: DictConfig, section: str) -> bool:
     return any(OmegaConf.is_missing(config[section], name) for name in config[section])
 
 
-def _with_recorded_lengths(config: DictConfig, status: Status) -> DictConfig:
+def with_recorded_lengths(config: DictConfig, status: Status) -> DictConfig:
     """Turn lengths such as `3ep` and `10%` into steps, from the status and without loading the data.
 
     The arguments of the model or the task may be such lengths.
@@ -162,10 +175,34 @@ def _with_recorded_lengths(config: DictConfig, status: Status) -> DictConfig:
     return resolve_lengths(config, epochs_to_steps)
 
 
-def evaluate_checkpoint(
-    run: RunFolder, config: DictConfig, own_keys: OwnKeys, checkpoint: str | None, splits: list[str]
-) -> CheckpointResults:
-    """Evaluate a checkpoint on every dataset of these splits, in one process. `config` may override the run's."""
+class Restored(NamedTuple):
+    """Holds a task with the state of a checkpoint, and its data."""
+
+    step: int
+    config: DictConfig
+    task: Task
+    data: Data
+    source: Any  # the user's data object
+
+    def batches_of(self, dataset: Any, name: str) -> Split:
+        """Return the batches with which to evaluate a dataset of the data object."""
+        return build_split(dataset, name, self.source, self.config, self.task.recipe.device, self.task.recipe.rules)
+
+
+@contextmanager
+def restored(
+    run: RunFolder,
+    config: DictConfig,
+    own_keys: OwnKeys,
+    checkpoint: str | None,
+    splits: list[str],
+    place: tuple[int, int] = (0, 1),
+) -> Iterator[Restored]:
+    """Yield the whole task at a checkpoint, in this one process. `config` may override the run's.
+
+    `splits` names the datasets that must still be the run's. `place` has the local rank and the number of processes,
+    which choose the GPU.
+    """
     state = read_whole_checkpoint(run, checkpoint)
     recorded_sizes = run.status().sizes
     # After an override, tensors that no step has changed keep the values that the new config gives them. With
@@ -177,28 +214,41 @@ def evaluate_checkpoint(
         require_resolvers(config, NEEDED_BY_TASK)
         config = checked(for_one_process(config), own_keys, processes=1)
         stack.enter_context(allowing(config.allow))
-        device = set_up_torch(config, torch.get_num_threads())
+        device = set_up_torch(config, torch.get_num_threads(), *place)
         source = build_source(config)
         config, task, data = build(config, device, source, None, lambda asked: recorded_sizes or asked, rules)
+        stack.callback(data.close)
         if has_same_data and config.seed == run.config()["seed"]:
             _check_splits(data, state, splits)
         state["ranks"] = [[]]  # Use rank 0's state.
         if config.ema is None:  # The override `ema=null` asks for the raw weights.
             state["task"].pop("ema", None)
         TaskState(task).load_state_dict(state, follow_config)
+        yield Restored(state["progress"]["step"], config, task, data, source)
 
-        evaluations = {}
-        for name in splits:
-            if name == "train":
-                # `data.train` yields training batches, so the dataset is batched again for evaluation.
-                split = build_split(source.train, name, source, config, device, rules)
-                datasets = sets_of(split)
-            else:
-                datasets = sets_of(getattr(data, name))
-            for prefix, batches in datasets.items():
-                evaluations[f"{name}/{prefix}"] = evaluate_set(task, batches) or Evaluation({}, None)
-                batches.close()
-    return CheckpointResults(state["progress"]["step"], evaluations)
+
+@contextmanager
+def with_weights(task: Task, address: str | None, skip: list[str]) -> Iterator[None]:
+    """Within the block, evaluations use the model's weights from a file, if one is named."""
+    if address is None:
+        yield
+        return
+    task.ema = None
+    with task.learner.evaluation_weights(), open_weights(address) as weights:  # A schedule-free optimizer has its own.
+        load_initial_weights(task.model, weights, skip)
+        yield
+
+
+def evaluate_splits(stored: Restored, splits: list[str]) -> dict[str, Evaluation]:
+    """Evaluate every dataset of these splits. The keys are the prefixes of their metrics, such as `val/`."""
+    evaluations = {}
+    for name in splits:
+        # `data.train` yields training batches, so that dataset is batched again for evaluation.
+        split = stored.batches_of(stored.source.train, name) if name == "train" else getattr(stored.data, name)
+        for prefix, batches in sets_of(split).items():
+            evaluations[f"{name}/{prefix}"] = evaluate_set(stored.task, batches) or Evaluation({}, None)
+            batches.close()
+    return evaluations
 
 
 def _data_of(config: DictConfig) -> Any:

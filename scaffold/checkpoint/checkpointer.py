@@ -11,7 +11,7 @@ as `step_00000600` (`folder/checkpoints.py`). A *milestone* is a checkpoint that
 import logging
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
@@ -53,7 +53,7 @@ class SaveRequest:
 
     step: int
     modules: dict[str, nn.Module]  # the task's modules, under the names that they have in the state
-    best_step: int | None = None
+    best_steps: Sequence[int] = ()  # the best first
     is_milestone: bool = False  # A milestone is never pruned.
     before_commit: Callable[[], None] = lambda: None
     after_commit: Callable[[], None] = lambda: None  # This runs once the links point to the new checkpoint.
@@ -185,11 +185,11 @@ class Checkpointer:
         if is_main():
             self._store.update_links(self.saved_step, best_step)
 
-    def remove_leftovers(self, best_step: int | None) -> None:
+    def remove_leftovers(self, best_steps: Sequence[int]) -> None:
         """Remove what a killed launch left half written or not yet pruned. Call it on rank 0, before the first save."""
         self._store.clear_leftovers()
         if self.saved_step:
-            self._prune(self.saved_step, best_step)
+            self._prune(self.saved_step, best_steps)
         else:  # A run that has saved only step 0 starts over.
             self._store.delete(0)
 
@@ -223,16 +223,16 @@ class Checkpointer:
             shutil.rmtree(staging, ignore_errors=True)
             raise Failure(f"Could not save step {step} in {staging.parent}: {error}") from error
         try:
-            self._store.update_links(step, request.best_step)
+            self._store.update_links(step, next(iter(request.best_steps), None))
             request.after_commit()
-            self._prune(step, request.best_step)
+            self._prune(step, request.best_steps)
         except OSError as error:
             raise Failure(f"Could not update {staging.parent} after saving step {step}: {error}") from error
 
-    def _prune(self, newest_step: int, best_step: int | None) -> None:
+    def _prune(self, newest_step: int, best_steps: Sequence[int]) -> None:
         """Delete all checkpoints except the newest `keep`, the best and the milestones."""
         steps = sorted({*self._retained, newest_step})
-        wanted = {*steps[-self._keep :], best_step}
+        wanted = {*steps[-self._keep :], *best_steps}
         self._retained = [step for step in steps if step in wanted]
         for step in steps:
             if step not in wanted:

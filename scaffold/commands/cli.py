@@ -16,6 +16,7 @@ COMMANDS = {
     "diff": "show how two runs differ in config, code, packages and results, or find the first step that differs",
     "report": "write an HTML page on a sweep or a run",
     "eval": "evaluate a checkpoint with its run's own config",
+    "predict": "write a run's predictions for a dataset, or combine those of several runs",
     "reproduce": "rerun from the recorded code, and test whether the result is bitwise identical",
     "replay": "compute a past step again, and show its samples' losses and its modules' norms",
     "verify": "test whether today's code and packages still give a run's results",

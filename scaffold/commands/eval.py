@@ -9,14 +9,17 @@ import torch
 
 from scaffold.base.formats import to_table
 from scaffold.base.remote import local_path
-from scaffold.building.stored import evaluate_checkpoint
+from scaffold.building.stored import evaluate_splits
+from scaffold.commands.columns import as_columns, write_columns
+from scaffold.commands.settings import Settings
 from scaffold.errors import Mistake
 from scaffold.files import replacing, strict_json
-from scaffold.launch.compose import Composer, enter_job_config, path_override
 from scaffold.nested import map_leaves, to_device, to_tensor
 from scaffold.reports.opening import open_one_run
 from scaffold.training.evaluation import Evaluation
 from scaffold.training.results import numbers_in
+
+OTHER_FORMATS = (".json", ".jsonl", ".npy", ".npz", ".parquet", ".safetensors", ".tsv", ".txt", ".xlsx")
 
 
 def main(arguments: list[str]) -> int:
@@ -26,29 +29,27 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--checkpoint", help="best (the default), latest or a step")
     parser.add_argument("--split", choices=("train", "val", "test"), help="default: val and test")
-    parser.add_argument("--outputs", metavar="FILE", help="save the first split's outputs, for torch.load")
+    parser.add_argument("--outputs", metavar="FILE", help="save the first split's outputs, as .pt or .csv")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args(arguments)
 
     outputs_path = None
     if args.outputs:
         outputs_path = local_path(args.outputs, "--outputs")
+        if outputs_path.suffix.lower() in OTHER_FORMATS:
+            raise Mistake(f"--outputs writes a .csv file or a torch file, such as .pt, but not {outputs_path.suffix}.")
     splits = ["val", "test"]
     if args.split:
         splits = [args.split]
 
-    with open_one_run(args.folder) as (run, checkpoint_in_path):
-        # Compose the config as a resume would, but from this copy of the run even if its mirror is ahead.
-        composer = Composer()
-        composer.asks_mirrors = False
-        composed = composer.compose([*args.overrides, path_override("resume", run.path)])
-        config = enter_job_config(composed, run.path)
-        checkpoint = args.checkpoint or checkpoint_in_path
-        step, evaluations = evaluate_checkpoint(run, config, composer.own_keys, checkpoint, splits)
+    with open_one_run(args.folder, takes_best_fold=False) as (run, checkpoint_in_path):
+        settings = Settings.of(run, args.overrides)
+        with settings.restored(args.checkpoint or checkpoint_in_path, splits) as stored:
+            evaluations = evaluate_splits(stored, splits)
     if not evaluations:
         raise Mistake(f"The data has no {' or '.join(splits)} split to evaluate.")
 
-    metrics: dict[str, float] = {"step": step}
+    metrics: dict[str, float] = {} if settings.weights else {"step": stored.step}
     for prefix, evaluation in evaluations.items():
         metrics |= numbers_in(evaluation.results, prefix)
     if outputs_path:
@@ -72,6 +73,11 @@ def _save_outputs(evaluations: dict[str, Evaluation], path: Path) -> None:
         raise Mistake('There is nothing to save: the task\'s `forward` returns no "outputs".')
 
     content = outputs_by_dataset.get("", outputs_by_dataset)  # A split's only dataset has the empty name.
+    if path.suffix.lower() == ".csv":
+        if "" not in outputs_by_dataset:
+            raise Mistake("The split has several datasets, whose outputs do not fit one CSV file. Name a .pt file.")
+        write_columns([as_columns(content, None, "outputs")], path)
+        return
     content = map_leaves(_to_loadable, content)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,8 @@ from scaffold.base.findings import FINDINGS
 from scaffold.base.formats import fill_missing, unflatten
 from scaffold.base.patterns import matches_any
 
+AUTO = "auto"  # as `batch.micro`, until the launch has replaced it with a number
+
 
 @dataclass(frozen=True)
 class Type:
@@ -132,6 +134,12 @@ def _parse_stages(value: Any) -> list[dict[str, int]]:
     return stages
 
 
+def _parse_micro_batch(value: Any) -> int | str:
+    if str(value).strip().lower() == AUTO:
+        return AUTO
+    return SAMPLES.parse(value)
+
+
 def _parse_device(value: Any) -> str:
     text = str(value).strip().lower()
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", text):
@@ -213,13 +221,16 @@ KEYS = {
     "code": Key(or_null(choice("auto", "recorded", "current")), "auto", LAUNCH_ONLY),
     "stop_on_failure": Key(FLAG, False, FREE),
     "average_over": Key(list_of(TEXT, example="[data.fold]"), [], FREE),
+    "zip_keys": Key(list_of(TEXT, example="[optimizer.lr,batch.size]"), [], FREE),
+    "halving.at": Key(steps(list_of(COUNT, example="[100,200]")), [], FREE),
+    "halving.keep": Key(number(above=0, below=1), 0.5, FREE),
     "allow": Key(FINDING_NAMES, [], FREE),
     "seed": Key(or_null(integer()), 0, FIXED),
     "determinism": Key(choice("fast", "repeatable", "exact"), "repeatable", WITH_RESUME),
     "steps": Key(RUN_LENGTH, None, WITH_RESUME),
     "epochs": Key(or_null(number(above=0, below=10**12)), 30, WITH_RESUME),
     "batch.size": Key(SAMPLES, 60, WITH_RESUME),
-    "batch.micro": Key(or_null(SAMPLES), None, WITH_RESUME),
+    "batch.micro": Key(or_null(Type(f"auto or {SAMPLES.description}", _parse_micro_batch)), None, WITH_RESUME),
     "batch.eval": Key(or_null(SAMPLES), None, WITH_RESUME),
     "batch.workers": Key(integer(least=0, most=MOST_PER_MACHINE), 0, FREE),
     "batch.stages": Key(STAGES, [], WITH_RESUME),
@@ -230,6 +241,7 @@ KEYS = {
     "every.norms": Key(STEPS, None, FREE),
     "evaluate_first": Key(FLAG, False, FREE),
     "checkpoint.keep": Key(COUNT, 3, FREE),
+    "checkpoint.keep_best": Key(COUNT, 1, FREE),
     "checkpoint.keep_every": Key(STEPS, None, FREE),
     "checkpoint.minutes": Key(or_null(POSITIVE), 30, FREE),
     "checkpoint.frozen": Key(choice("always", "once"), "always", FREE),

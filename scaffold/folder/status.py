@@ -134,6 +134,7 @@ class Status(_Fields):
     loop_left_at: int | None = None  # the step at which the user's loop ended early, as with `break`
     metrics: dict[str, float] = {}  # the latest value of each metric
     best: dict[str, Any] = {}  # "step", and the metrics of that step's evaluation
+    runners_up: list[list[float]] = []  # a pair [step, monitored value] for each further step of `keep_best`
     launches: list[Launch] = []
     parent: BranchPoint | None = None
     updated: float = 0.0  # the `time.time()` at which a launch last wrote the status
@@ -205,6 +206,18 @@ class Status(_Fields):
     def is_written(self) -> bool:
         """Return whether this status was read from a file."""
         return "format" in vars(self)
+
+    @property
+    def best_steps(self) -> list[int]:
+        """Return the steps that `checkpoint.keep_best` keeps, the best first."""
+        if "step" not in self.best:
+            return []
+        return [self.best["step"], *(int(step) for step, _ in self.runners_up)]
+
+    @classmethod
+    def of_progress(cls, progress: dict[str, Any]) -> Self:
+        """Return the fields on the best steps, from the `progress` of a checkpoint."""
+        return cls(best=progress["best"], runners_up=progress.get("runners_up", []))
 
     @property
     def own_launches(self) -> list[Launch]:
@@ -391,6 +404,8 @@ def _invalid_contents(record: dict[str, Any]) -> list[str]:
     values = [*record.get("metrics", {}).values(), *record.get("best", {}).values()]
     if not all(isinstance(value, int | float | None) for value in values):
         invalid.append("metrics or best")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in record.get("runners_up", [])):
+        invalid.append("runners_up")
     for name in ("import_paths", "allowed"):
         if not all(isinstance(item, str) for item in record.get(name, [])):
             invalid.append(name)

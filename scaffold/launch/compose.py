@@ -36,6 +36,8 @@ from scaffold.launch.stored_run import StoredRun, read_parent, read_run_to_resum
 QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
 LIBRARY_GROUPS = (*BUILT_SECTIONS, *PRESETS, "hydra", "distributed", "launcher", "search")
 EXTRA_BY_PLUGIN = {"joblib": "joblib", "submitit_slurm": "submitit", "submitit_local": "submitit", "optuna": "optuna"}
+FOLDER_KEYS = ("name", "resume", "branch_from", "mirror", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+NOT_TEXT = re.compile(r"[-+]?([\d_.]*\d[\d_.]*(e[-+]?[\d_]+)?|inf|nan)|true|false", re.IGNORECASE)
 
 
 class Composer:
@@ -265,10 +267,22 @@ def path_override(key: str, path: Path | str) -> str:
     if Path.cwd() in Path(path).parents:
         path = Path(path).relative_to(Path.cwd())
     text = str(path)
-    if re.fullmatch(r"[A-Za-z0-9/:._-]*", text):
+    if re.fullmatch(r"[A-Za-z0-9/:._-]*", text) and not NOT_TEXT.fullmatch(text) and text.lower() != "null":
         return f"{key}={text}"
     text = text.replace("'", r"\'").replace("${", r"\${")
     return f"{key}='{text}'"
+
+
+def with_folder_names_quoted(overrides: list[str]) -> list[str]:
+    """Quote a folder's name that Hydra would read as a number or a flag, and spell otherwise, such as `name=1.10`."""
+    quoted = []
+    for override in overrides:
+        key, _, text = override.partition("=")
+        is_plain_name = key == "name" and re.fullmatch(r"0|[1-9]\d*", text)
+        if key.lstrip("+") in FOLDER_KEYS and NOT_TEXT.fullmatch(text) and not is_plain_name:
+            override = f"{key}='{text}'"
+        quoted.append(override)
+    return quoted
 
 
 def _first_value(override: Override) -> Any:

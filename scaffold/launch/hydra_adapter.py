@@ -9,8 +9,8 @@ import copy
 import functools
 import io
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,13 +24,16 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, OverrideType
+from hydra.core.plugins import Plugins
 from hydra.experimental.callback import Callback
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
+from hydra.plugins.sweeper import Sweeper
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
 
-from scaffold.base.formats import MAX_NESTING, check_yaml_expansion
+from scaffold.base.formats import MAX_NESTING, check_yaml_expansion, unflatten
 from scaffold.base.imports import patched
 from scaffold.base.pinning import active_pin
 from scaffold.config.check import check_interpolations
@@ -102,6 +105,23 @@ def grid_points(overrides: list[Override]) -> list[list[str]]:
     """Return the overrides of each job of a grid sweep, in the order in which Hydra runs the jobs."""
     [points] = BasicSweeper.split_arguments(overrides, None)
     return points
+
+
+@contextmanager
+def running_only(points: list[list[str]]) -> Iterator[None]:
+    """Within the block, the grid sweeper runs these jobs, whatever the overrides are."""
+
+    def split(_overrides: Any, batch_size: int | None) -> list[list[list[str]]]:
+        return list(map(list, BasicSweeper.split_overrides_to_chunks(points, batch_size)))
+
+    # Hydra loads its plugins' modules a second time, so the class in use is not the imported one.
+    [in_use] = [kind for kind in Plugins.instance().discover(Sweeper) if kind.__name__ == BasicSweeper.__name__]
+    original = vars(in_use)["split_arguments"]
+    in_use.split_arguments = staticmethod(split)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        in_use.split_arguments = original  # type: ignore[attr-defined]
 
 
 def read_checked_yaml(path: Path) -> str:
@@ -190,6 +210,7 @@ class ConfigLoader(config_loader_impl.ConfigLoaderImpl):
         super().__init__(config_search_path)
         self.find_base = find_base
         self.base: BaseConfig | None = None  # of the composition in progress
+        self.keys_left_to_jobs: list[str] = []  # likewise
         self.composed_by_groups: dict[tuple[str, ...], DictConfig] = {}
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
@@ -235,13 +256,26 @@ class ConfigLoader(config_loader_impl.ConfigLoaderImpl):
             config = OmegaConf.masked_copy(config, ["hydra"])
             config.merge_with(self.base.config)
         _add_missing(config, DEFAULTS)
+        for key in self.keys_left_to_jobs:
+            with suppress(OmegaConfBaseException, ValueError), open_dict(config):
+                _add_missing(config, unflatten({key: None}))
         return config
+
+    def _keys_that_options_may_add(self, overrides: list[str]) -> list[str]:
+        """If a group is swept, return the keys that are set. Only a job can tell whether its options have them."""
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        if not any(each.is_sweep_override() and self.repository.group_exists(each.key_or_group) for each in parsed):
+            return []
+        plain = [each for each in parsed if each.type is OverrideType.CHANGE and not each.is_sweep_override()]
+        keys = [each.key_or_group for each in plain if not each.is_hydra_override()]
+        return [key for key in keys if not self._chooses_files(key)]
 
     def _load_configuration_impl(
         self, config_name: str | None, overrides: list[str], run_mode: RunMode, *args: Any, **kwargs: Any
     ) -> DictConfig:
         """Compose a config, on top of the stored run that the overrides name if there is one, and check it."""
         self.base = self.find_base(overrides)
+        self.keys_left_to_jobs = self._keys_that_options_may_add(overrides) if run_mode is RunMode.MULTIRUN else []
         if self.base is not None:
             # This mode lets a mandatory group stay unchosen, which is harmless when the files' values are replaced.
             run_mode = RunMode.MULTIRUN

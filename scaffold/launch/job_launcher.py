@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import shlex
 import sys
 import time
@@ -25,6 +26,7 @@ from scaffold.config.schema import KEYS
 from scaffold.distributed.rendezvous import RankInfo, local_ranks
 from scaffold.folder.status import Status
 from scaffold.launch.compose import path_override
+from scaffold.launch.micro_batch import with_micro_batch
 from scaffold.launch.processes import LostContact, prepare_to_fork, supervise
 from scaffold.records.log import append_to_log
 from scaffold.runs.job import EXIT_FAILED, Job, Outcome, execute, record_failure
@@ -73,7 +75,7 @@ class JobLauncher:
         """Run a launch's only job. A job with one rank runs in this process, where a debugger can reach it."""
         if self.rank_info is not None or self.processes(job.config) > 1:
             return self.run_in_children(job, "job", stop_signal=lambda: signals.first)
-        outcome = execute(job, None, signals)
+        outcome = execute(with_micro_batch(job, None, signals), None, signals)
         self._report(job, outcome)
         return outcome
 
@@ -102,6 +104,19 @@ class JobLauncher:
             raise SystemExit(EXIT_FAILED) from None
         self._report(job, outcome)
         return outcome
+
+    def from_main(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Return on every rank the JSON value that rank 0 computes. Each `name` serves once in a launch."""
+        if self.rank_info is None:
+            return compute()
+        store = self.rank_info.store()
+        if self.is_main:
+            store.set(name, json.dumps(compute()))
+        value = json.loads(store.get(name))
+        store.add(f"{name}/read", 1)
+        while self.is_main and store.add(f"{name}/read", 0) < self.rank_info.world_size:  # It may serve the store.
+            time.sleep(0.02)
+        return value
 
     def say_how_to_continue(self, *arguments: str) -> None:
         """Print the command that continues a stopped run or sweep. `arguments` are those after the script's name."""
@@ -135,7 +150,7 @@ def _execute_in_child(job: Job, hydra_config: Any, rank_info: RankInfo | None, s
     if not HydraConfig.initialized():  # A child that was spawned, rather than forked, has inherited nothing.
         setup_globals()
         HydraConfig.instance().set_config(hydra_config)
-    outcome = execute(job, rank_info, signals)
+    outcome = execute(with_micro_batch(job, rank_info, signals), rank_info, signals)
     if rank_info is not None and rank_info.rank > 0 and outcome.code == EXIT_FAILED:
         with suppress(OSError):  # `record_failure` writes rank 0's log.
             append_to_log(job.folder, rank_info.rank, outcome.message)

@@ -10,9 +10,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
 from scaffold.base.formats import flatten
+from scaffold.base.patterns import matches_any
 from scaffold.base.secrecy import masked_value
 from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys
+from scaffold.config.schema import FREE, on_resume
 from scaffold.launch.compose import without_hydra
 from scaffold.reports.records import find_runs, with_effective_defaults
 
@@ -60,7 +62,7 @@ class JobNames:
         with_defaults = flatten(self._own_keys.defaults) | flat_config
         relevant = {}
         for key, value in with_defaults.items():
-            if value != {} and key not in ("name", "average_over", "mirror", "allow"):
+            if value != {} and (on_resume(key) is not FREE or matches_any(key, self._swept_keys)):
                 relevant[key] = value
         return json.dumps(relevant, sort_keys=True, default=str)
 

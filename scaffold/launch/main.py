@@ -48,7 +48,7 @@ from scaffold.launch.code_choice import (
     restart_if_edited_during_start,
     restart_on,
 )
-from scaffold.launch.compose import QUIET, Composer, config_folders, path_override
+from scaffold.launch.compose import QUIET, Composer, config_folders, path_override, with_folder_names_quoted
 from scaffold.launch.hydra_adapter import parse_command_line, register_resolver
 from scaffold.launch.job_launcher import (
     JobLauncher,
@@ -142,6 +142,7 @@ def _launch_and_return(train: Callable[[Run], None], overrides: Sequence[str]) -
 
 def _launch(train: Callable[[Run], None], args: argparse.Namespace, is_command: bool) -> _Launched:
     """Pin the code, and launch with it."""
+    args.overrides = with_folder_names_quoted(args.overrides)
     if is_started_by_archive():
         pin = active_pin()
     else:
@@ -188,6 +189,8 @@ def _launch_pinned(
         rank_info, _store_server = rendezvous(distributed_timeout(config))
 
     typed_keys = composer.keys_of(overrides)
+    if not is_sweep and {"zip_keys", "halving.at"} & set(typed_keys) and (config.zip_keys or config.halving.at):
+        raise Mistake("zip_keys and halving.at are for a sweep; add -m.")
     if stored is not None and stored.resume_folder is not None:
         folder = stored.resume_folder
     else:

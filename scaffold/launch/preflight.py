@@ -3,11 +3,9 @@
 A point is one combination of the swept values, given as the overrides of its job.
 """
 
-import math
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from hydra.core.override_parser.types import Override
@@ -23,17 +21,16 @@ from scaffold.building.stored import add_import_paths
 from scaffold.checks.trial_evaluation import check_before_training
 from scaffold.config.check import checked, for_one_process
 from scaffold.config.monitor import check_mode_is_known, mode_of
+from scaffold.config.schema import AUTO
 from scaffold.errors import Mistake
 from scaffold.folder.status import Status
 from scaffold.launch.compose import Composer, enter_job_config
-from scaffold.launch.hydra_adapter import grid_points
-from scaffold.launch.job_launcher import JobLauncher
-from scaffold.launch.job_names import job_name
+from scaffold.launch.grid import points_of
+from scaffold.launch.job_launcher import JobLauncher, read_before_checks
 from scaffold.launch.processes import prepare_to_fork, supervise
 from scaffold.runs.branch import Parent
 from scaffold.runs.job import EXIT_BAD_INPUT, Outcome
 
-MOST_POINTS = 100_000
 # Of the points that agree in these keys, only the first is built: building every point could take as long as training.
 BUILD_KEYS = (
     "data",
@@ -64,20 +61,23 @@ def swept_keys_of(composer: Composer, sweep: DictConfig, overrides: list[str]) -
     return sorted(keys)
 
 
-def preflight(launcher: JobLauncher, composer: Composer, sweep: DictConfig, overrides: list[str]) -> None:
-    """Raise a Mistake if any point has one. For a search, only the values that all its points share are checked."""
+def preflight(launcher: JobLauncher, composer: Composer, sweep: DictConfig, overrides: list[str]) -> list[list[str]]:
+    """Return the points, or raise a Mistake if any has one. A search has one point: the values that all jobs share."""
     parsed = _job_overrides(composer, sweep, overrides)
+    zip_keys = list(read_before_checks(sweep, "zip_keys"))
     if not is_grid(sweep):
+        if zip_keys or sweep.halving.at:
+            raise Mistake("zip_keys and halving need a grid of values, so they cannot be combined with search=.")
         parsed = [override for override in parsed if not override.is_sweep_override()]
     with composer.short_errors([]):
-        _check_grid(parsed)
-        points = grid_points(parsed)
+        points = points_of(parsed, zip_keys)
     # The points are checked in a child process, because that imports the user's code and may initialise CUDA.
     prepare_to_fork()
     check_points = partial(_check_points, launcher, composer, sweep, points)
     outcome = supervise(check_points, [None], stop_signal=lambda: 0)
     if outcome.code:
         raise Mistake(outcome.message)
+    return points
 
 
 def _job_overrides(composer: Composer, sweep: DictConfig, overrides: list[str]) -> list[Override]:
@@ -86,34 +86,6 @@ def _job_overrides(composer: Composer, sweep: DictConfig, overrides: list[str]) 
     from_files = [f"{key}={value}" for key, value in params.items()]
     parsed = composer.parse(from_files + overrides)
     return [override for override in parsed if not override.is_hydra_override()]
-
-
-def _check_grid(overrides: list[Override]) -> None:
-    """Raise a Mistake if the grid has too many points, or two points that would share a folder."""
-    swept = [override for override in overrides if override.is_discrete_sweep()]
-    count_by_key = {override.key_or_group: _count_values(override) for override in swept}
-    points = math.prod(count_by_key.values())
-    if points > MOST_POINTS:
-        raise Mistake(f"This sweep has {points:,} points, more than the limit of {MOST_POINTS:,}.")
-    for override in swept:
-        key = override.key_or_group
-        names = [job_name({key: value}) for value in override.sweep_iterator()]
-        if len(set(names)) < len(names):
-            message = f"{override.input_line} has a value twice, and those points would be one job."
-            if key == "seed":
-                message += " For several seeds, write seed=range(3)."
-            raise Mistake(message)
-
-
-def _count_values(override: Override) -> int:
-    if not override.is_range_sweep():
-        return len(list(override.sweep_iterator()))
-    # A range may be too long to iterate over.
-    values: Any = override.value()
-    if values.step == 0:
-        raise Mistake(f"{override.input_line} has a step of 0.")
-    count = math.ceil((values.stop - values.start) / values.step)
-    return max(count, 0)
 
 
 def _check_points(
@@ -178,6 +150,8 @@ def _try_building(config: DictConfig) -> None:
     config = for_one_process(config)  # a copy
     config.seed = max(config.seed or 0, 0)
     config.compile = False
+    if config.batch.micro == AUTO:
+        config.batch.micro = 1
     device = choose_device(config.device, local_rank=0, processes=1)
     if config.distributed.nproc > 1:  # The model may be too large for one GPU.
         device = torch.device("cpu")

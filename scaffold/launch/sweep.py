@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,12 +32,14 @@ from scaffold.files import locked, write_text
 from scaffold.folder.folder import RunFolder, lock_folder
 from scaffold.launch.code_choice import store_for_sweep
 from scaffold.launch.compose import QUIET, Composer, path_override
-from scaffold.launch.hydra_adapter import FORGET_JOBS, register_resolver
+from scaffold.launch.halving import Halving, Round, check_can_halve
+from scaffold.launch.hydra_adapter import FORGET_JOBS, register_resolver, running_only
 from scaffold.launch.job_launcher import JobLauncher, distributed_timeout, mirror_key
 from scaffold.launch.job_names import JobNames
 from scaffold.launch.preflight import is_grid, preflight, swept_keys_of
 from scaffold.mirror.fetch import fetch_sweep
 from scaffold.mirror.mirror import mirror_of, send_sweep
+from scaffold.reports.points import sweep_keys
 from scaffold.reports.summary import Summary
 from scaffold.runs.job import EXIT_BAD_INPUT, EXIT_FAILED, Job, Outcome
 from scaffold.runs.plan import check_is_same_project
@@ -65,8 +67,10 @@ def run_sweep(
     """Check the sweep that `config` describes, run its jobs in `folder`, and print their ranking."""
     if RunFolder(folder).holds_run():
         raise Mistake(f"{folder} holds a single run; choose another name for the sweep.")
-    preflight(launcher, composer, config, overrides)
+    points = preflight(launcher, composer, config, overrides)
     swept_keys = swept_keys_of(composer, config, overrides)
+    if config.halving.at:
+        check_can_halve(composer, config, points)
 
     mirror = mirror_key(config)
     remote = None
@@ -77,7 +81,11 @@ def run_sweep(
             mirrored_keys = fetch_sweep(remote, folder, partial(check_is_same_project, config=config))
 
     sweep = Sweep(launcher, folder)
-    register_resolver("job_name", JobNames(folder, swept_keys, launcher.own_keys).resolve)
+    # A key that an earlier launch has swept still tells the jobs apart.
+    naming_keys = [*swept_keys, *mirrored_keys, *sweep_keys(folder, "keys")]
+    if launcher.rank_info is not None:
+        naming_keys = launcher.from_main("keys", lambda: naming_keys)
+    register_resolver("job_name", JobNames(folder, naming_keys, launcher.own_keys).resolve)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # joblib's workers share the cores, so they must not spin.
     with ExitStack() as stack:
         if launcher.is_main:
@@ -88,7 +96,11 @@ def run_sweep(
             store_for_sweep(launcher.pin, folder)
         if remote is not None:
             send_sweep(remote, folder)
-        code = _run_jobs(sweep, composer, overrides, is_search=not is_grid(config))
+        run_jobs = partial(_run_jobs, sweep, composer, overrides)
+        if config.halving.at:
+            code = Halving(launcher, composer, config, folder, points).run(run_jobs)
+        else:
+            code = run_jobs(points if is_grid(config) else None).code
         if launcher.is_main:
             _publish_summary(sweep, remote)
 
@@ -104,36 +116,39 @@ def run_sweep(
     return Outcome()
 
 
-def _run_jobs(sweep: "Sweep", composer: Composer, overrides: list[str], is_search: bool) -> int:
-    """Have Hydra run the jobs, and return the sweep's exit status.
+def _run_jobs(sweep: "Sweep", composer: Composer, overrides: list[str], points: list[list[str]] | None) -> Round:
+    """Have Hydra run these jobs, or those of a search if there are none.
 
     Hydra raises the error of the first job that had one, once the other jobs have run.
     """
     folder_override = path_override("hydra.sweep.dir", sweep.folder)
+    sweep.rounds += 1
+    code = 0
+    is_halted = False
     try:
-        composer.hydra.multirun(composer.name, sweep, [*QUIET, FORGET_JOBS, *overrides, folder_override])
+        with nullcontext() if points is None else running_only(points):
+            composer.hydra.multirun(composer.name, sweep, [*QUIET, FORGET_JOBS, *overrides, folder_override])
+        if points is None and sweep.summary.has_failures():  # A search does not raise its jobs' errors.
+            code = EXIT_FAILED
     except Halted as halted:
-        return halted.code
+        code, is_halted = halted.code, True
     except Paused:
-        if sweep.summary.has_failures():
-            return EXIT_FAILED
-        return EXIT_PAUSED
+        code = EXIT_FAILED if sweep.summary.has_failures() else EXIT_PAUSED
     except Refused:
-        return EXIT_BAD_INPUT
+        code = EXIT_BAD_INPUT
     except Failure:
-        return EXIT_FAILED
+        code = EXIT_FAILED
     except RuntimeError as error:
         if not type(error).__module__.startswith("submitit"):
             raise
         say(f"Slurm has rejected or ended a job: {error}", error=True)
-        return EXIT_FAILED
+        code = EXIT_FAILED
     finally:
+        is_halted |= sweep.halt_file.exists()
         sweep.halt_file.unlink(missing_ok=True)
         if not sweep.launcher.is_command:
             _end_joblib_workers()
-    if is_search and sweep.summary.has_failures():  # A search does not raise its jobs' errors.
-        return EXIT_FAILED
-    return 0
+    return Round(code, is_halted)
 
 
 def _end_joblib_workers() -> None:
@@ -161,6 +176,7 @@ def _arguments_to_continue(launcher: JobLauncher, overrides: list[str], config: 
         arguments = sys.argv[1:]
     else:
         arguments = ["-m", *overrides]
+    arguments = [argument for argument in arguments if not argument.lstrip("+").startswith("stop_at=")]
     written = as_written(config)
     has_fixed_name = isinstance(written["name"], str | int) and "${now:" not in str(written)
     if not has_fixed_name:
@@ -176,6 +192,7 @@ class Sweep:
         self.folder = folder
         self.summary = Summary(folder)
         self.leader_pid = os.getpid()
+        self.rounds = 0  # how often Hydra has been asked to run jobs
         # Jobs may run on other machines, so they learn of a stop through a file, which holds the signal's number.
         self.halt_file = folder / f".stop-{secrets.token_hex(4)}"
 
@@ -198,13 +215,14 @@ class Sweep:
             self._skip(job, EXIT_PAUSED)
 
         number = HydraConfig.get().job.num
+        name = f"job{self.rounds}-{number}"
         if launcher.is_main:
             _mask_secrets(self.folder / "multirun.yaml")
             say(f"\nJob {number + 1}: {job.folder.name}")
         with catch_stop_signals() as signals, ExitStack() as stack:
             if in_joblib_worker and launcher.processes(config) == 1:
                 stack.enter_context(_one_gpu_visible(self.folder))
-            outcome = launcher.run_in_children(job, f"job{number}", lambda: signals.first or self.halt_signal())
+            outcome = launcher.run_in_children(job, name, lambda: signals.first or self.halt_signal())
         if launcher.is_main:
             self.summary.write()
 

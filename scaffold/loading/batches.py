@@ -189,6 +189,12 @@ class EvalBatches(Handle):
             micros = self.loader.read(requests)
         return map(self.move, islice(micros, self.limit))
 
+    def share(self, part: int, parts: int) -> Iterator[MicroBatch]:
+        """Yield every `parts`-th micro-batch, from number `part` on. This is for processes that form no group."""
+        if self.stream:
+            return map(self.move, islice(self.stream.read_once(self.size), part, None, parts))
+        return map(self.move, self.loader.read(map(self._request, self._starts()[part::parts])))
+
     @property
     def first(self) -> MicroBatch | None:
         """Return a CPU copy of the first micro-batch that has samples, or None. All ranks must make the first call."""

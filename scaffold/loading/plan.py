@@ -33,6 +33,12 @@ class Period(int):
         period.completed = completed or (lambda done: done // first)
         return period
 
+    @classmethod
+    def with_steps(cls, every: int, steps: set[int]) -> Self:
+        """Return an interval like `every` that also ends at these steps."""
+        regular = every if isinstance(every, Period) else Period(Fraction(every))
+        return cls(Fraction(every), lambda done: regular.completed(done) + sum(step <= done for step in steps))
+
 
 class Step(int):
     """A step's number, counted from 1."""

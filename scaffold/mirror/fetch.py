@@ -174,10 +174,10 @@ def _take_over(download: Download, folder: RunFolder, steps: list[int], has_own_
             raise Damaged(f"No checkpoint of {download.url} is intact. To start over, choose another name.")
         status = status.replace(status="interrupted", saved=step, mirrored=step)
 
-    wanted_steps = {step, status.best.get("step", step)}
+    wanted_steps = {step, *status.best_steps}
     if step:  # If newer checkpoints were damaged, this one may name a different best step than the status does.
         progress = read_progress(copy.checkpoints.path(step))
-        wanted_steps.add(progress["best"].get("step", step))
+        wanted_steps.update(Status.of_progress(progress).best_steps)
     fetch_records(download, "*")
     _keep_only_checkpoints(copy, wanted_steps, newest=step)
     (copy.path / OWNER).unlink(missing_ok=True)

@@ -56,7 +56,7 @@ class _RunState(NamedTuple):
     """Holds the facts about a run that call for a new upload whenever one of them changes."""
 
     saved: int
-    best_step: int | None
+    best_steps: list[int]
     status: str
     is_ending: bool
 
@@ -160,7 +160,7 @@ class Mirror:
             self.upload.scan(status)
             self._has_scanned = True
             self._uploaded = None
-        state = _RunState(status.saved, status.best.get("step"), status.status, is_ending)
+        state = _RunState(status.saved, status.best_steps, status.status, is_ending)
         if state != self._uploaded:
             self._safe_step = self.upload.commit(status)
             self._update(Status(mirrored=self._safe_step, mirror_token=self.upload.token))
@@ -170,7 +170,7 @@ class Mirror:
 
     def _has_saved_since(self, earlier: Status) -> bool:
         now = self._get_status()
-        return (now.saved, now.best.get("step")) != (earlier.saved, earlier.best.get("step"))
+        return (now.saved, now.best_steps) != (earlier.saved, earlier.best_steps)
 
     def _note_failure(self, error: Exception) -> None:
         cause = one_line(error).rstrip(".")

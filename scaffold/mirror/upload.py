@@ -129,7 +129,7 @@ class Upload:
         if self._theirs.saved > saved:  # Another launch saved while this one was starting.
             return self._theirs.saved
 
-        best = status.best.get("step", saved)
+        best = status.best_steps
         with self._holding_checkpoints(saved, best) as held:
             self._send(records_of(self.folder.path))
             for step in sorted(self._stale):
@@ -203,7 +203,7 @@ class Upload:
             return {}
 
     @contextmanager
-    def _holding_checkpoints(self, saved: int, best: int) -> Iterator[dict[int, Path]]:
+    def _holding_checkpoints(self, saved: int, best: list[int]) -> Iterator[dict[int, Path]]:
         """Yield links to the checkpoints that the store needs, oldest first. The run may prune the originals."""
         store = self.folder.checkpoints
         held = self.folder.path / UPLOADING
@@ -211,14 +211,14 @@ class Upload:
         try:
             milestones = [step for step in store.steps() if (store.path(step) / KEEP).exists()]
             folders = {}
-            for step in sorted({saved, best, *(step for step in milestones if step not in self._complete)}):
+            for step in sorted({saved, *best, *(step for step in milestones if step not in self._complete)}):
                 checksums = self._local_checksums(step)
                 if step > saved or (step in self._complete and not checksums.items() > self._complete[step].items()):
                     continue
                 if checksums:
                     folders[step] = held / str(step)
                     copy_checkpoint(store.path(step), folders[step], link_or_copy)
-                elif step and (step == saved or (step == best and self.folder.status().best.get("step") != best)):
+                elif step and (step == saved or (step in best and step not in self.folder.status().best_steps)):
                     raise Damaged(f"{store.path(step)} is gone or damaged.")
             yield folders
         finally:
@@ -266,12 +266,12 @@ class Upload:
             self._versions |= {name: None for name in self._versions if step_in(name) == step}
         self._stale.discard(step)
 
-    def _prune(self, saved: int, best: int) -> None:
+    def _prune(self, saved: int, best: list[int]) -> None:
         """Delete the checkpoints up to `saved` but the newest, the best and the milestones, and unused weights."""
         newest = sorted(step for step in self._complete if step <= saved)[-self._keep :]
         unwanted = []
         for step in self._stored_steps():
-            if step < saved and step not in (*newest, best) and mirrored_name(step, KEEP) not in self._versions:
+            if step < saved and step not in (*newest, *best) and mirrored_name(step, KEEP) not in self._versions:
                 unwanted.append(step)
         try:
             self._delete_checkpoints(unwanted)

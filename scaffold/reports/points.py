@@ -33,6 +33,13 @@ class Spread(NamedTuple):
     mean: float
     std: float
 
+    @classmethod
+    def of(cls, values: list[Any]) -> Self:
+        """Both are NaN if any value is None, because leaving out such a run would make the mean look too good."""
+        if not values or None in values:
+            return cls(math.nan, math.nan)
+        return cls(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else math.nan)
+
 
 @dataclass
 class Point:
@@ -43,17 +50,8 @@ class Point:
     counted: list[Record]  # the finished runs, one for each seed. An unfinished run has had less training.
 
     def spread(self, name: str) -> Spread:
-        """Return the mean and the standard deviation of a metric over the counted runs.
-
-        Both are NaN if any run lacks the metric, because leaving out such a run would make the mean look too good.
-        """
-        values: list[Any] = [run.results().get(name) for run in self.counted]
-        if not values or None in values:
-            return Spread(math.nan, math.nan)
-        mean = statistics.fmean(values)
-        if len(values) == 1:
-            return Spread(mean, math.nan)
-        return Spread(mean, statistics.stdev(values))
+        """Return the mean and the standard deviation of a metric over the counted runs."""
+        return Spread.of([run.results().get(name) for run in self.counted])
 
 
 @dataclass
@@ -88,12 +86,16 @@ class Ranking:
         return ranking
 
     def rows(self) -> list[dict[str, Any]]:
-        """Return a table row for each point: its values, the statuses of its runs, and its metric as "mean ± std"."""
+        """Return a table row for each point: its values, the statuses of its runs, and its metric as "mean ± std".
+
+        A point with no finished run shows the best value so far.
+        """
         rows = []
         for point in self.points:
-            counts = Counter(run.status for run in point.runs)
+            counts = Counter(map(_status_with_step, point.runs))
             statuses = [f"{counts[status]} {status}" for status in sorted(counts)]
-            numbers = [cell(number) for number in point.spread(self.metric) if not math.isnan(number)]
+            spread = point.spread(self.metric) if point.counted else self._spread_so_far(point)
+            numbers = [cell(number) for number in spread if not math.isnan(number)]
             rows.append({**point.values, "status": ", ".join(statuses), self.metric: " ± ".join(numbers)})
         return rows
 
@@ -108,12 +110,31 @@ class Ranking:
                 values[run.folder.path] = self.sign * value
         return min(values, key=values.__getitem__, default=None)
 
-    def _sort_key(self, point: Point) -> tuple[bool, bool, float]:
-        """Rank a run whose steps were changed on the way below all the others that have the metric."""
+    def _spread_so_far(self, point: Point) -> Spread:
+        """A validation that halving has added is not a candidate for the best step, so the latest value counts too."""
+        values = []
+        for run in point.runs:
+            results = run.results()
+            known = [results.get(name) for name in (self.metric, self.metric.removeprefix("best/"))]
+            best = min((self.sign * value for value in known if value is not None), default=None)
+            values.append(None if best is None or run.status == "failed" else self.sign * best)
+        return Spread.of(values)
+
+    def _sort_key(self, point: Point) -> tuple[float, ...]:
+        """After the clean results come those whose steps were changed on the way, and then the unfinished ones."""
         mean = point.spread(self.metric).mean
-        if math.isnan(mean):
-            return True, True, math.inf
-        return False, bool(point.values.get(STEPS_CHANGED)), self.sign * mean
+        if not math.isnan(mean):
+            return bool(point.values.get(STEPS_CHANGED)), 0, self.sign * mean
+        mean = self._spread_so_far(point).mean
+        if not math.isnan(mean) and not point.counted:
+            return 2, -min(run.step or 0 for run in point.runs), self.sign * mean
+        return 3, 0, 0
+
+
+def _status_with_step(run: Record) -> str:
+    if run.status in ("dropped", "interrupted"):
+        return f"{run.status} at step {run.step}"
+    return run.status
 
 
 def sweep_keys(folder: Path, field: str) -> list[str]:

@@ -3,13 +3,14 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
-from scaffold.base.formats import flatten
+from scaffold.base.formats import flatten, read_record
 from scaffold.base.secrecy import masked_by_format, masked_value
 from scaffold.config.monitor import mode_from_name
 from scaffold.errors import Mistake
@@ -17,7 +18,7 @@ from scaffold.folder.code import Code, describe_drift, load_code
 from scaffold.folder.folder import FETCHING, RunFolder
 from scaffold.folder.status import Status
 
-STATES = ("running", "finished", "left early", "interrupted", "killed", "failed", "damaged")
+STATES = ("running", "finished", "left early", "interrupted", "dropped", "killed", "failed", "damaged")
 KILLED = "killed without a chance to save, as by SIGKILL, a lack of memory or a lost machine"
 
 
@@ -26,7 +27,7 @@ class Record:
     """A record holds one run's config and status, as read from its folder."""
 
     folder: RunFolder
-    status: str = "damaged"  # as in status.json, except that a killed run is "interrupted" instead of "running"
+    status: str = "damaged"  # as in status.json, or "dropped". A killed run is "interrupted" instead of "running".
     error: str = ""
     config: dict[str, Any] = field(default_factory=dict)  # by dotted key
     stored: Status = field(default_factory=Status)  # the contents of status.json
@@ -46,7 +47,10 @@ class Record:
             return cls(folder, error=str(error))
         # The step is written only every few seconds, so the last checkpoint may be ahead of it.
         stored = stored.replace(step=max(stored.step, stored.saved))
-        if stored.status == "running" and not in_use:
+        is_killed = stored.status == "running" and not in_use
+        if (is_killed or stored.status == "interrupted") and _is_dropped(folder, stored.step):
+            return cls(folder, "dropped", "", config, stored)
+        if is_killed:
             return cls(folder, "interrupted", KILLED, config, stored)
         return cls(folder, stored.status, masked_by_format(stored.error), config, stored)
 
@@ -119,6 +123,13 @@ class Record:
         for name, value in self.stored.best.items():
             results[f"best/{name}"] = value
         return results
+
+
+def _is_dropped(job: RunFolder, step: int) -> bool:
+    """Return whether the halving of the job's sweep has dropped it, and it has not been continued since."""
+    with suppress(Mistake, AttributeError):
+        return read_record(job.path.parent / "sweep.json").get("dropped", {}).get(job.path.name) == step
+    return False
 
 
 def with_effective_defaults(config: dict[str, Any]) -> dict[str, Any]:

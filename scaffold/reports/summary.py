@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from scaffold.base.formats import FORMAT, cell, to_csv, to_table
+from scaffold.base.formats import FORMAT, cell, read_record, to_csv, to_table
 from scaffold.errors import Mistake, comma_list
 from scaffold.files import locked, strict_json, write_text
 from scaffold.folder.folder import RunFolder
@@ -28,6 +28,17 @@ class Summary:
             raise Mistake(f"average_over names {comma_list(unknown)}, but the sweep is over {swept}.")
         content = {"format": FORMAT, "keys": all_keys, "average_over": average_over}
         write_text(self.folder / "sweep.json", strict_json(content) + "\n")
+
+    def mark_dropped(self, step_by_job: dict[str, int]) -> None:
+        """Note the jobs that halving has dropped, each with the step that it stands at."""
+        content = read_record(self.folder / "sweep.json")
+        content["dropped"] = content.get("dropped", {}) | step_by_job
+        write_text(self.folder / "sweep.json", strict_json(content) + "\n")
+
+    @property
+    def fold_keys(self) -> list[str]:
+        """Return the keys besides the seed over which the results are averaged, as in a cross-validation."""
+        return [key for key in sweep_keys(self.folder, "average_over") if key != "seed"]
 
     def records(self) -> list[Record]:
         """Return a record of each job, sorted by the name of its folder."""
@@ -58,6 +69,13 @@ class Summary:
         """Return the folder of the best seed of the best config, or None if no job has finished with the metric."""
         return Ranking.of(self.records(), self.code).best_job()
 
+    def jobs_to_combine(self) -> list[Record]:
+        """Return the jobs that were not dropped or, in a cross-validation, those of the best config."""
+        records = self.records()
+        if self.fold_keys and records:
+            return Ranking.of(records, self.code).points[0].runs
+        return [record for record in records if record.status != "dropped"]
+
     def ranking(self) -> str:
         """Return the text that ends a sweep: the table of configs, and where to find the results."""
         ranking = Ranking.of(self.records(), self.code)
@@ -66,7 +84,7 @@ class Summary:
         if warning:
             lines += [f"Warning: {cell(warning)}", ""]
         best_job = ranking.best_job()
-        if best_job:
+        if best_job and not self.fold_keys:  # The best fold is only the luckiest.
             lines.append(f"Best checkpoint: {best_job / 'checkpoints' / 'best'}")
         lines.append(f"Every job:       {self.folder / 'summary.csv'}")
         return "\n".join(lines)

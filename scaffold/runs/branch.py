@@ -54,7 +54,7 @@ class Parent:
 
     folder: RunFolder
     step: int
-    best_step: int | None  # the parent's best step at the time of that checkpoint
+    best_steps: list[int]  # the parent's best steps at the time of that checkpoint
     branch_status: Status  # the status that the branch begins with
 
     @classmethod
@@ -80,7 +80,7 @@ class Parent:
             raise Mistake(f"{folder.path / 'status.json'} has no launch that saved step {step}.")
         saved_by = progress["launch"] or last_launch_before
         branch_status = status.for_branch(folder.address, step, saved_by)
-        return cls(folder, step, progress["best"].get("step"), branch_status)
+        return cls(folder, step, Status.of_progress(progress).best_steps, branch_status)
 
     @property
     def saved_by(self) -> int:
@@ -112,8 +112,9 @@ class Parent:
             self._remove_copies(branch)  # A launch that was killed here may have left some.
             self._copy_records(branch)
             self._copy_checkpoint(self.step, branch)
-            if with_best and self.best_step != self.step and self.best_step in self.folder.checkpoints.steps():
-                self._copy_checkpoint(self.best_step, branch)
+            for step in self.best_steps if with_best else ():
+                if step != self.step and step in self.folder.checkpoints.steps():
+                    self._copy_checkpoint(step, branch)
         except OSError as error:
             raise Mistake(f"Could not copy {self.folder.address} into {branch.path}: {error}") from error
 

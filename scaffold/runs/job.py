@@ -34,6 +34,7 @@ from scaffold.checks.trace import is_trace_requested
 from scaffold.config.changes import as_stored, describe, differences
 from scaffold.config.check import OwnKeys, checked
 from scaffold.config.resolve import as_written
+from scaffold.config.schema import AUTO
 from scaffold.distributed.collectives import all_gather_object, barrier, is_main
 from scaffold.distributed.rendezvous import RankInfo, process_group
 from scaffold.env import collect_env
@@ -71,6 +72,7 @@ class Job:
     origin: Status  # the status fields that the config depends on, such as the import paths
     pin: Pin  # the code to run
     launched_at: float = field(default_factory=time.time)  # `max_minutes` counts from here
+    fitting_micro: int | None = None  # what this rank's search for `batch.micro=auto` has found
 
     @property
     def deadline(self) -> float:
@@ -85,6 +87,7 @@ class Outcome:
 
     code: int = 0  # the exit status
     best_metric: float | None = None  # the best value of the monitored metric
+    fitting_micro: int | None = None  # the result of a search for `batch.micro=auto`
     message: str = ""
     interrupted: bool = False
     out_of_time: bool = False
@@ -153,6 +156,8 @@ def _execute(job: Job, rank_info: RankInfo | None, signals: Signals, stack: Exit
     if is_main():
         stack.enter_context(lock_folder(job.folder))
     plan = plan_launch(RunFolder(job.folder), config, job.own_keys, job.origin, stack)
+    if plan.config.batch.micro == AUTO:
+        plan.config.batch.micro = min(filter(None, all_gather_object(job.fitting_micro)), default=None)
     mirror = _open_mirror(plan)
 
     if plan.is_finished:

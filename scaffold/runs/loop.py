@@ -117,8 +117,9 @@ class Loop:
 
     @property
     def wants_save(self) -> bool:
-        """Whether this step is the best so far, or `checkpoint.keep_every` or `checkpoint.minutes` asks for a save."""
-        is_best = self._metrics.progress.best_step == self.step
+        """Whether this step is among the best, or `checkpoint.keep_every` or `checkpoint.minutes` asks for a save."""
+        progress = self._metrics.progress
+        is_best = progress.evaluated == self.step and self.step in progress.best_steps
         return is_best or self._state.is_milestone(self.step) or self._signals.save_due
 
     def steps(self) -> Iterator[tuple[Step, Batch]]:

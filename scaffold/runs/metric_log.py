@@ -38,6 +38,7 @@ class Progress:
 
     metrics: dict[str, float] = field(default_factory=dict)  # the latest value of each
     best: dict[str, Any] = field(default_factory=dict)  # "step", and the metrics of that step's evaluation
+    runners_up: list[list[float]] = field(default_factory=list)  # as in `Status`
     stale: int = 0  # the number of validations since the best one
     evaluated: int = 0  # the step of the latest validation
     cut_short: bool = False  # whether a stop signal interrupted this step's validation
@@ -51,9 +52,20 @@ class Progress:
         """The step of the best validation, if there has been one."""
         return self.best.get("step")
 
+    @property
+    def best_steps(self) -> list[int]:
+        """The steps that `checkpoint.keep_best` keeps, the best first."""
+        return Status.of_progress(vars(self)).best_steps
+
+    def forget_scores(self) -> None:
+        """Start the ranking of the steps anew."""
+        self.best = {}
+        self.runners_up = []
+        self.stale = 0
+
     def summary(self, step: int) -> Status:
         """Return the fields of `status.json` that follow from this progress."""
-        summary = Status(step=step, metrics=dict(self.metrics), best=self.best)
+        summary = Status(step=step, metrics=dict(self.metrics), best=self.best, runners_up=self.runners_up)
         if self.skipped_steps:
             return summary.replace(skipped_steps=list(self.skipped_steps))
         return summary
@@ -84,7 +96,10 @@ def _build_writer(node: DictConfig, folder: Path) -> Writer:
 class MetricLog:
     """Writes the training means and the evaluations, and picks the best one. Every rank makes the same calls."""
 
-    def __init__(self, monitor: DictConfig, learners: list[Learner], device: torch.device) -> None:
+    def __init__(self, monitor: DictConfig, learners: list[Learner], device: torch.device, keep_best: int = 1) -> None:
+        self.keep_best = keep_best
+        # A validation that only a sweep's halving has asked for is logged, but must change nothing in the run.
+        self.unmonitored_steps: set[int] = set()
         self.metric: str | None = monitor.metric
         self.mode: str = monitor.mode
         self.patience: int | None = monitor.patience
@@ -206,7 +221,7 @@ class MetricLog:
         progress = self.progress
         progress.evaluated = step
         progress.cut_short = False
-        if self.metric is None:
+        if self.metric is None or step in self.unmonitored_steps:
             return
         if self.metric not in progress.metrics:
             # A training metric may be missing only because nothing has been logged yet.
@@ -218,6 +233,7 @@ class MetricLog:
             is_best = value < progress.best.get(self.metric, math.inf)
         else:
             is_best = value > progress.best.get(self.metric, -math.inf)
+        self._note_runner_up(step, value, is_best)
         if is_best:
             progress.best = {"step": step, **numbers, self.metric: value}
             progress.stale = 0
@@ -226,6 +242,18 @@ class MetricLog:
         if step:  # An evaluation before training must not move a schedule.
             for learner in self.learners:
                 learner.rates.observe(value)
+
+    def _note_runner_up(self, step: int, value: float, is_best: bool) -> None:
+        """Rank this step or, if it is the new best, the one that it replaces."""
+        progress = self.progress
+        values = {int(earlier): earlier_value for earlier, earlier_value in progress.runners_up}
+        if is_best and progress.best:
+            values[progress.best["step"]] = progress.best[str(self.metric)]
+        if math.isfinite(value):
+            values[step] = value
+        values.pop(step if is_best else progress.best.get("step", step), None)
+        ranked = sorted(values.items(), key=lambda pair: (pair[1] if self.mode == "min" else -pair[1], pair[0]))
+        progress.runners_up = [list(pair) for pair in ranked[: self.keep_best - 1]]
 
 
 class SpeedMeter:

@@ -24,7 +24,7 @@ from scaffold.config.changes import accepted_changes, gives_more_work
 from scaffold.config.check import OwnKeys
 from scaffold.config.monitor import mode_from_name
 from scaffold.config.resolve import as_written, find_pins, is_typed, pinned, timestamped_keys, with_pins
-from scaffold.config.schema import FREE, UNLESS_SCHEDULER, WITH_RESUME, OnResume, affects_metrics
+from scaffold.config.schema import AUTO, FREE, UNLESS_SCHEDULER, WITH_RESUME, OnResume, affects_metrics
 from scaffold.distributed.collectives import broadcast_object, is_main, world_size
 from scaffold.errors import Mistake, comma_list
 from scaffold.folder.code import SOURCE, edited_files_in_use, hashes_of, json_in, load_code
@@ -123,6 +123,8 @@ def plan_from_records(
     changes = {}
     is_unsaved = bool(stored) and _died_before_first_save(folder, status, stored, config)
     _fill_in_stored_defaults(config, stored, keeps_them=bool(stored) and not (is_unsaved and _first_step(status) == 0))
+    if stored and config.batch.micro == AUTO and not (is_unsaved and _first_step(status) == 0):
+        config.batch.micro = stored["batch"]["micro"]
     if stored:
         starts_branch = parent is not None or (is_unsaved and _first_step(status) > 0)
         if is_unsaved and not starts_branch:

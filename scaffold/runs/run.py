@@ -38,7 +38,7 @@ from scaffold.config.resolve import as_written
 from scaffold.distributed.collectives import barrier, is_main
 from scaffold.errors import Failure, Mistake
 from scaffold.folder.status import Launch, Status
-from scaffold.loading.plan import sizes_after
+from scaffold.loading.plan import Period, sizes_after
 from scaffold.mirror.mirror import Mirror
 from scaffold.records.recorder import Recorder
 from scaffold.runs.inspection import Inspected, InspectedLoop, Inspector, Request
@@ -103,6 +103,7 @@ class Run(Handle):
         self._expose_resolved_config(config, data)
 
         state = RunState(config, task, data, self._recorder)
+        state.metrics.unmonitored_steps = self._also_evaluate_at(config.halving.at, data.train.steps)
         sizes = data.train.plan.sizes if data.train.batch_sampler is None else ()
         launch = self._recorder.describe_launch(written, self.device, self._start_step, sizes)
         unedited = launch.replace(edited=[])
@@ -165,7 +166,7 @@ class Run(Handle):
 
     @property
     def wants_save(self) -> bool:
-        """Whether this step is the best so far, or `checkpoint.keep_every` or `checkpoint.minutes` asks for a save.
+        """Whether this step is among the best, or `checkpoint.keep_every` or `checkpoint.minutes` asks for a save.
 
         The run saves such a step by itself.
         """
@@ -273,6 +274,14 @@ class Run(Handle):
         for name in resolved.every:
             setattr(self.every, name, data.periods.get(f"every.{name}", resolved.every[name]))
 
+    def _also_evaluate_at(self, steps: list[int], last_step: int) -> set[int]:
+        """Make `every.eval` due at these steps too, and return those at which it was not."""
+        every = self.every.eval
+        added = {step for step in steps if step < last_step and not Step(step).due(every)}
+        if added:
+            self.every.eval = Period.with_steps(every or last_step, added)
+        return added
+
     def _choose_checks(self, state: RunState, data: Data, stop_at: int, edit: EditCheck) -> list[Check]:
         config = state.config
         task = state.task
@@ -337,7 +346,7 @@ class Run(Handle):
             self._recorder.folder.checkpoints.protect(state.former_best, "The best step on an earlier validation set.")
         if step:
             state.point_to_best()
-        state.checkpointer.remove_leftovers(progress.best_step)
+        state.checkpointer.remove_leftovers(progress.best_steps)
         if step:
             log.info("Continuing after step %d in %s", step, self.folder)
         else:

@@ -67,7 +67,8 @@ class RunState:
         self.script = ScriptState(task, data, self.task_state.object_ids())
         self.splits = describe_splits(data)
         self.script.datasets.note_changes_by_reading()
-        self.metrics = MetricLog(config.monitor, list(Parts.of(task).learners.values()), task.recipe.device)
+        learners = list(Parts.of(task).learners.values())
+        self.metrics = MetricLog(config.monitor, learners, task.recipe.device, config.checkpoint.keep_best)
         self.recorder = recorder
         self.keep_every = data.periods.get("checkpoint.keep_every", config.checkpoint.keep_every)
         self.restored = Restored()
@@ -118,11 +119,11 @@ class RunState:
             self.protect_newest(f"The next checkpoint was saved after a finding: {comma_list(state['findings'])}.")
         self._note_not_saved(not_saved)
         progress = self.metrics.progress
-        status = Status(saved=step, best=state["progress"]["best"], not_saved=not_saved)
+        status = Status.of_progress(state["progress"]).replace(saved=step, not_saved=not_saved)
         request = SaveRequest(
             step,
             modules=of_type(parts, nn.Module),
-            best_step=progress.best_step,
+            best_steps=progress.best_steps,
             is_milestone=self.is_milestone(step) or bool(findings),
             before_commit=self.metrics.writers.sync,
             after_commit=partial(self.recorder.update, status),
@@ -173,7 +174,7 @@ class RunState:
         """
         progress = self.metrics.progress
         self.checkpointer.update_links(progress.best_step)
-        self.recorder.update(Status(saved=self.checkpointer.saved_step, best=progress.best))
+        self.recorder.update(Status.of_progress(vars(progress)).replace(saved=self.checkpointer.saved_step))
 
     def restore(self, step: int) -> None:
         """Load a step's checkpoint. Raises a `Mistake` if the config has changed in a way that cannot apply there."""
@@ -254,8 +255,7 @@ class RunState:
         if has_other_validation and progress.best:
             log.info("The validation set has changed, so scores start anew. Step %d stays saved.", progress.best_step)
             self.former_best = progress.best_step
-            progress.best = {}
-            progress.stale = 0
+            progress.forget_scores()
             progress.evaluated = 0
 
     def _load_data(self, state: CheckpointState, step: int, changed_keys: list[str]) -> None:
@@ -296,8 +296,7 @@ class RunState:
         progress = self.metrics.progress
         has_best = broadcast_object(progress.best_step in self.recorder.folder.checkpoints.steps())
         if not has_best or any(affects_metrics(key) for key in changed_keys):
-            progress.best = {}  # The parent's metrics are not comparable with the branch's.
-            progress.stale = 0
+            progress.forget_scores()  # The parent's metrics are not comparable with the branch's.
         return lost
 
     def _report_jump_in_learning_rate(self, state: CheckpointState, step: int, is_branch_point: bool) -> None:

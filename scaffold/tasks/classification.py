@@ -23,6 +23,11 @@ class Classification(Task):
         is_correct = logits.argmax(dim=1) == labels
         return {"loss": loss, "accuracy": is_correct}
 
+    def predict(self, batch: Any) -> dict[str, Tensor]:
+        """Return each class's probability. The samples may have labels or not."""
+        inputs = batch if isinstance(batch, Tensor) else batch[0]
+        return {"probability": self.model(inputs).float().softmax(dim=1)}
+
     def illustrate(self, batch: Any) -> dict[str, Any]:
         """If the inputs are images, show a row of them for each predicted class, with the mistakes in red."""
         inputs, labels = batch

@@ -60,6 +60,10 @@ class GAN(Task):
         channels_last = images.permute(0, 2, 3, 1)
         return {"samples": grid(channels_last)}
 
+    def predict(self, batch: Any) -> dict[str, Tensor]:
+        """Return the probability that the critic gives each image of being real."""
+        return {"real": self.critic(batch[0]).float().sigmoid().flatten()}
+
     def generate(self, count: int) -> Tensor:
         """Generate `count` images from new random noise."""
         noise = torch.randn(count, self.noise, device=self.recipe.device)

@@ -29,6 +29,11 @@ class LanguageModel(Task):
         count = (targets >= 0).sum()
         return {"loss": Mean(total, count)}
 
+    def predict(self, batch: Any) -> dict[str, torch.Tensor]:
+        """Return, for each character of the alphabet, the probability that it follows a sample."""
+        logits = self.model(batch[0])[:, -1, : len(self.alphabet)]
+        return {"probability": logits.float().softmax(dim=-1)}
+
     def illustrate(self, batch: Any) -> dict[str, str]:
         """Sample text from the model, starting with the batch's first character."""
         tokens = batch[0][:1, :1]

@@ -175,6 +175,10 @@ class Evaluator:
             raise Mistake(f"The task's `illustrate` must return a dict by name, not a {type(pictures).__name__}.")
         return pictures
 
+    def predict(self, micro: MicroBatch) -> Any:
+        """Call the task's `predict`."""
+        return self._call(with_split(self.task.predict, self.batches.split), micro, "predict", micro.start)
+
     def summarize(self, outputs: Any) -> Mapping[str, Any]:
         """Call the task's `summarize`."""
         return with_split(self.task.summarize, self.batches.split)(outputs)

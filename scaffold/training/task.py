@@ -65,6 +65,13 @@ class Task:
         """Return images and text to log with an evaluation, given its first micro-batch."""
         return {}
 
+    def predict(self, batch: Any) -> Any:
+        """Return what `scaffold predict` writes for a micro-batch: a tensor, or a dict of columns by name.
+
+        Each column is a tensor, an array or a list, with one entry for each sample.
+        """
+        raise Mistake(f"{type(self).__name__} has no method `predict(self, batch)`. Add one to the class.")
+
     def step(self, batch: Batch) -> Mapping[str, Any]:
         """Run one whole step: `train_step`, and then the EMA, the schedules and the buffer sync between ranks."""
         stepper = stepper_of(self)
