@@ -102,11 +102,11 @@ class _Helper:
         self._free: queue.SimpleQueue[Connection] = queue.SimpleQueue()
         for connection in self.connections:
             self._free.put(connection)
-        self._pid: list[int] = []  # that of the forked process, once there is one
-        self.end = weakref.finalize(self, _end_processes, self._pid)
+        self.pids: list[int] = []  # that of the forked process, once there is one
+        self.end = weakref.finalize(self, _end_processes, self.pids)
         _helpers.add(self)
         if is_forked:
-            self._pid.append(_fork_to_serve(make, their_ends))
+            self.pids.append(_fork_to_serve(make, their_ends))
         else:
             _start_serving(make, their_ends)
 

@@ -59,6 +59,7 @@ def catch_stop_signals(
             if on_signal is not None:
                 on_signal(number)
         elif exit_on_second_ctrl_c and number == signal.SIGINT:
+            signal.signal(number, signal.SIG_IGN)  # A held key would otherwise start this over and over.
             show_stacks(frame)
             _exit_without_saving()
 

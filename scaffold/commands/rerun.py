@@ -185,7 +185,9 @@ class Rerun:
         lines = [line for line in result.stderr.strip().splitlines() if not line.startswith("Warning: Changed since")]
         message = "\n".join(lines).replace(str(folder.path), self.run.address)
         if result.returncode == EXIT_BAD_INPUT:
-            raise Mistake(f"The run cannot be repeated: {re.sub(r' If you mean it, add .*', '', message)}")
+            stored_config = f"{self.run.address}/launches/{segment.number}/config.yaml"
+            cause = re.sub(r" If you mean it, add .*", "", message)
+            raise Mistake(f"The launch with {stored_config} cannot be repeated: {cause}")
         raise Failure(f"The rerun failed:\n{message}")
 
     def inspect(

@@ -38,7 +38,7 @@ def agree_on_code(pin: Pin, rank_info: RankInfo, choose: Callable[[], Path | Non
         _wait_for_all(store, "read", rank_info)
         raise Mistake(plan["error"])
 
-    differs = plan["restarts"] or bool(edited_files(plan["hashes"], current_hashes(pin, plan["hashes"])))
+    differs = plan["restarts"] or _has_other_code(pin, plan["hashes"])
     store.add("differing", int(differs))
     _wait_for_all(store, "compared", rank_info)
     if not store.add("differing", 0):
@@ -53,6 +53,15 @@ def agree_on_code(pin: Pin, rank_info: RankInfo, choose: Callable[[], Path | Non
         archive.write_bytes(_receive(store))
     _wait_for_all(store, "received", rank_info)
     restart_on(archive, pin)
+
+
+def _has_other_code(pin: Pin, hashes: dict[str, str]) -> bool:
+    """Compare with rank 0's files. One outside the project may be in another folder here, so its last name counts."""
+    names = {Path(name).name for name in hashes}
+    for name, file_hash in pin.hashes().items():
+        if Path(name).is_absolute() and Path(name).name in names and file_hash not in hashes.values():
+            return True
+    return bool(edited_files(hashes, current_hashes(pin, hashes)))
 
 
 def _shared_hashes(pin: Pin) -> dict[str, str]:

@@ -49,6 +49,7 @@ class MlflowWriter(Tracker):
         self._run: RunInfo | None = None
         self._rows: deque[Row] = deque()
         self._artifacts: deque[tuple[str, Any]] = deque(maxlen=MOST_WAITING_ARTIFACTS)
+        self._unsent_files: deque[tuple[str, Path]] = deque()  # the local writer's, from earlier launches
         self._is_closing = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -58,6 +59,9 @@ class MlflowWriter(Tracker):
         self.status = "KILLED"  # `finish` or `fail` changes this.
         unsent = self.note_start(run)
         self._rows.extend(logged_since(run.folder, unsent))
+        for path in sorted([*run.folder.glob("images/**/*.png"), *run.folder.glob("text/**/*.txt")]):
+            if unsent is not None and path.stem.isdecimal() and int(path.stem) >= unsent:
+                self._unsent_files.append((path.relative_to(run.folder).as_posix(), path))
         # If this launch replaces the MLflow run, the new one needs the whole curve.
         self._start_thread(list(logged_since(run.folder, 0)) if run.has_changed else [])
 
@@ -133,8 +137,9 @@ class MlflowWriter(Tracker):
             self._client.call("add_rows", rows)
             for _ in rows:
                 self._rows.popleft()
-        while self._artifacts:  # One that fails is not tried again, since it could hold up all that follows.
-            self._client.call("add_artifact", *self._artifacts.popleft())
+        for artifacts in (self._unsent_files, self._artifacts):
+            while artifacts:  # One that fails is not tried again, since it could hold up all that follows.
+                self._client.call("add_artifact", *artifacts.popleft())
 
 
 class _Connection:
@@ -199,9 +204,11 @@ class _Connection:
             self._client.log_batch(self.id, metrics=points[start : start + MOST_POINTS])
             client.report_progress()
 
-    def add_artifact(self, path: str, content: str | np.ndarray) -> None:
-        """Send a text or an image."""
-        if isinstance(content, str):
+    def add_artifact(self, path: str, content: Path | str | np.ndarray) -> None:
+        """Send a file, a text or an image."""
+        if isinstance(content, Path):
+            self._client.log_artifact(self.id, str(content), path.rpartition("/")[0])
+        elif isinstance(content, str):
             self._client.log_text(self.id, content, path)
         else:
             self._client.log_image(self.id, content, path)

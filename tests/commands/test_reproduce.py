@@ -1,8 +1,10 @@
 """These work in a clone of their own, with its own history."""
 
+import io
 import json
 import shutil
 import subprocess
+import zipfile
 
 import pytest
 
@@ -127,6 +129,8 @@ def test_secret_and_large_files_are_left_out_and_a_branch_still_reproduces_witho
     left_out = json.loads(files[clone / "outputs/a/code/left_out.json"])
     assert sorted(left_out) == [".env", "env.sh", "lab/secrets.py", "lab/squash.py", "table.csv"]
     assert "table.csv is too large" in said and ".env seems to hold a secret" in said
+    with zipfile.ZipFile(io.BytesIO(files.pop(clone / "outputs/a/code/sources.zip"))) as archive:
+        assert not [name for name in archive.namelist() if name.endswith(tuple(left_out))]
     assert not any(b"hunter2" in data for data in files.values())
     assert sum(map(len, files.values())) < 1_000_000
 

@@ -13,7 +13,7 @@ PLAIN = *LAB, "task._target_=research.Plain"
 def start(lab, command, *overrides, **env):
     arguments = [*PLAIN, *overrides]
     if command == "reproduce":
-        lab.train("name=first", "steps=1")
+        lab.train("name=first", "steps=1", *overrides)
         arguments = [lab["first"]]
     (temporary := lab.path / "temporary").mkdir()
     return Process("-m", "scaffold", command, *arguments, cwd=lab.path, env={"TMPDIR": temporary, **env}, cold=True)
@@ -33,13 +33,16 @@ def test_a_stop_during_training_on_two_processes_is_no_failed_promise_and_leaves
     until(lambda: not processes_in(lab.path), timeout=10)
 
 
-def test_the_folder_is_removed_only_when_the_children_of_git_have_ended(lab):
+def test_the_folder_is_removed_only_when_the_children_of_the_rerun_have_ended(lab):
     started, ended = lab.path / "started", lab.path / "ended"
-    hook = lab.path / "post-checkout"
-    hook.write_text('#!/bin/sh\ntouch "$STARTED"; sleep 1; mkdir -p "$PWD/late"; touch "$ENDED"\n')
-    hook.chmod(0o755)
-    with_hook = {"GIT_CONFIG_COUNT": 1, "GIT_CONFIG_KEY_0": "core.hooksPath", "GIT_CONFIG_VALUE_0": lab.path}
-    process = start(lab, "reproduce", STARTED=started, ENDED=ended, **with_hook)
+    late = 'touch "$STARTED"; sleep 1; mkdir -p "$0/late"; touch "$ENDED"'
+    (lab.path / "lingering.py").write_text(
+        "import os, subprocess, sys\n"
+        "from parts import Net\n"
+        "if 'STARTED' in os.environ:\n"
+        f"    subprocess.run(['sh', '-c', {late!r}, sys.argv[1].removeprefix('resume=')])\n"
+    )
+    process = start(lab, "reproduce", "model._target_=lingering.Net", STARTED=started, ENDED=ended)
     until(started.exists, explain=lambda: process.output)
     process.send(signal.SIGTERM)
     assert "Traceback" not in process.wait(128 + signal.SIGTERM).output

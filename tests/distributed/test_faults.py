@@ -32,6 +32,8 @@ def test_a_signal_to_one_rank_makes_all_save_the_same_step(lab, reference, trip)
 )
 def test_a_fault_on_one_rank_ends_all_with_its_cause(lab, trip, cause, strategy):
     output = lab.start("name=a", RANKS, f"distributed={strategy}", TRIP=trip).wait(1, timeout=40).output
+    if "nan" in trip:
+        cause += f" To find the sample and the module, run: scaffold replay {lab['a']} --step 7"
     assert output.rstrip().endswith(cause)
     assert (status(lab["a"])["status"], status(lab["a"])["error"]) == ("failed", cause)
     assert cause in (lab["a"] / "train.log").read_text()

@@ -22,7 +22,7 @@ from scaffold.distributed.sharded import ShardedLayout
 from scaffold.distributed.summation_tree import subtrees_by_rank, tree_sum
 from scaffold.launch.slurm import gpus_to_ask_for
 from scaffold.loading.plan import split_batch
-from scaffold.loading.reading import DeviceMover
+from scaffold.loading.reading import DeviceMover, MicroBatch
 from scaffold.models.gpt import GPT
 from scaffold.training import EvalBatches, Recipe, Task, TrainBatches, evaluate
 from tests.harness import (
@@ -116,7 +116,7 @@ def test_a_step_reads_no_value_from_the_device():
 
 def test_moving_a_batch_keeps_channels_last():
     images = torch.ones(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
-    assert DeviceMover("meta")([images])[0].stride() == images.stride()
+    assert DeviceMover("meta")(MicroBatch(0, 2, [images])).data[0].stride() == images.stride()
 
 
 def compilations_in_training():

@@ -90,7 +90,7 @@ def test_zipped_keys_advance_together_and_may_repeat_a_value(lab):
         ("-m seed=0,1 zip_keys=[seed,lr]", "zip_keys names lr"),
         ("-m seed=0,1 halving.at=[50%,25%]", "must rise"),
         ("-m seed=0,1 halving.at=[5] writers=[console]", "add local to writers"),
-        ("-m seed=0,1 halving.at=[5] halving.keep=1", "halving.keep must be"),
+        ("-m seed=0,1 halving.at=[5] halving.keep=1", "halving.keep=1 must be"),
         ("halving.at=[5]", "add -m"),
         ("-m schedule=cosine,constant schedule.floor=0.1", "schedule.floor"),
     ],

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import torch
@@ -214,7 +215,9 @@ def test_changed_code_outside_the_repository_is_warned_of_and_recorded(lab):
     lab.train("name=a", "model._target_=mine.Net", "steps=2", "stop_at=1", expect=75)
     (lab.path / "mine.py").write_text("from parts import Net  # edited\n")
     assert f"Changed since the last launch, code: {lab.path}/mine.py" in lab.resume("a").output
-    assert "edited" in (lab["a"] / "launches/2/code/outside/mine.py").read_text()
+    with zipfile.ZipFile(lab["a"] / "launches/2/code/sources.zip") as archive:
+        [name] = [name for name in archive.namelist() if name.endswith("/mine.py")]
+        assert b"edited" in archive.read(name)
 
 
 @pytest.mark.slow

@@ -139,7 +139,7 @@ def test_mlflow_shows_no_value_of_an_attempt_that_was_corrected(lab, mlflow, kil
 
 def test_every_job_of_a_first_parallel_sweep_reaches_mlflow(lab, mlflow):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
-    lab.train("-m", "name=a", "writers=[local,mlflow]", "launcher=joblib", "seed=0,1", "steps=3")
+    lab.train("-m", "name=a", "writers=[local,mlflow]", "launcher=joblib", "seed=0,1", "steps=3", cold=True)
     curves = [curve for _, curve in mlflow_runs(mlflow, f"sqlite:///{lab.outputs}/mlflow.db")]
     assert sorted(curves) == sorted(map(losses, lab.runs())) and len(curves) == 2
 
