@@ -298,6 +298,7 @@ ARGUMENT_TYPES: dict[str, Type] = {
 # The resume policies of targets' arguments, and of keys that a user adds to a section. Any other key is FIXED.
 SECTION_POLICIES = {
     "every": FREE,
+    "halving": FREE,
     "checkpoint": FREE,
     "distributed": FREE,
     "writers": FREE,
