@@ -57,11 +57,17 @@ def agree_on_code(pin: Pin, rank_info: RankInfo, choose: Callable[[], Path | Non
 
 def _has_other_code(pin: Pin, hashes: dict[str, str]) -> bool:
     """Compare with rank 0's files. One outside the project may be in another folder here, so its last name counts."""
-    names = {Path(name).name for name in hashes}
-    for name, file_hash in pin.hashes().items():
-        if Path(name).is_absolute() and Path(name).name in names and file_hash not in hashes.values():
-            return True
-    return bool(edited_files(hashes, current_hashes(pin, hashes)))
+    theirs, ours = _outside_by_last_name(hashes), _outside_by_last_name(_shared_hashes(pin))
+    has_other_outside = any(theirs[name] != ours[name] for name in theirs.keys() & ours.keys())
+    return has_other_outside or bool(edited_files(hashes, current_hashes(pin, hashes)))
+
+
+def _outside_by_last_name(hashes: dict[str, str]) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for name, file_hash in hashes.items():
+        if Path(name).is_absolute():
+            found.setdefault(Path(name).name, set()).add(file_hash)
+    return found
 
 
 def _shared_hashes(pin: Pin) -> dict[str, str]:
