@@ -4,6 +4,8 @@ An object store has no rename, link or lock, but a file appears there either com
 file systems that property too.
 """
 
+import base64
+import hashlib
 import io
 import logging
 import math
@@ -127,6 +129,12 @@ class Store:
         size = source.seek(0, os.SEEK_END)
         source.seek(0)
         part_bytes = max(math.ceil(size / MAX_PARTS / PART_BYTES), 1) * PART_BYTES
+        if size < part_bytes and hasattr(self._fs, "call_s3"):
+            # Without the checksum, SeaweedFS stores an empty file if we are killed between the headers and the body.
+            content = source.read()
+            checksum = hashlib.md5(content, usedforsecurity=False).digest()
+            self._fs.pipe_file(target, content, ContentMD5=base64.b64encode(checksum).decode())
+            return
         file = self._fs.open(target, "wb", block_size=part_bytes)
         try:
             while part := source.read(part_bytes):

@@ -99,8 +99,8 @@ class Halving:
                 ended = run_jobs([[*self._jobs[index].overrides, f"stop_at={stop}"] for index in pending])
                 if ended.is_halted or ended.code == EXIT_BAD_INPUT:
                     return ended.code
-                if ask(f"late{number}", lambda: time.time() > self._deadline):
-                    return EXIT_PAUSED
+                if ask(f"stopped{number}", partial(self._was_stopped, number, pending)):
+                    return ended.code or EXIT_PAUSED
             survivors, has_failed = ask(f"survivors{number}", partial(self._choose, number, alive))
             has_failures |= has_failed
             alive = survivors
@@ -120,6 +120,12 @@ class Halving:
             if record.stored.saved < step or step not in self._curve(record):
                 pending.append(index)
         return pending
+
+    def _was_stopped(self, number: int, indices: list[int]) -> bool:
+        """Return whether the time is up, or a signal to one job has kept it from the point. It has not lost then."""
+        records = [Record.read(self._jobs[index].folder) for index in self._short_of(number, indices)]
+        is_cut_off = any(each.status == "interrupted" and each.stored.stopped_by != "stop_at" for each in records)
+        return is_cut_off or time.time() > self._deadline
 
     def _choose(self, number: int, alive: list[int]) -> tuple[list[int], bool]:
         """Return the jobs that go on after a point, and whether any has failed to reach it."""

@@ -14,7 +14,7 @@ from scaffold.base.patterns import matches_any
 from scaffold.base.secrecy import masked_value
 from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys
-from scaffold.config.schema import FREE, on_resume
+from scaffold.config.schema import AUTO, FREE, on_resume
 from scaffold.launch.compose import without_hydra
 from scaffold.reports.records import find_runs, with_effective_defaults
 
@@ -33,8 +33,10 @@ class JobNames:
         self._own_keys = own_keys
         self._names_by_config: dict[str, list[str]] = {}
         for run in find_runs([folder]):
-            names = self._names_by_config.setdefault(self._comparable(run.config), [])
-            names.append(run.folder.path.name)
+            # A job has stored the number that `batch.micro=auto` has found.
+            as_auto = [] if "batch.micro" in swept_keys else [run.config | {"batch.micro": AUTO}]
+            for config in (run.config, *as_auto):
+                self._names_by_config.setdefault(self._comparable(config), []).append(run.folder.path.name)
 
     def resolve(self, *, _root_: DictConfig) -> str:
         """Resolve `${job_name:}`. OmegaConf passes the job's whole config as `_root_`."""

@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from scaffold.base.remote import is_url
 from scaffold.building.stored import recorded_working_folder
 from scaffold.config.resolve import absolute_address, as_written, escaped
+from scaffold.config.schema import DEFAULTS
 from scaffold.errors import Mistake
 from scaffold.folder.folder import RunFolder, open_run
 from scaffold.folder.status import Status
@@ -34,10 +35,11 @@ class StoredRun:
     is_recorded_parent: bool = False  # True if `config` is a branch's record of its parent, and `status` the branch's
 
     def base_config(self) -> BaseConfig:
-        """Return what the overrides are applied to. A resume keeps the run's folders, and a branch drops its name."""
+        """Return what the overrides are applied to. A resume keeps the run's folders; a branch gets a new name."""
         choices = dict(self.status.choices)
         if self.resume_folder is None:
-            return BaseConfig(self.config | {"name": None}, choices)
+            not_inherited = {key: DEFAULTS[key] for key in ("name", "zip_keys", "halving")}
+            return BaseConfig(self.config | not_inherited, choices)
         hydra = {
             "mode": None,
             "run": {"dir": escaped(self.resume_folder)},

@@ -179,3 +179,10 @@ def test_weights_are_read_from_a_place_that_cannot_be_listed(lab, s3, reference,
         lab.train("name=a", f"init_from={place}/model.pt", "steps=0")
         web.shutdown()
     assert bits(weights(lab["a"])) == bits(weights(reference()))
+
+
+def test_a_small_file_is_sent_with_the_checksum_by_which_a_server_rejects_half_a_request(s3):
+    checksums = []
+    s3.fault = lambda request, _: checksums.append(request.get("HTTP_CONTENT_MD5"))
+    Remote(f"s3://{s3.bucket}/a").put("small", io.BytesIO(b"abc"))
+    assert checksums == ["kAFQmDzST7DWlj99KOF/cg=="]  # the digest of "abc" in RFC 1321
