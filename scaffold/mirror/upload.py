@@ -103,7 +103,7 @@ class Upload:
             self.claim(status)
         self._check_owner()
         theirs = self._their_status(status)
-        if not theirs.is_written:  # The launch has compared whatever else is there with its disk.
+        if "saved" not in vars(theirs):  # It is lost, or of release 0.1. The launch has fetched by the checkpoints.
             theirs = status.replace(saved=max(self._theirs.saved, status.launches[-1].step), updated=0.0)
         self._theirs = theirs
 
