@@ -162,6 +162,8 @@ def _fitting_columns(cells_by_run: list[Cells], first: list[str], room: int) -> 
 def _why_ended(row: Row) -> str:
     if row.get("error"):
         return row["error"]
+    if row["status"] == "dropped":
+        return "dropped by halving"
     if row["run/stopped_by"]:
         return f"saved and stopped by {row['run/stopped_by']}"
     return ""

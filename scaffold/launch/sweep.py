@@ -259,9 +259,9 @@ class Sweep:
         """Tell Hydra that a job has stopped or failed, with an exception that decides whether other jobs start."""
         if outcome.code > 128 or outcome.out_of_time:
             self._raise_stopped(outcome.code)
-        if outcome.interrupted:
+        if outcome.interrupted and not config.halving.at:  # Hydra would print a round's end as an error.
             raise Paused(outcome.message)
-        if not outcome.code:
+        if not outcome.is_failure:
             return
         if outcome.refuses_edit:  # The jobs that have not begun must not train with that edit either.
             if self._in_leader():

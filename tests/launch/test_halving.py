@@ -28,7 +28,8 @@ def test_the_survivor_equals_its_own_run_and_a_repeat_changes_nothing(lab, refer
     jobs = jobs_by(lab, "optimizer.lr")
     assert_same_run(jobs[0.02,], reference())
     assert said.count("1 dropped at step 5") == 2 and "1 dropped at step 10" in said
-    assert lab.scaffold("runs", "outputs/s", "--status", "dropped").output.count("dropped") == 3
+    assert "Error" not in said
+    assert lab.scaffold("runs", "outputs/s", "--status", "dropped").output.count("dropped by halving") == 3
     before = {job: contents(job) for job in jobs.values()}
     lab.train(*HALVING)
     assert {job: contents(job) for job in jobs.values()} == before
