@@ -77,7 +77,7 @@ def s3(monkeypatch):
 def test_a_run_trains_through_an_outage_and_goes_on_from_an_empty_disk(lab, s3, reference):
     args = "name=a", f"mirror=s3://{s3.bucket}/project"
     process = lab.start(*args, "stop_at=17", WAIT="10,16")
-    until(lambda: lab.runs() and status(lab["a"]).get("mirrored") == 8)
+    until(lambda: (lab["a"] / "status.json").exists() and status(lab["a"]).get("mirrored") == 8)
     s3.stop()
     (lab.path / "go10").touch()
     until(lambda: "The mirror fails" in process.output, 120)
@@ -113,7 +113,7 @@ def test_an_uploads_memory_does_not_grow_with_the_file(lab, s3):
 @pytest.mark.parametrize("end", ["signal", "finish"])
 def test_a_store_that_never_answers_holds_up_neither_the_steps_nor_the_end(lab, s3, end):
     process = lab.start("name=a", f"mirror=s3://{s3.bucket}", WAIT="10,16")
-    until(lambda: lab.runs() and status(lab["a"]).get("mirrored") == 8)
+    until(lambda: (lab["a"] / "status.json").exists() and status(lab["a"]).get("mirrored") == 8)
     s3.fault = lambda *_: s3.has_stopped.wait() and None
     (lab.path / "go10").touch()
     until(lambda: status(lab["a"])["saved"] >= 12)

@@ -160,7 +160,7 @@ def test_offline_wandb_gets_the_points_of_a_launch_that_was_killed(lab):
 
     args = "name=a", "writers=[local,wandb]", "writers.wandb.mode=offline"
     killed = lab.start(*args, WAIT="11", cold=True, HOME=lab.path)
-    until(lambda: lab.runs() and status(lab["a"]).get("saved", 0) >= 8, 200)
+    until(lambda: (lab["a"] / "status.json").exists() and status(lab["a"]).get("saved", 0) >= 8, 200)
     killed.send(signal.SIGKILL, group=True)
     killed.wait(-9)
     lab.train(*args, cold=True, HOME=lab.path)
