@@ -14,12 +14,10 @@ from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
 from scaffold.base.pinning import Pin
 from scaffold.base.signals import Signals
-from scaffold.building.stored import add_import_paths
 from scaffold.config.check import OwnKeys
 from scaffold.config.resolve import convert
 from scaffold.config.schema import KEYS
@@ -27,7 +25,7 @@ from scaffold.distributed.rendezvous import RankInfo, local_ranks
 from scaffold.folder.status import Status
 from scaffold.launch.compose import path_override
 from scaffold.launch.micro_batch import with_micro_batch
-from scaffold.launch.processes import LostContact, prepare_to_fork, supervise
+from scaffold.launch.processes import LostContact, prepare_to_fork, set_up_child, supervise
 from scaffold.records.log import append_to_log
 from scaffold.runs.job import EXIT_FAILED, Job, Outcome, execute, record_failure
 from scaffold.runs.run import Run
@@ -146,10 +144,7 @@ class JobLauncher:
 
 
 def _execute_in_child(job: Job, hydra_config: Any, rank_info: RankInfo | None, signals: Signals) -> Outcome:
-    add_import_paths(job.origin.import_paths)
-    if not HydraConfig.initialized():  # A child that was spawned, rather than forked, has inherited nothing.
-        setup_globals()
-        HydraConfig.instance().set_config(hydra_config)
+    set_up_child(job, hydra_config)
     outcome = execute(with_micro_batch(job, rank_info, signals), rank_info, signals)
     if rank_info is not None and rank_info.rank > 0 and outcome.code == EXIT_FAILED:
         with suppress(OSError):  # `record_failure` writes rank 0's log.

@@ -9,12 +9,10 @@ import logging
 import math
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 
 from scaffold.base.findings import FINDINGS, allowing
@@ -23,14 +21,13 @@ from scaffold.base.signals import Signals
 from scaffold.building.build import Built, build
 from scaffold.building.data import build_source
 from scaffold.building.device import set_up_torch
-from scaffold.building.stored import add_import_paths
 from scaffold.checks.memory import is_out_of_memory
 from scaffold.config.check import checked, for_one_process
 from scaffold.config.schema import AUTO
 from scaffold.distributed.rendezvous import RankInfo
 from scaffold.errors import one_line
 from scaffold.folder.folder import RunFolder
-from scaffold.launch.processes import prepare_to_fork, supervise
+from scaffold.launch.processes import prepare_to_fork, set_up_child, supervise
 from scaffold.runs.job import EXIT_FAILED, Job, Outcome
 from scaffold.writers.console import say
 
@@ -55,10 +52,7 @@ def with_micro_batch(job: Job, rank_info: RankInfo | None, signals: Signals) -> 
 
 
 def _search_in_child(job: Job, hydra_config: Any, rank_info: RankInfo | None, _: None, signals: Signals) -> Outcome:
-    add_import_paths(job.origin.import_paths)
-    if not HydraConfig.initialized():  # The child was spawned, rather than forked.
-        setup_globals()
-        HydraConfig.instance().set_config(hydra_config)
+    set_up_child(job, hydra_config)
     logging.disable(logging.WARNING)
     place = (0, 1) if rank_info is None else (rank_info.local_rank, rank_info.world_size)
     try:
@@ -103,7 +97,7 @@ def _fits(built: Built, micro: int, passes: int) -> bool:
     """Return whether two steps work, each with this many passes. A second pass has the first one's gradients too."""
     batches = replace(built.data.train, size=micro * passes, micro=micro, stages=(), steps=2)
     try:
-        for _, batch in islice(batches.after(), 2):
+        for _, batch in batches.after():
             built.task.step(batch)
         return True
     except Exception as error:

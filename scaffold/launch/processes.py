@@ -20,13 +20,16 @@ from typing import Any, NamedTuple
 
 import imageio.v3 as imageio
 import numpy as np
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import setup_globals
 
 from scaffold.base.debugging import reopen_stdin, stdin_for_child
 from scaffold.base.signals import Signals, blocked, catch_stop_signals, die_with_parent, unblock
 from scaffold.base.torch_adapter import fork_breaks_cuda, preload_compiler
+from scaffold.building.stored import add_import_paths
 from scaffold.distributed.rendezvous import RankInfo
 from scaffold.env import packages
-from scaffold.runs.job import EXIT_BAD_INPUT, EXIT_FAILED, Outcome
+from scaffold.runs.job import EXIT_BAD_INPUT, EXIT_FAILED, Job, Outcome
 
 # Without this, `torch.cuda.is_available()` in a user's module would initialise CUDA, and children could not be forked.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
@@ -66,6 +69,14 @@ def prepare_to_fork() -> None:
         end_openmp_threads = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
         if end_openmp_threads is not None:
             end_openmp_threads(OMP_PAUSE_SOFT)
+
+
+def set_up_child(job: Job, hydra_config: Any) -> None:
+    """Give a job's child its import paths and Hydra's state. A spawned child, unlike a forked one, inherits neither."""
+    add_import_paths(job.origin.import_paths)
+    if not HydraConfig.initialized():
+        setup_globals()
+        HydraConfig.instance().set_config(hydra_config)
 
 
 def supervise(work: Work, ranks: Sequence[RankInfo | None], stop_signal: Callable[[], int]) -> Outcome:

@@ -82,9 +82,7 @@ def run_sweep(
 
     sweep = Sweep(launcher, folder)
     # A key that an earlier launch has swept still tells the jobs apart.
-    naming_keys = [*swept_keys, *mirrored_keys, *sweep_keys(folder, "keys")]
-    if launcher.rank_info is not None:
-        naming_keys = launcher.from_main("keys", lambda: naming_keys)
+    naming_keys = launcher.from_main("keys", lambda: [*swept_keys, *mirrored_keys, *sweep_keys(folder, "keys")])
     register_resolver("job_name", JobNames(folder, naming_keys, launcher.own_keys).resolve)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # joblib's workers share the cores, so they must not spin.
     with ExitStack() as stack:

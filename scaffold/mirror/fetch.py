@@ -127,10 +127,13 @@ def _fetch_if_ahead(remote: Remote, folder: RunFolder, check: ContinuationCheck)
 
 def _status_of_mirror(copy: RunFolder) -> Status:
     """Return the mirror's status. If it has checkpoints but no status, rebuild that from the launches' records."""
-    status = copy.status_or_recovered()
+    status = copy.status()
     steps = copy.checkpoints.steps()
-    if copy.status().is_written or not steps:
-        return status.replace(saved=last_saved_step(status, steps)) if status.is_written else status
+    if status.is_written:
+        return status.replace(saved=last_saved_step(status, steps))
+    if not steps:
+        return status
+    status = copy.status_or_recovered()
     if not status.launches or not copy.holds_run():
         raise Mistake(
             f"{copy.address} has checkpoints, but no record of the run that they belong to. "
