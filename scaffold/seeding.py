@@ -14,6 +14,10 @@ import torch
 from scaffold.base.torch_adapter import make_strictly_deterministic
 from scaffold.base.unseeded import set_key
 
+# Every step derives seeds, so these are made once.
+_EMPTY_HASH = hashlib.blake2s(digest_size=16)
+_FOUR_SEEDS = struct.Struct("<4I")
+
 
 def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int:
     """Seed the global RNGs of torch, NumPy and `random`, and return the seed.
@@ -58,8 +62,9 @@ def set_determinism(mode: str) -> None:
 
 def derive(*key: int | str) -> tuple[int, ...]:
     """Hash a key such as (seed, purpose, step) into four independent 32-bit seeds."""
-    key_hash = hashlib.blake2s(repr(key).encode(), digest_size=16)
-    return struct.unpack("<4I", key_hash.digest())
+    key_hash = _EMPTY_HASH.copy()
+    key_hash.update(repr(key).encode())
+    return _FOUR_SEEDS.unpack(key_hash.digest())
 
 
 def reseed(*key: int | str, device: torch.device | None = None) -> None:

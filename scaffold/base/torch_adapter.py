@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 from torch.distributed.fsdp import FSDPModule
 from torch.distributions import Distribution
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from scaffold.base.imports import gc_paused, patched
+from scaffold.base.imports import gc_paused
 
 REDUCTION_MEAN = 1  # how torch's kernels are told `reduction="mean"`
+ONE_ON_CPU = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class MeanOverLabels(NamedTuple):
@@ -36,22 +38,28 @@ def watching_label_losses() -> Iterator[list[MeanOverLabels]]:
     The public way is a TorchFunctionMode, but that slows all other operations, and turns off attention's fast path.
     """
     calls: list[MeanOverLabels] = []
-
-    def watched(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def call(scores: Tensor, target: Tensor, *options: Any, **named: Any) -> Tensor:
-            result = kernel(scores, target, *options, **named)
-            if len(options) >= 3 and options[1] == REDUCTION_MEAN and not target.is_floating_point():
-                calls.append(MeanOverLabels(result, target, weight=options[0], ignore_index=options[2]))
-            return result
-
-        return call
-
     kernels: Any = torch._C._nn
-    with (
-        patched(kernels, "cross_entropy_loss", watched(kernels.cross_entropy_loss)),
-        patched(kernels, "nll_loss_nd", watched(kernels.nll_loss_nd)),
-    ):
+    originals = kernels.cross_entropy_loss, kernels.nll_loss_nd
+    kernels.cross_entropy_loss = functools.partial(_call_and_note, calls, kernels.cross_entropy_loss)
+    kernels.nll_loss_nd = functools.partial(_call_and_note, calls, kernels.nll_loss_nd)
+    try:
         yield calls
+    finally:
+        kernels.cross_entropy_loss, kernels.nll_loss_nd = originals
+
+
+def _call_and_note(
+    calls: list[MeanOverLabels],
+    kernel: Callable[..., Tensor],
+    scores: Tensor,
+    target: Tensor,
+    *options: Any,
+    **named: Any,
+) -> Tensor:
+    result = kernel(scores, target, *options, **named)
+    if len(options) >= 3 and options[1] == REDUCTION_MEAN and not target.is_floating_point():
+        calls.append(MeanOverLabels(result, target, weight=options[0], ignore_index=options[2]))
+    return result
 
 
 def is_changed_in_place(tensor: Tensor) -> bool:
@@ -82,6 +90,20 @@ def make_wrapper_tensor(cls: Any, shape: tuple[int, ...], **properties: Any) -> 
     return Tensor._make_wrapper_subclass(cls, shape, **properties)
 
 
+def backward(loss: Tensor, gradient: Tensor, create_graph: bool) -> None:
+    """Do what `loss.backward(gradient)` does, given a gradient of the right shape and dtype.
+
+    The public method spends 3% of a small model's step on checking its arguments in Python.
+    """
+    if torch.overrides.has_torch_function_unary(loss):  # A tensor subclass or a mode wants to see the call.
+        loss.backward(gradient, create_graph=create_graph)
+        return
+    keep_graph = create_graph
+    _engine_run_backward(
+        (loss,), (gradient,), keep_graph, create_graph, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
 def call_after_backward(function: Callable[[], None]) -> None:
     """Call `function` when the backward pass that is now running ends. No public hook knows that it runs last."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
@@ -100,6 +122,48 @@ def is_step_watched(optimizer: Any, own_hooks: int) -> bool:
     if step_globals.get("__name__") != "torch.optim.optimizer" or "step" in vars(optimizer):
         return True
     return torch.autograd._profiler_enabled()
+
+
+def run_fused_adam(weights: list[Tensor], states: list[dict[str, Tensor]], group: dict[str, Any]) -> None:
+    """Run Adam's fused kernel on weights of one dtype and device, with the settings of their parameter group.
+
+    The public `torch.optim.adam.adam` spends twice as long in Python as a small model spends in this kernel.
+    """
+    gradients: list[Any] = []
+    averages = []
+    squared_averages = []
+    steps = []
+    for weight, state in zip(weights, states, strict=True):
+        gradients.append(weight.grad)
+        averages.append(state["exp_avg"])
+        squared_averages.append(state["exp_avg_sq"])
+        steps.append(state["step"])
+    if steps[0].is_cpu:  # A plain 1 would be converted to a tensor once for each weight.
+        torch._foreach_add_(steps, ONE_ON_CPU, alpha=1.0)
+    else:
+        torch._foreach_add_(steps, 1)
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    beta1, beta2 = group["betas"]
+    was_enabled = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)  # `torch.no_grad` takes a third as long as the kernel.
+    try:
+        kernel(
+            weights,
+            gradients,
+            averages,
+            squared_averages,
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=group["maximize"],
+        )
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
 
 
 def stop_workers(iterator: Any) -> None:

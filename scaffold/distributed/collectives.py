@@ -5,6 +5,7 @@ Every rank must make the same calls to the functions that exchange values, in th
 
 import functools
 import inspect
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -20,6 +21,7 @@ from scaffold.nested.tree import KeyPath, leaves, map_with_path
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 MAX_PICKLED_BYTES = 2**14  # `broadcast_state` sends a larger tensor without pickling it.
+SMALL_OBJECT_BYTES = 2**12  # It holds two metrics of 50 steps.
 
 
 def has_group() -> bool:
@@ -155,6 +157,23 @@ def all_gather_object(value: T) -> list[T]:
     if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def all_gather_small_object(value: T) -> list[T]:
+    """Do what `all_gather_object` does, with one collective instead of two if every rank's value is small."""
+    if world_size() == 1:
+        return [value]
+    pickled = pickle.dumps(value)
+    if len(pickled) > SMALL_OBJECT_BYTES:
+        pickled = b""
+    padded = bytearray(pickled.ljust(SMALL_OBJECT_BYTES, b"\0"))  # Unpickling ignores the padding.
+    message = torch.frombuffer(padded, dtype=torch.uint8).to(_collective_device())
+    received = [torch.empty_like(message) for _ in range(world_size())]
+    dist.all_gather(received, message)
+    pickled_by_rank = [each.cpu().numpy().tobytes() for each in received]
+    if not all(each.startswith(pickle.PROTO) for each in pickled_by_rank):
+        return all_gather_object(value)
+    return list(map(pickle.loads, pickled_by_rank))
 
 
 def gather_object(value: T) -> list[T]:

@@ -24,7 +24,7 @@ class StepRecord:
     observers: list[Any] = field(default_factory=list)  # those of `checks/observer.py` that watch this step
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Batch:
     """This process's share of the samples of one step."""
 

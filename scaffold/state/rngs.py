@@ -51,7 +51,8 @@ class RngSet(Handle):
     def reseed(self, *key: int | str, device: torch.device | None = None) -> None:
         """Seed every RNG from a key such as (seed, purpose, step)."""
         reseed(*key, device=device)
-        self.reseed_held(*key)
+        if self.held:
+            self.reseed_held(*key)
 
     def reseed_held(self, *key: int | str) -> None:
         """Seed the object's RNGs, and leave the global ones alone."""

@@ -341,8 +341,8 @@ class Learner(SavesOwnState):
 
 def with_split(method: Callable[..., Any], split: str) -> Callable[..., Any]:
     """Return a task's method, with the split's name bound if the method has a parameter named `split`."""
-    function = method
-    if hasattr(method, "__wrapped__"):
+    function = getattr(method, "__func__", method)
+    if hasattr(function, "__wrapped__"):
         function = inspect.unwrap(method)
     # `inspect.signature` would be too slow to call for every update.
     code = getattr(function, "__code__", None)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scaffold.distributed.collectives import all_gather_object, world_size
+from scaffold.distributed.collectives import all_gather_small_object, world_size
 from scaffold.errors import Mistake
 from scaffold.nested.tree import floats
 
@@ -86,7 +86,7 @@ class RunningMeans:
     def synchronize(self) -> None:
         """Fetch the pending values of all ranks, and sum them in order of step and rank. Every rank must call it."""
         entries = []
-        for rank_entries in all_gather_object(self._take_pending()):
+        for rank_entries in all_gather_small_object(self._take_pending()):
             entries += rank_entries
         entries.sort(key=itemgetter(0))
         for step, name, total, count in entries:

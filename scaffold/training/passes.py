@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scaffold.base.torch_adapter import backward
 from scaffold.errors import Mistake
 from scaffold.loading.batch import Batch
 from scaffold.loading.reading import MicroBatch
@@ -88,7 +89,7 @@ class Passes:
         if self.scaler:
             loss = self.scaler.scale(loss)
         weight = 1 / self.size if counts else 0
-        loss.backward(torch.full_like(loss, weight), create_graph=self.create_graph)
+        backward(loss, torch.full_like(loss, weight), self.create_graph)
 
     def _add_to_means(self, values: dict[str, Mean]) -> None:
         is_exact = self.recipe.exact

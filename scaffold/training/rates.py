@@ -57,6 +57,7 @@ class LearningRates:
         self._scheduler_has_factors = False  # whether a stored scheduler's learning rates include `lr_factors`
         self._we_stepped_scheduler = False
         self._known_rates: list[Any] = []
+        self._has_written = False  # whether `_known_rates` were computed here, and not just found in the groups
         self._known_last_epoch: Any = None  # the scheduler's own count of its steps
         self.remember_groups()
 
@@ -74,7 +75,11 @@ class LearningRates:
         scheduled_count = self.updaters[0].initial_group_count
         if self.scheduler is None:
             self.detect_manual_rates()
-            self._factor = self.schedule(step=self.step, steps=self.steps)
+            factor = self.schedule(step=self.step, steps=self.steps)
+            if factor == self._factor and self._are_rates_current(groups):
+                self.latest = self._known_rates
+                return
+            self._factor = factor
         else:
             self.withdraw()  # An optimizer may step another one inside it, which calls this a second time.
             self._scheduler_rates = [group["lr"] for group in groups[:scheduled_count]]
@@ -142,6 +147,7 @@ class LearningRates:
     def remember_groups(self) -> None:
         """Record the state of the groups and the scheduler, so that later changes by the user can be detected."""
         self._known_rates = [_remembered(group["lr"]) for group in self._groups()]
+        self._has_written = False
         self._remember_scheduler()
 
     def remember_new_groups(self) -> None:
@@ -228,6 +234,12 @@ class LearningRates:
             groups += updater.optimizer.param_groups
         return groups
 
+    def _are_rates_current(self, groups: list[dict[str, Any]]) -> bool:
+        """Return whether the groups still have the plain numbers that were computed for the present factor."""
+        if not self._has_written or self.manual_rates or len(groups) != self.updaters[0].initial_group_count:
+            return False
+        return type(self._known_rates[0]) is float
+
     def _compute(self, schedule_factor: float) -> list[Any]:
         """Return each group's learning rate. A scheduler, if there is one, takes the place of `schedule_factor`."""
         first = self.updaters[0]
@@ -284,6 +296,7 @@ class LearningRates:
         if len(groups) != len(rates):
             raise Mistake(f"A learner's optimizer does not support `add_param_group`. {HOW_TO_ADD_PARAMETERS}")
         self._known_rates = list(map(_remembered, rates))
+        self._has_written = True
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
 

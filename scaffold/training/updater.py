@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
-from scaffold.base.torch_adapter import is_step_watched
+from scaffold.base.torch_adapter import is_step_watched, run_fused_adam
 from scaffold.distributed.collectives import local_part, shard_like
 from scaffold.errors import Mistake
 from scaffold.nested.tree import leaves
 from scaffold.nested.wrappers import is_wrapper
-
-ADAM_SETTINGS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize", "fused", "capturable")
 
 
 class StepHooks(NamedTuple):
@@ -219,10 +216,10 @@ def _laid_out_like(value: Any, parameter: Tensor) -> Any:
 
 
 def _step_fused_adam(optimizer: Any) -> bool:
-    """Step a fused Adam or AdamW through torch's functional form, and return whether that was possible.
+    """Step a fused Adam or AdamW by calling its kernel, and return whether that was possible.
 
-    The bookkeeping in `optimizer.step()` takes a tenth of a small model's whole step. This shortcut is not taken if a
-    hook or a profiler would miss the call, or if a parameter has no state yet.
+    The bookkeeping in `optimizer.step()` takes a seventh of a small model's whole step. This shortcut is not taken if a
+    hook or a profiler would miss the call, if a parameter has no state yet, or if a group mixes kinds of tensors.
     """
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         return False
@@ -230,27 +227,22 @@ def _step_fused_adam(optimizer: Any) -> bool:
         return False
     work = []
     for group in optimizer.param_groups:
-        weights = [weight for weight in group["params"] if weight.grad is not None]
-        if not weights:
-            continue
-        states = [optimizer.state.get(weight) for weight in weights]
-        if not all(states) or not group["fused"] or group["amsgrad"]:
+        if not group["fused"] or group["amsgrad"] or type(group["lr"]) is not float:
             return False
-        work.append((group, weights, states))
-    with torch.no_grad():
-        for group, weights, states in work:
-            beta1, beta2 = group["betas"]
-            adam(
-                params=weights,
-                grads=[weight.grad for weight in weights],
-                exp_avgs=[state["exp_avg"] for state in states],
-                exp_avg_sqs=[state["exp_avg_sq"] for state in states],
-                max_exp_avg_sqs=[],
-                state_steps=[state["step"] for state in states],
-                beta1=beta1,
-                beta2=beta2,
-                **{name: group[name] for name in ADAM_SETTINGS},
-            )
+        weights = []
+        states = []
+        kinds = set()
+        for weight in group["params"]:
+            if weight.grad is not None:
+                weights.append(weight)
+                states.append(optimizer.state.get(weight))
+                kinds.add((type(weight), weight.dtype, weight.device))
+        if len(kinds) > 1 or not all(states):
+            return False
+        if weights:
+            work.append((weights, states, group))
+    for weights, states, group in work:
+        run_fused_adam(weights, states, group)
     return True
 
 
