@@ -45,14 +45,15 @@ def build(
     weights: Location | None = None,
     sizes_for: SizesFor = list,
     rules: int = RULES,
+    known_epochs: str = "",
 ) -> Built:
     """Build the task and its batches from a checked config, which is not changed.
 
     `source` is the data object from `build_source`. `weights` is the file that `init_from` names, for a new run.
     `sizes_for` lets a resumed run keep the batch sizes of the steps that it has already trained, and `rules` the
-    rules that it began with.
+    rules that it began with. `known_epochs` spares it from measuring a batch sampler's epochs again.
     """
-    config, data = build_batches(source, config, device, sizes_for, rules)
+    config, data = build_batches(source, config, device, sizes_for, rules, known_epochs)
     if data.val is None:
         if isinstance(source, NoData) and _monitors_custom_val_metric(config):
             # The task makes its own samples, so it can compute that metric without a validation set.

@@ -135,12 +135,17 @@ def build_source(config: DictConfig) -> Any:
 
 
 def build_batches(
-    source: Any, config: DictConfig, device: torch.device, sizes_for: SizesFor, rules: int = RULES
+    source: Any,
+    config: DictConfig,
+    device: torch.device,
+    sizes_for: SizesFor,
+    rules: int = RULES,
+    known_epochs: str = "",
 ) -> ResolvedData:
     """Build the batches of each split, and resolve the config, which needs the length of the training set."""
     _check_splits_exist(source)
     _check_unused_attributes(source)
-    train = _build_train_batches(source, config, device, rules)
+    train = _build_train_batches(source, config, device, rules, known_epochs)
     stage_starts = []
     if train.batch_sampler is None:
         stage_plan = _plan_stages(train, config, sizes_for)
@@ -210,7 +215,9 @@ def _eval_batch_size(config: DictConfig) -> int:
     return min(batch.micro or batch.size, per_process)
 
 
-def _build_train_batches(source: Any, config: DictConfig, device: torch.device, rules: int) -> TrainBatches:
+def _build_train_batches(
+    source: Any, config: DictConfig, device: torch.device, rules: int, known_epochs: str
+) -> TrainBatches:
     """Build the training batches with one batch size and no steps. `build_batches` sets the stages and the length."""
     dataset = source.train
     _check_dataset(dataset, "train")
@@ -233,6 +240,7 @@ def _build_train_batches(source: Any, config: DictConfig, device: torch.device, 
         whole_micros=config.determinism == "exact",
         sampler=sampler,
         batch_sampler=batch_sampler,
+        known_epochs=known_epochs,
         collate_fn=_collate_fn(source, dataset, rules),
         **_loader_options(source, config, device, rules),
     )

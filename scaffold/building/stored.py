@@ -216,7 +216,10 @@ def restored(
         stack.enter_context(allowing(config.allow))
         device = set_up_torch(config, torch.get_num_threads(), *place)
         source = build_source(config)
-        config, task, data = build(config, device, source, None, lambda asked: recorded_sizes or asked, rules)
+        known_epochs = run.status().known_epochs if has_same_data else ""
+        config, task, data = build(
+            config, device, source, None, lambda asked: recorded_sizes or asked, rules, known_epochs
+        )
         stack.callback(data.close)
         if has_same_data and config.seed == run.config()["seed"]:
             _check_splits(data, state, splits)

@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
     elif args.json:
         print(strict_json(rows, indent=1))
     elif rows:
-        best_metrics = [f"best/{record.config.get('monitor.metric')}" for record in records]
+        best_metrics = list(dict.fromkeys(f"best/{record.config.get('monitor.metric')}" for record in records))
         width = shutil.get_terminal_size((120, 24)).columns
         print(_format_for_terminal(rows, args.sort, best_metrics + config_keys, width))
     else:

@@ -122,14 +122,18 @@ def describe_drift(old: Code, new: Code) -> list[str]:
     return lines
 
 
+def git_records(code: Code) -> Code:
+    """Return the records of the repository. They also cover the files that are not source code."""
+    records = {}
+    for name, content in code.items():
+        if name in ("commit.txt", "diff.patch", "library.txt") or name.startswith("untracked/"):
+            records[name] = content
+    return records
+
+
 def changed_git_records(old: Code, new: Code) -> list[str]:
-    """Return which of the records of the repository differ. They also cover the files that are not source code."""
-    names = []
-    for name in sorted(old | new):
-        is_git_record = name in ("commit.txt", "diff.patch", "library.txt") or name.startswith("untracked/")
-        if is_git_record and old.get(name) != new.get(name):
-            names.append(name)
-    return names
+    """Return the names of the records of the repository that differ."""
+    return [name for name in sorted(git_records(old | new)) if old.get(name) != new.get(name)]
 
 
 def package_changes(old: Code, new: Code) -> list[str]:

@@ -131,6 +131,7 @@ class Status(_Fields):
     mirrored: int = 0  # the last step that is safe in the mirror
     mirror_token: str = ""  # the token with which the last launch claimed the mirror
     samples_per_epoch: int | None = None
+    known_epochs: str = ""  # a batch sampler's hash, and the number of its lists in each epoch
     loop_left_at: int | None = None  # the step at which the user's loop ended early, as with `break`
     metrics: dict[str, float] = {}  # the latest value of each metric
     best: dict[str, Any] = {}  # "step", and the metrics of that step's evaluation

@@ -222,7 +222,7 @@ class Sweep:
                 stack.enter_context(_one_gpu_visible(self.folder))
             outcome = launcher.run_in_children(job, name, lambda: signals.first or self.halt_signal())
         if launcher.is_main:
-            self.summary.write()
+            self.summary.refresh()
 
         self._raise_signals_again(signals)
         if in_slurm_job and signal.SIGTERM in signals.received and "SLURM_JOB_ID" in os.environ:

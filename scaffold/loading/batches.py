@@ -53,6 +53,7 @@ class TrainBatches(Handle):
     stages: Sizes = ()  # pairs of a later step and the batch size from then on, such as [(101, 512)]
     batch_sampler: Any = None  # Each of its lists is a micro-batch, and `size` is then the number of lists in a step.
     salt: str = ""  # for the seeds of the RNGs that the dataset and the sampler hold
+    known_epochs: str = ""  # from an earlier launch's `describe_epochs`
 
     def __post_init__(self) -> None:
         if self.batch_sampler is None:
@@ -105,6 +106,12 @@ class TrainBatches(Handle):
             )
         self.source.load_state_dict(state, done, data_changed, saved_processes)
 
+    def describe_epochs(self) -> str:
+        """Return the lengths of a batch sampler's epochs, which take a pass each to measure, or else ""."""
+        if isinstance(self.source, ListSource):
+            return self.source.order.describe_epochs()
+        return ""
+
     def close(self) -> None:
         """Stop the loader's workers."""
         self.source.close()
@@ -116,7 +123,9 @@ class TrainBatches(Handle):
         sharded = sharded_for_split(self.sharded, "train")
         if self.batch_sampler is not None:
             self._check_dataset_takes("data.batch_sampler")
-            return ListSource(self.dataset, self.batch_sampler, self.plan, options)
+            source = ListSource(self.dataset, self.batch_sampler, self.plan, options)
+            source.order.adopt_epochs(self.known_epochs)
+            return source
         if self.sampler is not None:
             self._check_dataset_takes("data.sampler")
         if isinstance(self.dataset, IterableDataset):

@@ -16,6 +16,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 MAX_DEPTH = 100
+COMMON_LEAVES = frozenset({torch.Tensor, np.ndarray, int, float, bool, str, type(None)})
 Device = torch.device | str | int
 KeyPath = tuple[Any, ...]  # the keys that lead from a structure's root to one of its values
 
@@ -162,7 +163,33 @@ def leaves(x: Any) -> dict[KeyPath, Any]:
 
 def map_leaves(fn: Callable[[Any], Any], x: Any) -> Any:
     """Return a structure like `x`, with `fn` applied to each leaf."""
-    return map_with_path(lambda _, leaf: fn(leaf), x)
+    try:
+        return _map_quickly(fn, x, MAX_DEPTH)
+    except _TooDeep:
+        leaves(x)  # This raises an error that names the path.
+        raise
+
+
+class _TooDeep(Exception):
+    pass
+
+
+def _map_quickly(fn: Callable[[Any], Any], x: Any, depth_left: int) -> Any:
+    """Do what `map_with_path` does without the paths, and with shortcuts for the types that batches mostly hold."""
+    cls = type(x)
+    if cls in COMMON_LEAVES:
+        return fn(x)
+    if depth_left < 0:
+        raise _TooDeep
+    if cls is list:
+        return [_map_quickly(fn, child, depth_left - 1) for child in x]
+    node = None if cls is dict else split(x)
+    if node is None and cls is not dict:
+        return fn(x)
+    children = {}
+    for key, child in (x if node is None else node.children).items():
+        children[key] = _map_quickly(fn, child, depth_left - 1)
+    return children if node is None else node.rebuild(children)
 
 
 def recursive(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,8 +1,10 @@
 """Read the logged metrics of several runs, and average them into one curve for each metric."""
 
+import re
 import sys
 from array import array
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from scaffold.reports.records import Record
 
 BUCKETS = 500  # A long curve is split into this many buckets, and keeps only the lowest and highest point of each.
 BEYOND_ANY_STEP = 2.0**40
+CELL = re.compile(r"(.*?)((?:/\d{1,9})+)", re.DOTALL)  # the name of one number of a vector or a table, as in `recall/3`
+MAX_VECTOR_CURVES = 10
 
 
 class Curve(NamedTuple):
@@ -42,6 +46,37 @@ def mean_curves(runs: list[Record], x: str) -> dict[str, Curve]:
         for name, table in tables.items():
             tables_by_metric.setdefault(name, []).append(table)
     return {name: _downsample(_average(tables)) for name, tables in tables_by_metric.items()}
+
+
+def take_tables(curves: dict[str, Curve]) -> dict[str, np.ndarray]:
+    """Remove the curves of the cells of tables and long vectors, and return the latest values of each as a 2-d array.
+
+    A cell that was never finite is NaN. Further dimensions become rows.
+    """
+    cells_by_table: dict[str, dict[tuple[int, ...], str]] = {}
+    for name in curves:
+        match = CELL.fullmatch(name)
+        if match:
+            index = tuple(map(int, match[2].split("/")[1:]))
+            cells_by_table.setdefault(match[1], {})[index] = name
+
+    tables = {}
+    for table_name, cells in cells_by_table.items():
+        if len(cells) <= MAX_VECTOR_CURVES and all(len(index) == 1 for index in cells):
+            continue
+        rows = _ranks_of(index[:-1] for index in cells)
+        columns = _ranks_of(index[-1] for index in cells)
+        table = np.full((len(rows), len(columns)), np.nan)
+        for index, name in cells.items():
+            means = curves.pop(name).mean
+            if len(means):
+                table[rows[index[:-1]], columns[index[-1]]] = means[-1]
+        tables[table_name] = table
+    return tables
+
+
+def _ranks_of(values: Iterable[Any]) -> dict[Any, int]:
+    return {value: rank for rank, value in enumerate(sorted(set(values)))}
 
 
 def _tables_of(run: Record, x: str) -> dict[str, np.ndarray]:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from scaffold.base.formats import cell, columns
-from scaffold.reports.curves import mean_curves
+from scaffold.reports.curves import Curve, mean_curves, take_tables
 from scaffold.reports.points import Point, Ranking
 from scaffold.reports.records import Record
 
@@ -29,12 +30,18 @@ def page(folder: Path, records: list[Record], x: str) -> str:
     ranking = Ranking.of(records)
     best_points = ranking.points[:PLOTTED_CONFIGS]
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        curve_plots = _curve_plots(best_points, x)
+        curves = [mean_curves(point.runs, x) for point in best_points]
+        heat_maps = ""
+        for point, point_curves in zip(best_points, curves, strict=True):
+            for name, table in take_tables(point_curves).items():
+                heat_maps += _heat_map(name, table, _label(point)[:50])
+        curve_plots = _curve_plots(best_points, curves, x)
         scatter_plots = [_scatter_plot(records, key, ranking.metric) for key in ranking.keys]
     sections = {
         "Ranking": _ranking_table(ranking),
         "Warning": escape(ranking.code.warning()),
         "Curves: the mean over seeds, in a band of one standard deviation": curve_plots,
+        "Tables and long vectors: the latest mean over seeds": heat_maps,
         f"{ranking.metric} against each swept key": "".join(scatter_plots),
         "Latest images": "".join(map(_latest_images, best_points)),
     }
@@ -61,13 +68,13 @@ def _table_row(tag: str, texts: list[str]) -> str:
     return f"<tr>{cells}</tr>"
 
 
-def _curve_plots(points: list[Point], x: str) -> str:
+def _curve_plots(points: list[Point], curves: list[dict[str, Curve]], x: str) -> str:
     """Return one plot for each metric, with a curve for each point. The validation metrics come first."""
     plots: dict[str, Axes] = {}
     for rank, point in enumerate(points):
         color = f"C{rank}"
         label = _label(point)[:50]
-        for name, curve in mean_curves(point.runs, x).items():
+        for name, curve in curves[rank].items():
             if name not in plots:
                 plots[name] = _new_plot(x, title=name)
             axes = plots[name]
@@ -82,6 +89,14 @@ def _curve_plots(points: list[Point], x: str) -> str:
             plots[name].legend(fontsize=8, frameon=False)
         html += _plot_as_img(plots[name])
     return html
+
+
+def _heat_map(name: str, table: np.ndarray, label: str) -> str:
+    axes = _new_plot(label, title=name)
+    image = axes.imshow(table, aspect="auto", interpolation="nearest")
+    axes.locator_params(integer=True, min_n_ticks=1)
+    axes.figure.colorbar(image)
+    return _plot_as_img(axes, alt=f"{name} {label}".strip())
 
 
 def _scatter_plot(records: list[Record], key: str, metric: str) -> str:
@@ -141,10 +156,10 @@ def _new_plot(xlabel: str, title: str) -> Axes:
     return figure.add_subplot(xlabel=xlabel, title=title)
 
 
-def _plot_as_img(axes: Any) -> str:
+def _plot_as_img(axes: Any, alt: str = "") -> str:
     svg = io.BytesIO()
     axes.figure.savefig(svg, format="svg")
-    return _img(svg.getvalue(), "svg+xml", alt=f"{axes.get_title()} against {axes.get_xlabel()}")
+    return _img(svg.getvalue(), "svg+xml", alt=alt or f"{axes.get_title()} against {axes.get_xlabel()}")
 
 
 def _img(data: bytes, image_type: str, alt: str) -> str:

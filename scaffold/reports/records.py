@@ -1,5 +1,6 @@
 """Find run folders, read each into a `Record`, and number the versions of the code that the runs used."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,11 +15,12 @@ from scaffold.base.formats import flatten, read_record
 from scaffold.base.secrecy import masked_by_format, masked_value
 from scaffold.config.monitor import mode_from_name
 from scaffold.errors import Mistake
-from scaffold.folder.code import Code, describe_drift, load_code
+from scaffold.folder.code import Code, describe_drift, git_records, hashes_of, load_code
 from scaffold.folder.folder import FETCHING, RunFolder
 from scaffold.folder.status import Status
 
 STATES = ("running", "finished", "left early", "interrupted", "dropped", "killed", "failed", "damaged")
+MAX_DESCRIBED_VERSIONS = 10
 KILLED = "killed without a chance to save, as by SIGKILL, a lack of memory or a lost machine"
 
 
@@ -127,9 +129,18 @@ class Record:
 
 def _is_dropped(job: RunFolder, step: int) -> bool:
     """Return whether the halving of the job's sweep has dropped it, and it has not been continued since."""
-    with suppress(Mistake, AttributeError):
-        return read_record(job.path.parent / "sweep.json").get("dropped", {}).get(job.path.name) == step
+    sweep_file = job.path.parent / "sweep.json"
+    with suppress(Mistake, AttributeError, OSError):
+        status = sweep_file.stat()
+        version = status.st_ino, status.st_mtime_ns, status.st_size
+        return _dropped_jobs(sweep_file, version).get(job.path.name) == step
     return False
+
+
+@functools.lru_cache(maxsize=1)
+def _dropped_jobs(sweep_file: Path, _version: tuple[int, ...]) -> Any:
+    """Read a sweep's file once for all its jobs, since its size grows with their number."""
+    return read_record(sweep_file).get("dropped", {})
 
 
 def with_effective_defaults(config: dict[str, Any]) -> dict[str, Any]:
@@ -195,6 +206,8 @@ class CodeVersions:
     def __init__(self) -> None:
         self.versions: list[Code] = []
         self._numbers: dict[Path, int] = {}  # by `code/` folder
+        # By their git records, the versions' numbers, each with the hashes of the files inside the project.
+        self._candidates: dict[frozenset[Any], list[tuple[int, dict[str, str]]]] = {}
 
     def add(self, records: list[Record]) -> None:
         """Give a number to each `code/` folder of these runs that has none yet."""
@@ -226,15 +239,21 @@ class CodeVersions:
         if len(self.versions) < 2:
             return ""
         sentences = ["The code changed between the jobs, as the column `code` shows."]
-        for number, (old, new) in enumerate(pairwise(self.versions), start=2):
+        for number, (old, new) in enumerate(pairwise(self.versions[:MAX_DESCRIBED_VERSIONS]), start=2):
             changes = "; ".join(describe_drift(old, new))
             sentences.append(f"Version {number} differs from the one before in {changes}.")
+        if len(self.versions) > MAX_DESCRIBED_VERSIONS:
+            sentences.append(f"There are {len(self.versions)} versions. `scaffold diff` compares any two runs.")
         return " ".join(sentences)
 
     def _number_of(self, code: Code) -> int:
         """Return the number of this version of the code, and add the version if it is new."""
-        for number, known in enumerate(self.versions, start=1):
-            if not describe_drift(known, code):
+        hashes = hashes_of(code)
+        candidates = self._candidates.setdefault(frozenset(git_records(code).items()), [])
+        for number, known_hashes in candidates:
+            if known_hashes.items() <= hashes.items() and not describe_drift(self.versions[number - 1], code):
                 return number
         self.versions.append(code)
+        in_project = {name: file_hash for name, file_hash in hashes.items() if not Path(name).anchor}
+        candidates.append((len(self.versions), in_project))
         return len(self.versions)

@@ -1,5 +1,6 @@
 """Summarizes a sweep: it writes `summary.csv`, and ranks the configs by their mean over seeds."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from scaffold.files import locked, strict_json, write_text
 from scaffold.folder.folder import RunFolder
 from scaffold.reports.points import Ranking, sweep_keys
 from scaffold.reports.records import CodeVersions, Record
+
+JOBS_PER_SECOND = 100  # A sweep of 1,000 jobs refreshes its summary at most once in 10 seconds.
 
 
 class Summary:
@@ -60,6 +63,14 @@ class Summary:
             ranking = Ranking.of(records, self.code)
             rows = [self._row(record, ranking) for record in records]
             write_text(self.folder / "summary.csv", to_csv(rows))
+
+    def refresh(self) -> None:
+        """Call `write` after a job. That takes longer with each job, so a large sweep does it less and less often."""
+        jobs = sum(1 for _ in self.folder.iterdir())
+        path = self.folder / "summary.csv"
+        if jobs > JOBS_PER_SECOND and path.exists() and time.time() - path.stat().st_mtime < jobs / JOBS_PER_SECOND:
+            return
+        self.write()
 
     def has_failures(self) -> bool:
         """Return whether any job has failed."""

@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from scaffold.base.findings import Refusal
 from scaffold.base.formats import RULES, flatten
 from scaffold.base.markers import Handle
+from scaffold.base.patterns import matches
 from scaffold.base.secrecy import masked_value
 from scaffold.building.build import Built, build, module_sizes
 from scaffold.building.data import Data, build_source
@@ -249,7 +250,9 @@ class Run(Handle):
         source = build_source(config)
         sizes_for = partial(sizes_after, recorder.history.sizes, self._start_step, recorder.history.changes)
         if self._start_step:
-            return build(config, self.device, source, None, sizes_for, recorder.status.rules)
+            has_other_data = any(matches(key, "data") for key in recorder.history.changes)
+            known_epochs = "" if has_other_data else recorder.status.known_epochs
+            return build(config, self.device, source, None, sizes_for, recorder.status.rules, known_epochs)
         rules = self._inspection.rules if self._inspection else RULES
         recorder.status |= Status(rules=rules, allowed=[])
         if is_main():
@@ -338,6 +341,8 @@ class Run(Handle):
         step = self._start_step
         progress = state.metrics.progress
         status = progress.summary(step).replace(steps=train.steps, samples_per_epoch=train.source.epoch_length)
+        if train.batch_sampler is not None:
+            status = status.replace(known_epochs=train.describe_epochs())
         left_at = self._recorder.status.loop_left_at
         if left_at is not None and (left_at != step or not step or self.config.resume is not None):
             status = status.replace(loop_left_at=None)

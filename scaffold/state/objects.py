@@ -250,13 +250,15 @@ def set_rng_state(rng: Any, state: Any) -> None:
         rng.set_state(state)
 
 
+def global_rngs() -> list[Any]:
+    """Return the global CPU RNGs of torch, NumPy and `random`. The functions of the last two are methods of theirs."""
+    functions: list[Any] = [np.random.random, random.random]
+    return [torch.default_generator, *(getattr(function, "__self__", None) for function in functions)]
+
+
 def is_global_rng(value: Any) -> bool:
     """Return whether a value is the global RNG of torch, NumPy or `random`."""
-    if value is torch.default_generator:
-        return True
-    # The functions of NumPy and `random` are methods of their global RNGs.
-    functions: list[Any] = [np.random.random, random.random]
-    return any(value is getattr(function, "__self__", None) for function in functions)
+    return any(value is rng for rng in global_rngs())
 
 
 def memory_of(array: Any) -> int:

@@ -42,6 +42,7 @@ class TrackedObject:
     parent: "TrackedObject | None" = None  # its holder on the shortest path from the task
     element: PathElement = ""  # where the parent holds it
     children: "dict[PathElement, TrackedObject]" = field(default_factory=dict)
+    max_items: float = math.inf  # If it has more items than this, the snapshot does not look inside them.
     has_contents: bool = False  # whether its attributes and items are tracked
     attributes: dict[str, Any] = field(default_factory=dict)
     items: Items | None = None
@@ -81,7 +82,8 @@ class Snapshot:
 
     `needs_copy` selects the tensors and arrays whose values are copied. In a container with more than `max_items`
     items, the snapshot sees items being added or replaced, but does not look inside them. Nor does it look inside the
-    objects whose ids are in `foreign`.
+    objects whose ids are in `foreign`. The items of a container share its limit equally, so the cost is bounded for
+    nested containers too.
     """
 
     def __init__(
@@ -89,11 +91,10 @@ class Snapshot:
     ) -> None:
         self._foreign = foreign
         self.task = task
-        self.root = TrackedObject(task)
+        self.root = TrackedObject(task, max_items=max_items)
         self.tracked = {id(task): self.root}  # by the object's id
         self.hidden: dict[int, set[Any]] = {}  # the keys to ignore, by the id of their holder
         self.pickled: dict[int, str] = {}  # the paths in the task's `pickled`, by the id of their object
-        self._max_items = max_items
         self._class_variables: dict[type, dict[str, Any]] = {}
         self.resolve_listed_paths()
 
@@ -222,13 +223,16 @@ class Snapshot:
                 self.tracked[id(child)] = tracked_child
                 new_children.append(tracked_child)
             tracked.children[element] = tracked_child
+        shares = len(new_children) if tracked.items and tracked.element not in MODULE_TABLES else 1
+        for child in new_children:
+            child.max_items = tracked.max_items / shares
         return new_children
 
     def _mutable_entries(self, tracked: TrackedObject) -> Iterator[tuple[PathElement, Any]]:
         """Yield the entries of an object that can change, or that hold something which can."""
         attributes = self.indirect_children(tracked.value) | tracked.attributes
         entries: list[tuple[PathElement, Any]] = list(attributes.items())
-        if tracked.items and len(tracked.items) <= self._max_items:
+        if tracked.items and (len(tracked.items) <= tracked.max_items or tracked.element in MODULE_TABLES):
             if isinstance(tracked.value, set | frozenset):
                 # A member of a set has no index by which another launch could find it.
                 tracked.holds_untracked = _has_mutable_members(tracked.items)

@@ -107,6 +107,30 @@ def walk(
         yield from traverse(Node(name, root, kind_of_value(root)), children_of, MAX_OBJECTS)
 
 
+def sample_of(root: Any, values_per_level: int) -> Iterator[Any]:
+    """Yield some of the values that `root` holds, level by level, at a cost that does not grow with its size.
+
+    The containers of a level share `values_per_level` equally, and each gives at least its first item.
+    """
+    seen = {id(root)}
+    level = [root]
+    while level:
+        share = max(values_per_level // len(level), 1)
+        next_level = []
+        for holder in level:
+            items = objects.items_of(holder, share) or ()
+            children = [*items, *items.values()] if isinstance(items, dict) else list(items)
+            children += [child for _, child in _attribute_entries(holder)]
+            for child in children:
+                if _is_leaf(type(child)) or id(child) in seen:
+                    continue
+                yield child
+                if kind_of_value(child) is Kind.HOLDER:
+                    seen.add(id(child))
+                    next_level.append(child)
+        level = next_level
+
+
 def attribute_nodes(node: Node) -> Iterator[Node]:
     """Yield a node for each of an object's own attributes. Use this with `traverse` to stay out of containers."""
     for name, value in objects.attributes_of(node.value).items():

@@ -6,6 +6,7 @@ dataclass holds columns, each of which is joined by the same rule.
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,8 +16,8 @@ from torch.nn.utils.rnn import PackedSequence
 from scaffold.distributed.collectives import all_gather_object
 from scaffold.errors import Mistake
 from scaffold.loading.reading import MicroBatch
-from scaffold.nested import detach, gather, to_device
-from scaffold.nested.tree import back_to_device, copied, gather_rule, paths_on_device, split
+from scaffold.nested import gather, map_leaves
+from scaffold.nested.tree import back_to_device, gather_rule, paths_on_device, split
 from scaffold.state.walk import walk
 
 ARRAY_TYPES = (torch.Tensor, np.ndarray)
@@ -33,8 +34,21 @@ class MicroOutputs(NamedTuple):
     @classmethod
     def of(cls, micro: MicroBatch, outputs: Any) -> Self:
         """Copy the outputs. The next pass may reuse a tensor, and one from a loader worker keeps a file open."""
-        value = copied(to_device(detach(outputs), "cpu"))
-        return cls(micro.start, micro.size, value, paths_on_device(outputs))
+        moved: list[torch.Tensor] = []
+        value = map_leaves(partial(_copy_to_cpu, moved), outputs)
+        return cls(micro.start, micro.size, value, paths_on_device(outputs) if moved else [])
+
+
+def _copy_to_cpu(moved: list[torch.Tensor], leaf: Any) -> Any:
+    """Return a copy of a tensor or an array, and add a tensor that was on a GPU to `moved`."""
+    if not isinstance(leaf, torch.Tensor):
+        return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
+    if leaf.requires_grad:
+        leaf = leaf.detach()
+    if leaf.is_cpu:
+        return leaf.clone()
+    moved.append(leaf)
+    return leaf.cpu()
 
 
 def gather_outputs(own: list[MicroOutputs], device: torch.device) -> Any:

@@ -1,6 +1,7 @@
 """The inventory of a task: the modules, learners, metrics and other stateful objects that it holds."""
 
 import sys
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +12,12 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from scaffold.state.objects import Kind
-from scaffold.state.walk import Node, walk
+from scaffold.state.walk import Node, sample_of, walk
 from scaffold.training.learner import Learner
 
+PART = nn.Module | Learner | Optimizer
 MAX_ITEMS = 1000  # A longer container, such as a replay buffer, is judged by its first items.
+MIN_BUFFER_ITEMS = 10  # A shorter container is searched item by item, since it often mixes kinds of things.
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,9 @@ class Parts:
         optimizers: dict[str, Optimizer] = {}
 
         def may_hold_parts(node: Node) -> bool:
-            is_part = isinstance(node.value, nn.Module | Learner | Optimizer)
-            return node.value is task or (node.kind is Kind.HOLDER and not is_part)
+            if node.value is task:
+                return True
+            return node.kind is Kind.HOLDER and not isinstance(node.value, PART) and not _is_buffer(node.value)
 
         for node in walk(task, enter=may_hold_parts, follow_globals=False, follow_sets=True, max_items=MAX_ITEMS):
             if node.value is task:
@@ -61,7 +65,11 @@ class Parts:
         if torchmetrics is None:
             return {}
         found = {}
-        for node in walk(self.task, "task", stop_at=(Dataset,), enter=lambda node: node.kind is not Kind.HANDLE):
+
+        def may_hold_metrics(node: Node) -> bool:
+            return node.kind is not Kind.HANDLE and not _is_buffer(node.value)
+
+        for node in walk(self.task, "task", stop_at=(Dataset,), enter=may_hold_metrics):
             if isinstance(node.value, torchmetrics.Metric | torchmetrics.MetricTracker):
                 found[node.name] = node.value
         return found
@@ -80,6 +88,13 @@ def parts_by_name(task: Any) -> dict[str, Any]:
 def of_type(parts: dict[str, Any], cls: Any) -> dict[str, Any]:
     """Return the entries whose values are instances of `cls`."""
     return {name: part for name, part in parts.items() if isinstance(part, cls)}
+
+
+def _is_buffer(value: Any) -> bool:
+    """Return whether a value is a container that holds only data, as far as a sample of its contents shows."""
+    if type(value) not in (list, tuple, dict, deque) or len(value) < MIN_BUFFER_ITEMS:
+        return False
+    return not any(isinstance(each, PART) or callable(each) for each in sample_of(value, MAX_ITEMS))
 
 
 def _modules_held_only_by_learners(parts: dict[str, Any]) -> dict[str, nn.Module]:

@@ -100,6 +100,15 @@ def by_budget(**options):
     return vars(parts.Noisy(**options)) | {"batch_sampler": ByBudget, "eval_batch_sampler": ByBudget}
 
 
+def counted_passes():
+    class Counted(ByBudget):
+        def __iter__(self):
+            print("a new pass")
+            return super().__iter__()
+
+    return {"batch_sampler": Counted}
+
+
 def mixture():
     first = {"big": 3, "small": 1}
     stages = [{"from_step": 1, "weights": first}, {"from_step": 16, "weights": {"small": 1}}]

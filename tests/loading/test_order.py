@@ -1,5 +1,6 @@
 """Samplers, mixtures and epochs."""
 
+import random
 import tracemalloc
 from collections import Counter
 from contextlib import closing
@@ -10,12 +11,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DistributedSampler, Subset
+from torch.utils.data import DistributedSampler, SequentialSampler, Subset
 
 import scaffold
 from scaffold.errors import Mistake
+from scaffold.loading.samplers import ListOrder, SamplerOrder
 from scaffold.training import EvalBatches, Mixture, TrainBatches
-from tests.harness import logged, on_ranks, status, verified
+from tests.harness import bits, logged, on_ranks, status, verified, weights
 
 
 def flat(steps, first=1, last=10**9):
@@ -211,3 +213,71 @@ def test_steps_can_be_referred_to_when_epochs_set_it(lab, monkeypatch):
     lab.train(*args)
     assert [row for row in logged(lab["a"]) if row[1] == "train/lr"] == [(12, "train/lr", 0.02)]
     assert scaffold.load_model(lab["a"]).head.in_features == 12
+
+
+class DrawsLazily:
+    """Uses the global RNGs and its own while it is iterated, and has no length."""
+
+    def __init__(self, as_lists):
+        self.own, self.as_lists = np.random.default_rng(0), as_lists
+
+    def __iter__(self):
+        for _ in range(23):
+            index = (
+                int(torch.randint(99, ())) + np.random.randint(99) + random.randrange(99) + self.own.integers(99)
+            ) % 50
+            yield [index, 49 - index] if self.as_lists else index
+
+
+@pytest.mark.parametrize("chunk", [1, 4, 23])
+@pytest.mark.parametrize("kind", ["sampler", "batch_sampler"])
+def test_a_pass_that_is_read_in_chunks_has_the_order_of_one_that_is_read_at_once(kind, chunk, monkeypatch):
+    def read_from(done):
+        numbers = []
+        for _, batch in TrainBatches(range(50), 3, 20, **{kind: DrawsLazily(kind != "sampler")}).after(done):
+            numbers.append([number for micro in batch.micros for number in micro.data.tolist()])
+            torch.rand(1), np.random.rand(), random.random()  # as a step does
+        return numbers
+
+    at_once = read_from(0)
+    monkeypatch.setattr(SamplerOrder, "chunk_length", chunk)
+    monkeypatch.setattr(ListOrder, "chunk_length", chunk)
+    assert read_from(0) == at_once
+    assert read_from(11) == at_once[11:]
+
+
+def test_a_lazy_sampler_of_a_billion_samples_starts_in_little_memory():
+    tracemalloc.start()
+    try:
+        batches = TrainBatches(range(10**9), 4, 2, sampler=SequentialSampler(range(10**9)))
+        assert read(batches) == list(range(8))
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+    assert batches.source.epoch_length == 10**9
+
+
+@pytest.mark.parametrize("length", [7, 14])
+def test_a_long_sampler_whose_len_is_wrong_raises(length, monkeypatch):
+    class Wrong(list):
+        def __len__(self):
+            return length
+
+    monkeypatch.setattr(SamplerOrder, "chunk_length", 4)
+    with pytest.raises(Mistake, match=f"has a `len` of {length}, but gave 10"):
+        read(TrainBatches(range(10), 2, 7, sampler=Wrong(range(10))))
+
+
+def test_a_resume_does_not_measure_a_batch_samplers_epochs_again(lab):
+    args = (
+        "task._target_=datasets_in_use.Listing",
+        "data._target_=datasets_in_use.make",
+        "+data.note=counted_passes",
+        "steps=null",
+        "epochs=6",
+    )
+    lab.train("name=a", *args, "stop_at=7", expect=75)
+    assert "a new pass" * 6 in lab.train("name=b", *args).output.replace("\n", "")
+    assert lab.train("name=a", *args, "stop_at=9", expect=75).output.count("a new pass") == 1
+    lab.train("name=a", *args)
+    assert bits(weights(lab["a"])) == bits(weights(lab["b"]))
