@@ -41,7 +41,7 @@ def take_fingerprint(task: Task, batch_hashes: dict[str, str], values: Mapping[s
         state = optimizer.state_dict().get("state", {})
         weights += sorted(state.items(), key=lambda item: str(item[0]))  # A restored optimizer has another order.
     losses = {name: value for name, value in values.items() if name.endswith("loss")}
-    own = {"loss": hash_of(losses), "weights": hash_of(weights), "buffers": hash_of(buffers)}
+    own = {"loss": hash_of(losses), "weights": hash_of(weights, quick=True), "buffers": hash_of(buffers, quick=True)}
 
     by_rank = all_gather_object((batch_hashes, own))
     fingerprint: dict[str, Any] = {"batch": {}}

@@ -15,6 +15,7 @@ def test_one_flipped_bit_or_two_swapped_values_change_the_hash(size, dtype, rng)
     places = [rng.randrange(size), rng.randrange(size)]
     swapped[places] = tensor[places[::-1]]
     assert hash_of(flipped) != hash_of(tensor) == hash_of(tensor.clone())
+    assert hash_of(flipped, quick=True) != hash_of(tensor, quick=True) == hash_of(tensor.clone(), quick=True)
     assert (hash_of(swapped) == hash_of(tensor)) == torch.equal(swapped, tensor)
 
 
@@ -35,3 +36,12 @@ def test_odd_tensors_and_cycles_have_a_hash():
 
 def test_a_tensor_of_many_blocks_has_the_hash_that_the_second_release_gave_it():
     assert hash_of(torch.arange(300_001) * 0x1234567890ABCDE) == "5f519a76d545fad9"
+
+
+@pytest.mark.parametrize("width", [1, 8, 768])
+def test_the_quick_hash_notices_one_changed_row_of_an_embedding_and_two_swapped_rows(width):
+    table = torch.randn(5000, width, generator=torch.Generator().manual_seed(0))
+    changed, swapped = table.clone(), table.clone()
+    changed[1234] *= -1
+    swapped[[10, 11]] = table[[11, 10]]
+    assert len({hash_of(each, quick=True) for each in (table, changed, swapped)}) == 3
