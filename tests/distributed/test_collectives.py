@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from scaffold.distributed import all_gather, barrier, is_main, main_first, main_only, rank, reduce_scalars, world_size
+from scaffold.distributed.collectives import all_gather_small_object
 from scaffold.sharding import shard
 from scaffold.writers import LocalWriter, TensorboardWriter, Writers
 from tests.harness import on_ranks
@@ -78,3 +79,13 @@ def test_they_work_with_no_process_group():
     assert (rank(), world_size(), Speaker().say()) == (0, 1, "said")
     assert reduce_scalars({"a": torch.tensor(2)}, weight=3) == {"a": 2.0}
     assert all_gather({"x": torch.ones(2)})["x"].tolist() == [1, 1]
+
+
+def gather_small_and_large():
+
+    own = rank()
+    return all_gather_small_object({"rank": own}), all_gather_small_object("x" * 5000 * own)
+
+
+def test_small_objects_are_gathered_also_if_one_ranks_is_not_small():
+    assert on_ranks(2, gather_small_and_large) == [([{"rank": 0}, {"rank": 1}], ["", "x" * 5000])] * 2

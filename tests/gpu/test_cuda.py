@@ -77,6 +77,25 @@ def test_no_step_of_a_shipped_experiment_waits_for_the_gpu(lab, shipped):
     assert status(lab.runs()[0])["status"] == "finished"
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "precision=fp32",
+        "precision=bf16 clip_norm=1 batch.micro=8 ema=0.9",
+        "precision=fp16 clip_norm=1",
+        "task._target_=on_gpu.MeanLoss batch.micro=8",
+        "determinism=exact batch.micro=8",
+        "distributed=fsdp clip_norm=1",
+        pytest.param("distributed.nproc=2 clip_norm=1 batch.micro=6", marks=pytest.mark.gpu("cuda", count=2)),
+        pytest.param("distributed.nproc=2 determinism=exact batch.micro=6", marks=pytest.mark.gpu("cuda", count=2)),
+    ],
+)
+def test_nothing_is_read_from_the_gpu_between_two_logs(lab, setting):
+    args = *LAB, "device=cuda", "steps=40", "every.log=10", "task._target_=on_gpu.SampleLoss", *setting.split()
+    Process(SCRIPTS / "never_waits.py", *args, cwd=lab.path).wait()
+    assert status(lab.runs()[0])["status"] == "finished"
+
+
 def test_a_wait_for_the_gpu_would_be_noticed(lab):
     args = *LAB, "device=cuda", "task._target_=on_gpu.ReadsItsLoss"
     assert "synchronizing CUDA operation" in Process(SCRIPTS / "never_waits.py", *args, cwd=lab.path).wait(1).output

@@ -5,6 +5,8 @@ import research
 import torch
 from torch import nn
 
+from scaffold.training import Task
+
 
 def gpu():
     return torch.device("cuda" if torch.cuda.is_available() else "mps")
@@ -132,3 +134,13 @@ class Wide(nn.Sequential):
 
     def __init__(self, **_):
         super().__init__(nn.Linear(8, 2900), *(nn.Linear(2900, 2900) for _ in range(3)), nn.Linear(2900, 3))
+
+
+class MeanLoss(Task):
+    def forward(self, batch):
+        return {"loss": torch.nn.functional.cross_entropy(self.model(batch["x"]), batch["y"], ignore_index=0)}
+
+
+class SampleLoss(Task):
+    def forward(self, batch):
+        return {"loss": torch.nn.functional.cross_entropy(self.model(batch["x"]), batch["y"], reduction="none")}
