@@ -1,5 +1,5 @@
 """The contenders. Each trains the same model on the same data, reads the loss every 50 steps, and returns
-seconds a step. Only `tuned_with_metrics` and `same_work` compute an accuracy and write files, as ours does."""
+seconds a step. Only `tuned_with_metrics` computes an accuracy and writes files, as ours does."""
 
 import itertools
 import json
@@ -20,7 +20,6 @@ from scaffold.datasets.digits import Digits
 from scaffold.distributed import world_size
 from scaffold.models.gpt import GPT
 from scaffold.models.mlp import MLP
-from scaffold.seeding import reseed
 from scaffold.training.schedules import cosine
 
 
@@ -95,16 +94,8 @@ def decay_groups(model, weight_decay):
     ]
 
 
-def same_work(steps):
-    """What ours takes beyond this is the library's own Python."""
-    return tuned_with_metrics(steps, like_ours=True)
-
-
-def tuned_with_metrics(steps, like_ours=False):
-    """The tuned loop, which also logs what ours does, to TensorBoard and as lines of JSON.
-
-    If `like_ours`, it also seeds each step, and adds up a loss for each sample.
-    """
+def tuned_with_metrics(steps):
+    """The tuned loop, which also logs what ours does, to TensorBoard and as lines of JSON."""
     model, optimizer, loader = parts(tuned=True)
     timer = Timer()
     losses, correct, waited, began = 0.0, 0, 0.0, time.perf_counter()
@@ -114,13 +105,8 @@ def tuned_with_metrics(steps, like_ours=False):
             asked = time.perf_counter()
             inputs, labels = next(batches)
             waited += time.perf_counter() - asked
-            if like_ours:
-                reseed(0, "train", step)
             logits = model(inputs)
-            if like_ours:
-                loss = cross_entropy(logits, labels, reduction="none").mean()
-            else:
-                loss = cross_entropy(logits, labels)
+            loss = cross_entropy(logits, labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

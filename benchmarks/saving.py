@@ -14,7 +14,7 @@ from benchmarks import loops
 from scaffold.launch import launch
 from scaffold.models.mlp import MLP
 
-STEPS = 4000  # between two saves, which take longer than a save's writing
+STEPS = 8000  # between two saves, which take longer than a save's writing
 
 
 def ballast():

@@ -63,7 +63,7 @@ def text_file(scratch):
 
 def tiny(rounds, _):
     contenders = {"scaffold": partial(ours.step_time, *TINY, f"steps={STEPS}")}
-    plain = {loop.__name__: loop for loop in (loops.textbook, loops.tuned, loops.tuned_with_metrics, loops.same_work)}
+    plain = {loop.__name__: loop for loop in (loops.textbook, loops.tuned, loops.tuned_with_metrics)}
     contenders |= {name: elsewhere(loop, STEPS) for name, loop in plain.items()}
     show("step, tiny MLP", in_turns(rounds * 5, contenders), *plain)
 
@@ -125,7 +125,8 @@ def ranks(rounds, scratch):
         launch = partial(ours.step_time, *overrides, f"distributed.nproc={count}", "threads=1")
         contenders = {"scaffold": launch, "exact": partial(launch, "determinism=exact", f"batch.micro={micro}")}
         contenders["DDP"] = elsewhere(*plain, ranks=count)
-        show(f"step, {title}, {count} ranks", in_turns(rounds * 2, contenders), "DDP")
+        turns = rounds * (6 if title == "tiny MLP" else 2)  # Its time is mostly gloo's latency, which is noisy.
+        show(f"step, {title}, {count} ranks", in_turns(turns, contenders), "DDP")
 
 
 def save(rounds, _):
@@ -257,7 +258,7 @@ def main():
     sections = {section.__name__: section for section in (*in_order, gpu_tiny)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(sections)}")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     compileall.compile_dir(ROOT / "scaffold", quiet=1)  # as any launch but the first finds it
     for name in args.sections or [section.__name__ for section in in_order]:

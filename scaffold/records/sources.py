@@ -92,9 +92,11 @@ def imported_files() -> list[str]:
     pin = active_pin()
     files = []
     for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in NEVER_PINNED:
+            continue
         # Reading `__dict__` avoids a module's own `__getattr__`, which may import more modules.
         file = str(getattr(module, "__dict__", {}).get("__file__"))
-        if name.partition(".")[0] in NEVER_PINNED or not file.endswith(".py") or is_installed(file):
+        if not file.endswith(".py") or is_installed(file):
             continue
         path = key_of(start_folder / file)
         if pin.has(path) or os.path.isfile(path):
