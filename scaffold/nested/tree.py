@@ -179,13 +179,15 @@ def _map_quickly(fn: Callable[[Any], Any], x: Any, depth_left: int) -> Any:
     cls = type(x)
     if cls in COMMON_LEAVES:
         return fn(x)
-    if depth_left < 0:
+    node = None
+    if cls is not list and cls is not dict:
+        node = split(x)
+        if node is None:
+            return fn(x)
+    if depth_left == 0:
         raise _TooDeep
     if cls is list:
         return [_map_quickly(fn, child, depth_left - 1) for child in x]
-    node = None if cls is dict else split(x)
-    if node is None and cls is not dict:
-        return fn(x)
     children = {}
     for key, child in (x if node is None else node.children).items():
         children[key] = _map_quickly(fn, child, depth_left - 1)
