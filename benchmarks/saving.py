@@ -7,6 +7,7 @@ import time
 import warnings
 from contextlib import redirect_stdout
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 
@@ -30,7 +31,7 @@ def heavy_mlp(**arguments):
 
 def ours():
     """A real launch. A wait is that for `run.save()`, and for the next step, which leaves its fingerprint."""
-    began = {}  # by step, the time at which the one before had been tracked
+    began = np.zeros(4 * STEPS + 2)  # by step, the time at which the one before had been tracked
 
     def train(run):
         task, _ = run.start()
