@@ -13,11 +13,13 @@ from scaffold.base.patterns import matches, matches_any
 from scaffold.base.remote import Location
 from scaffold.building.data import Data, SizesFor, build_batches, seeds_in
 from scaffold.building.device import layout_of
+from scaffold.building.model_settings import ModelSettings
 from scaffold.building.pretrained import load_initial_weights, load_other_trained_modules
 from scaffold.config.resolve import bind_target, writable_copy
 from scaffold.config.schema import KEYS
 from scaffold.distributed.layout import move_module
 from scaffold.errors import Mistake, comma_list, did_you_mean
+from scaffold.folder.status import Status
 from scaffold.loading.no_data import NoData
 from scaffold.seeding import reseed
 from scaffold.training import EvalBatches, Learner, Recipe, Task
@@ -36,6 +38,14 @@ class Built(NamedTuple):
     config: DictConfig  # resolved and read-only: `steps`, all lengths, `batch.stages` and `monitor.metric` are final
     task: Task
     data: Data
+    for_loading: Status  # the fields from which `load_model` knows how to build the model
+
+
+class BuiltTask(NamedTuple):
+    """What `build_task` returns."""
+
+    task: Task
+    changes_model: bool  # whether its constructor has changed a setting of the model
 
 
 def build(
@@ -60,13 +70,15 @@ def build(
             data.val = EvalBatches(None, 1, seed=config.seed, device=device)
         else:
             config = _config_without_validation(config)
-    task = build_task(config, device, source, weights, rules)
-    return Built(config, task, data)
+    task, changes_model = build_task(config, device, source, weights, rules)
+    from_data = _arguments_from_data(config, "model", source)
+    numbers = {name: value for name, value in from_data.items() if type(value) in (bool, int, float)}
+    return Built(config, task, data, Status(numbers_from_data=numbers, task_changes_model=changes_model))
 
 
 def build_task(
     config: DictConfig, device: torch.device, source: Any, weights: Location | None = None, rules: int = RULES
-) -> Task:
+) -> BuiltTask:
     """Build the model and then the task around it, from a resolved config."""
     recipe = _recipe(config, device)
     model = recipe.parallel.build(lambda: build_model(config, source), device, PRECISIONS[recipe.precision])
@@ -78,6 +90,7 @@ def build_task(
 
     reseed(config.seed, "task", device=device)
     make_task = bind_target(config.task)
+    settings = ModelSettings(model)
     task = make_task(model=model, recipe=recipe, **_arguments_from_data(config, "task", source))
     check_names(task)
     if weights:
@@ -85,7 +98,7 @@ def build_task(
     _place_untrained_modules(task, device)
     salt = seeds_in(config, "model", "task") if rules >= 2 else ""
     stepper_of(task).find_rngs(salt)  # Find the RNGs now, while the task is in the same state in every launch.
-    return task
+    return BuiltTask(task, settings.have_changed())
 
 
 def build_model(config: DictConfig, source: Any) -> nn.Module:

@@ -39,10 +39,12 @@ def changed_splits(stored: Splits, own: Splits, data: Data) -> list[str]:
 
 def data_changed(names: list[str], step: int) -> Finding:
     """Return the finding for splits that differ from those of a checkpoint, although the config is the same."""
+    verb = "has" if len(names) == 1 else "have"
     return Finding(
         "data_changed",
-        f"{comma_list(names)} has other samples than when step {step} was saved, although the config's `data` is the "
-        f"same. Put the data's files back. If they have not changed, the splits differ in each launch. {REMEDY}",
+        f"{comma_list(names)} {verb} other samples than when step {step} was saved, although the config's `data` is "
+        "the same. Put the data's files back. If they have not changed, the splits differ in each launch. "
+        f"{REMEDY}",
     )
 
 

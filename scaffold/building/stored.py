@@ -27,7 +27,7 @@ from scaffold.checkpoint.format import read_state, read_weights
 from scaffold.config.changes import as_stored
 from scaffold.config.check import OwnKeys, checked, for_one_process
 from scaffold.config.monitor import mode_of
-from scaffold.config.resolve import RUN_FOLDER, WORKING_FOLDER, as_written, resolve_lengths, with_pins
+from scaffold.config.resolve import RUN_FOLDER, WORKING_FOLDER, as_written, resolve_lengths, with_pins, writable_copy
 from scaffold.config.schema import BUILT_SECTIONS, DEFAULTS
 from scaffold.errors import Mistake, comma_list
 from scaffold.folder.checkpoints import Damaged, check_files
@@ -103,7 +103,7 @@ def untrained_model(run: RunFolder) -> nn.Module:
 
 
 def _restore_model(run: RunFolder, config: DictConfig, checkpoint: str | int | None, ema: bool) -> nn.Module:
-    """Build the model alone, without the task, and load its weights or the EMA's."""
+    """Build the model, without the task if possible, and load its weights or the EMA's."""
 
     def read(path: Path) -> dict[str, Any]:
         fetch_weights(run, path, ema)
@@ -117,6 +117,9 @@ def _restore_model(run: RunFolder, config: DictConfig, checkpoint: str | int | N
 
 def _build_model_of(run: RunFolder, config: DictConfig) -> nn.Module:
     status = run.status()
+    if status.task_changes_model:
+        return _build_task_of(run, config).model
+    config = _with_numbers_from_data(config, status)
     needs_data = _takes_arguments_from_data(config, "model")
     needed = ["model", "seed"]
     if needs_data:
@@ -135,6 +138,14 @@ def _build_model_of(run: RunFolder, config: DictConfig) -> nn.Module:
 def _restore_task(run: RunFolder, config: DictConfig, checkpoint: str | int | None) -> Task:
     """Build the whole task on the CPU, and load its state."""
     state = read_whole_checkpoint(run, checkpoint)
+    task = _build_task_of(run, config)
+    state["ranks"] = [[]]  # Use rank 0's state.
+    TaskState(task).load_state_dict(state)
+    return task
+
+
+def _build_task_of(run: RunFolder, config: DictConfig) -> Task:
+    config = _with_numbers_from_data(config, run.status())
     needs_data = _takes_arguments_from_data(config, "model") or _takes_arguments_from_data(config, "task")
     needed = set(NEEDED_BY_TASK)
     if not needs_data:
@@ -147,10 +158,15 @@ def _restore_task(run: RunFolder, config: DictConfig, checkpoint: str | int | No
     config = with_recorded_lengths(config, run.status())
     source = build_source(config) if needs_data else None
     with allowing(config.allow):
-        task = build_task(config, torch.device("cpu"), source, rules=run.status().rules)
-    state["ranks"] = [[]]  # Use rank 0's state.
-    TaskState(task).load_state_dict(state)
-    return task
+        return build_task(config, torch.device("cpu"), source, rules=run.status().rules).task
+
+
+def _with_numbers_from_data(config: DictConfig, status: Status) -> DictConfig:
+    """Return the config with the numbers that the run took from its data in place of the model's ???."""
+    filled = writable_copy(config)
+    for name, value in status.numbers_from_data.items():
+        filled.model[name] = value
+    return filled
 
 
 def _takes_arguments_from_data(config: DictConfig, section: str) -> bool:
@@ -217,7 +233,7 @@ def restored(
         device = set_up_torch(config, torch.get_num_threads(), *place)
         source = build_source(config)
         known_epochs = run.status().known_epochs if has_same_data else ""
-        config, task, data = build(
+        config, task, data, _ = build(
             config, device, source, None, lambda asked: recorded_sizes or asked, rules, known_epochs
         )
         stack.callback(data.close)

@@ -147,6 +147,8 @@ class Status(_Fields):
     initial: dict[str, str] = {}  # the address that `init_from` "named", the one that was "loaded", and its "digest"
     data_digest: str = ""  # a hash of the training data
     numbers_digest: str = ""  # a hash of the numeric config values that come from environment variables
+    numbers_from_data: dict[str, float] = {}  # the model's ??? arguments, so that loading it needs no data
+    task_changes_model: bool = False  # whether the task's constructor changes a setting of the model
     # The config needs these fields to mean the same in a later launch.
     import_paths: list[str] = []
     cwd: str = "."

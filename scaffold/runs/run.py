@@ -97,7 +97,8 @@ class Run(Handle):
         """Build the task and its data, and restore the newest valid checkpoint if there is one."""
         written = as_stored(self.config)
         monitor = SimpleNamespace(metric=self.config.monitor.metric, mode=self.config.monitor.mode)
-        config, task, data = self._build()
+        config, task, data, for_loading = self._build()
+        self._recorder.status |= for_loading
         self._cleanup.callback(data.close)
         if not self._start_step and not self._inspection:
             Checks([ConfigCheck(config, self.config, data)]).run("at_start")
@@ -108,6 +109,8 @@ class Run(Handle):
         sizes = data.train.plan.sizes if data.train.batch_sampler is None else ()
         launch = self._recorder.describe_launch(written, self.device, self._start_step, sizes)
         unedited = launch.replace(edited=[])
+        if self._inspection:  # Its scratch folder has no record of the code to compare with.
+            unedited = unedited.replace(drift=[])
         begin = partial(self._begin, written, unedited)
         if self._inspection or is_trace_requested():
             launch = unedited

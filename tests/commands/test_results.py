@@ -234,3 +234,42 @@ def test_a_checkpoints_path_works_where_a_runs_does_also_if_links_are_text_files
     assert (
         f"Name its run, {lab['a']}, or go on from it with branch_from=" in lab.train(f"resume={older}", expect=2).output
     )
+
+
+CONFIGURED = """
+import pathlib, types, torch
+from scaffold.training import Task
+
+class Model(torch.nn.Linear):
+    def __init__(self, features, **_):
+        super().__init__(features, 1)
+        self.config = types.SimpleNamespace(scale=1)
+
+class Data:
+    def __init__(self, **_):
+        self.features = int(pathlib.Path("features.txt").read_text())
+        self.train = self.val = torch.ones(24, self.features)
+
+class Fit(Task):
+    def __init__(self, model, recipe, scale=1):
+        super().__init__(model, recipe)
+        model.config.scale = scale
+
+    def forward(self, batch):
+        return {"loss": (self.model(batch) * self.model.config.scale) ** 2}
+"""
+
+
+@pytest.mark.parametrize("scale", [1, 7])
+def test_a_loaded_model_needs_no_data_and_has_what_the_tasks_constructor_has_set(lab, scale):
+    (lab.path / "configured.py").write_text(CONFIGURED)
+    (lab.path / "features.txt").write_text("5")
+    parts = "model._target_=configured.Model", "data._target_=configured.Data", "task._target_=configured.Fit"
+    lab.train("name=a", *parts, "+model.features=???", f"+task.scale={scale}", "steps=2")
+    assert status(lab["a"])["task_changes_model"] == (scale != 1)
+    (lab.path / "features.txt").unlink()
+    (lab.path / "load.py").write_text("import scaffold; print(scaffold.load_model('outputs/a').config)")
+    assert f"scale={scale}" in Process("load.py", cwd=lab.path).wait().output
+    lab.scaffold("export", "outputs/a", "a.safetensors")
+    assert bits(load_file(lab.path / "a.safetensors")) == bits(dict(weights(lab["a"], "best")))
+    assert (lab.path / "a.safetensors").stat().st_mode == (lab.path / "load.py").stat().st_mode
