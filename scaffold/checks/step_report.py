@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from scaffold.base.imports import patched
 from scaffold.checks.loss_reduction import rows_of
@@ -148,6 +149,8 @@ class StepReport(Observer):
                     source = int(np.searchsorted(self._dataset.cumulative_sizes, index, side="right"))
                     first_index = [0, *self._dataset.cumulative_sizes][source]
                     sample |= {"source": self._dataset.names[source], "source_index": index - first_index}
+                elif isinstance(self._dataset, Subset):
+                    sample["source_index"] = _index_outside_subsets(self._dataset, index)
                 if world_size() > 1:
                     sample["rank"] = rank()
                 yield sample
@@ -196,6 +199,14 @@ def badness(value: float | None) -> float:
     if value is None:
         return -math.inf
     return value if math.isfinite(value) else math.inf
+
+
+def _index_outside_subsets(dataset: Any, index: int) -> int:
+    """Return a sample's index in the dataset that was split, as by `random_split`."""
+    while isinstance(dataset, Subset):
+        index = int(dataset.indices[index])
+        dataset = dataset.dataset
+    return index
 
 
 def _per_sample(loss: Any, samples: int) -> list[float] | None:

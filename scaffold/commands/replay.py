@@ -47,15 +47,20 @@ class _Worst(NamedTuple):
     start: tuple[RunFolder, int]  # the nearest checkpoint before the step
 
 
-def main(arguments: list[str]) -> int:
-    """Compute a past step again with the run's recorded code, and show its samples and its modules."""
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
     parser = argparse.ArgumentParser("scaffold replay", description=main.__doc__)
-    parser.add_argument("folder")
+    parser.add_argument("folder", metavar="FOLDER", help="a run, a checkpoint or a sweep, as a path or a URL")
     parser.add_argument("--step", required=True, metavar="N|A:B", help="a step, or a range in which to find the worst")
     parser.add_argument("--pdb", action="store_true", help="start the debugger before the step")
     parser.add_argument("--save", metavar="DIR", help="write the step's batch, and the run as it was before the step")
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_args(arguments)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    """Compute a past step again with the run's recorded code, and show its samples and its modules."""
+    args = make_parser().parse_args(arguments)
     save_folder = _new_folder(args.save) if args.save else None
 
     with open_one_run(args.folder, "metrics.jsonl") as (run, _), scratch_folder("replay-") as scratch:
@@ -131,16 +136,23 @@ def _find_worst(run: RunFolder, first: int, last: int, scratch: Scratch) -> _Wor
 
     starts = [(run, start)]
     starts += [(folder, saved) for folder in rerun.folders for saved in folder.checkpoints.steps() if saved < step]
-    return _Worst(step, losses[step], *_compare_logs(rerun, failure), max(starts, key=lambda pair: pair[1]))
+    return _Worst(
+        step, losses[step], *_compare_logs(rerun, failure, end in logged), max(starts, key=lambda pair: pair[1])
+    )
 
 
-def _compare_logs(rerun: Rerun, failure: Failure | None) -> tuple[bool | None, str]:
+def _compare_logs(rerun: Rerun, failure: Failure | None, has_logged_end: bool) -> tuple[bool | None, str]:
     differences, compared = logged_differences(rerun.run, rerun.folders[-1])
     if differences:
         step, name, then, now = differences[0]
         return False, (
             f"The replay does not match the run: at step {step}, {name} was {then} and is now {now}. "
             "The data, a package or the machine may have changed, or a kernel is not deterministic."
+        )
+    if failure is not None and has_logged_end:
+        return False, (
+            "The replay does not match the run: it fails in steps that the run has completed. "
+            "The data, a package or the machine may have changed."
         )
     if compared:
         return True, f"The replay matches the run in all {compared} logged values on the way."
@@ -153,6 +165,8 @@ def _compare_logs(rerun: Rerun, failure: Failure | None) -> tuple[bool | None, s
 def _describe(worst: _Worst, report: dict[str, Any], is_range: bool) -> str:
     heading = f"Step {worst.step} is the worst" if is_range else f"Step {worst.step}"
     lines = ["", f"{heading}: its loss is {cell(worst.loss) or 'unknown'}."]
+    if worst.loss is None:
+        lines.append("It has computed no loss, as happens in a step that skip_steps lists.")
     if report["nonfinite_in"]:
         lines.append(NONFINITE[report["nonfinite_in"]].format(report["first_nonfinite"] or "the model"))
 

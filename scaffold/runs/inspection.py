@@ -169,7 +169,7 @@ class Inspector(Check):
                 saved = [{"data": micro.data, "indices": micro.indices.tolist()} for micro in micros]
                 torch.save(saved, self.folder / BATCH)
         if request.debugs and is_main():
-            _debug(self.task, batch)
+            _debug(self.task, batch, self.state.train.dataset)
         if request.look_inside and self.task.recipe.compile:  # Hooks are not called inside compiled code.
             self._eager.enter_context(torch.compiler.set_stance("force_eager"))
         if request.look_inside == "report":
@@ -207,7 +207,7 @@ def _loss_of(values: Mapping[str, Any], step: int) -> float | None:
     return losses.get("loss", total) if math.isfinite(total) else math.nan
 
 
-def _debug(task: Task, batch: Batch) -> None:
-    print(f"Step {batch.step} comes next. `task` and `batch` are at hand, and `c` runs the step.", file=sys.stderr)
+def _debug(task: Task, batch: Batch, dataset: Any) -> None:
+    print(f"Step {batch.step} comes next. `task`, `batch` and `dataset` are defined, and `c` runs it.", file=sys.stderr)
     breakpoint()
     return  # The debugger stops at the line after the call.

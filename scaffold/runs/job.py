@@ -3,6 +3,7 @@
 A job is one launch of one config. A plain command has one job, and a sweep has one for each of its points.
 """
 
+import bdb
 import errno
 import logging
 import math
@@ -118,6 +119,8 @@ def execute(job: Job, rank_info: RankInfo | None, signals: Signals) -> Outcome:
     except NotFinite as error:
         command = f"scaffold replay {shlex.quote(str(job.folder))} --step {error.step}"
         return Outcome(EXIT_FAILED, message=f"{error} To find the sample and the module, run: {command}")
+    except bdb.BdbQuit:
+        return Outcome(EXIT_FAILED, message="The debugger has ended the run.")
     except Failure as error:
         return Outcome(EXIT_FAILED, message=str(error))
     except Exception as error:

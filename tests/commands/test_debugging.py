@@ -300,3 +300,40 @@ def test_a_second_ctrl_c_shows_where_a_step_is_stuck(lab, processes):
         run.send(signal.SIGINT, group=True)
         time.sleep(0.3)
     assert re.search(r'parts.py", line \d+,? in trip', run.wait(130).output)
+
+
+SPLIT = """
+from torch.utils.data import Subset
+import debugged
+
+def data(**options):
+    whole = debugged.Data(**options)
+    reversed_rows = Subset(whole.train, range(len(whole.train) - 1, -1, -1))
+    return {"train": Subset(reversed_rows, range(2, len(reversed_rows))), "val": whole.val}
+"""
+
+
+def test_replay_names_a_samples_index_in_the_dataset_that_was_split(lab):
+    (lab.path / "split.py").write_text(SPLIT)
+    lab.train("name=a", *PLANTED, "data._target_=split.data", "steps=6")
+    worst = answer(lab, "replay", "outputs/a", "--step", "1:6")["samples"][0]
+    assert worst["source_index"] == BAD != worst["index"]
+
+
+BREAKS_LATER = """
+import pathlib
+import debugged
+
+class Task(debugged.Classify):
+    def train_step(self, batch):
+        assert batch.step != 5 or not pathlib.Path("broken").exists()
+        return super().train_step(batch)
+"""
+
+
+@slow
+def test_a_replay_that_fails_where_the_run_did_not_does_not_match_it(lab):
+    (lab.path / "breaks.py").write_text(BREAKS_LATER)
+    lab.train("name=a", *PLANTED, "task._target_=breaks.Task", "steps=6", "every.save=6", "every.eval=6")
+    (lab.path / "broken").touch()
+    assert answer(lab, "replay", "outputs/a", "--step", "4")["matches_log"] is False
