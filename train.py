@@ -1,6 +1,6 @@
 """The training loop. There are no callbacks: to do more during training, add a line to the loop.
 
-python train.py                                  # the default experiment; conf/config.yaml lists the keys
+python train.py                                  # the default experiment; conf/config.yaml has its settings
 python train.py name=first optimizer.lr=1e-3     # if it is killed, repeat the command to resume
 python train.py -m name=lr optimizer.lr=1e-3,3e-3 seed=0,1,2
 torchrun --nproc-per-node=2 train.py

@@ -1,16 +1,16 @@
-# Every key, with its default. Declare your own keys here too, because an undeclared key is reported as a typo.
+# The keys and their defaults; each group below adds its own. Declare your keys here too, or they count as typos.
 # A key that counts steps also accepts epochs, such as 3ep, and (except `steps`) a share of the run, such as 10%.
 defaults:
   - _self_
   - task: classification                    # computes the loss and the metrics of a batch
   - model: convnet                          # any nn.Module
   - data: digits                            # provides the train, val and optional test datasets
-  - optimizer: adamw
-  - schedule: constant
-  - writers: [console, tensorboard, local]
-  - distributed: ddp
+  - optimizer: adamw                        # any torch optimizer
+  - schedule: constant                      # the learning rate schedule
+  - writers: [console, tensorboard, local]  # where metrics are logged
+  - distributed: ddp                        # how several processes share the work
   - experiment: null                        # a preset that overrides any key below
-  - debug: null
+  - debug: null                             # a preset for debugging
   - launcher: null                          # where a sweep's jobs run: joblib or slurm
   - search: null                            # how a sweep chooses its jobs: optuna, or by default a grid
 
@@ -30,7 +30,7 @@ halving:                    # in a sweep, drop the poor configs early
 allow: []                   # findings that do not stop the run, by the name that their error shows; tables mark the run
 
 seed: 0                     # null or negative: choose a random seed and record it
-determinism: repeatable     # fast, repeatable or exact; see docs/resuming.md
+determinism: repeatable     # fast, repeatable or exact; see docs/reproducibility.md
 
 steps: null                 # the length of the run in optimizer steps; it overrides `epochs`
 epochs: 30                  # the length of the run in passes over the training data

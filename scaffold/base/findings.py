@@ -12,34 +12,120 @@ from scaffold.errors import Mistake
 
 log = logging.getLogger(__name__)
 
+
+class FindingKind(NamedTuple):
+    """What the manual says about a kind of finding. docs/generate.py writes its table from these."""
+
+    cause: str
+    remedy: str
+
+
 # These are the names that the config key `allow` accepts. Stored configs hold them, so never rename one.
 FINDINGS = {
-    "batch_size_ignored": "The config gives the data a `batch_size` that differs from `batch.size`.",
-    "monitor_mode": "`monitor.mode` would select the worst value of the metric.",
-    "schedule_unit": "A scheduler's argument seems to be meant in epochs, but would count steps.",
-    "secret_in_config": "The config holds a password or a token as plain text.",
-    "unfinished_source": "`init_from` or `branch_from` names a run that has only been paused.",
-    "clip_norm_ignored": "`clip_norm` is set, but cannot be applied.",
-    "data_differs_between_ranks": "The ranks have built different datasets.",
-    "data_not_repeatable": "An IterableDataset gives other samples each time that it is read.",
-    "shards_overlap": "An IterableDataset gives two ranks some of the same samples.",
-    "stale_workers": "The dataset has changed in a way that cannot reach the loader's workers.",
-    "test_fails": "The test split cannot be evaluated.",
-    "loss_depends_on_split": "The loss depends on how a batch is split into micro-batches and among the ranks.",
-    "untrained": "A module of the task gets gradients, but no optimizer has it.",
-    "own_optimizer": "An optimizer of your own trains the model, so the config's settings have no effect.",
-    "optimizer_replaced": "The optimizer is replaced in mid-run by one that a resume cannot rebuild.",
-    "manual_step": "Your own call of `optimizer.step()` bypasses a setting of the config.",
-    "scheduler_stepped_twice": "Both your code and the library step the scheduler.",
-    "replicas_differ": "The ranks' copies of the weights have drifted apart.",
-    "rank_dependent_metric": "A metric covers only one rank's samples.",
-    "shared_metric": "A validation adds to a torchmetric that holds training samples.",
-    "changed_after_save": "The best step's weights change after `run.save()`.",
-    "no_finite_score": "The monitored metric was never a finite number.",
-    "data_changed": "A split has other samples than when the checkpoint was saved.",
-    "state_lost": "A resume cannot restore some of the state.",
-    "resume_differs": "A resume gives another result for a known step, because of other data or lost state.",
-    "evaluation_not_redone": "A resume would skip a validation that a signal has interrupted.",
+    "batch_size_ignored": FindingKind(
+        "The config gives the data a `batch_size` that differs from `batch.size`.",
+        "Set `batch.size`, and write `data.batch_size=${batch.size}`.",
+    ),
+    "monitor_mode": FindingKind(
+        "`monitor.mode` would select the worst value of the metric.",
+        "Set the mode. One that you type on the command line is always obeyed.",
+    ),
+    "schedule_unit": FindingKind(
+        "A scheduler's argument seems to be meant in epochs, but would count steps.",
+        "Write `10ep` or `10steps`.",
+    ),
+    "secret_in_config": FindingKind(
+        "The config holds a password or a token as plain text.",
+        "Write `${oc.env:NAME}`.",
+    ),
+    "unfinished_source": FindingKind(
+        "`init_from` or `branch_from` names a run that has only been paused.",
+        "Finish that run, or name a checkpoint by its step.",
+    ),
+    "clip_norm_ignored": FindingKind(
+        "`clip_norm` is set, but cannot be applied.",
+        "Leave it null under LBFGS.",
+    ),
+    "data_differs_between_ranks": FindingKind(
+        "The ranks have built different datasets.",
+        "Sort what comes from a set or a folder before you split it.",
+    ),
+    "data_not_repeatable": FindingKind(
+        "An IterableDataset gives other samples each time that it is read.",
+        "Seed its shuffle, and not from the clock.",
+    ),
+    "shards_overlap": FindingKind(
+        "An IterableDataset gives two ranks some of the same samples.",
+        "Shuffle with an RNG that all ranks share.",
+    ),
+    "stale_workers": FindingKind(
+        "The dataset has changed in a way that cannot reach the loader's workers.",
+        "Assign a new value instead of editing an array, or use `set_epoch`.",
+    ),
+    "test_fails": FindingKind(
+        "The test split cannot be evaluated.",
+        "Give a dataset without labels another name.",
+    ),
+    "loss_depends_on_split": FindingKind(
+        "The loss depends on how a batch is split into micro-batches and among the ranks.",
+        "Return a value for each sample, or a `Mean`.",
+    ),
+    "untrained": FindingKind(
+        "A module of the task gets gradients, but no optimizer has it.",
+        "Put it in the model, give it a `Learner`, or freeze it.",
+    ),
+    "own_optimizer": FindingKind(
+        "An optimizer of your own trains the model, so the config's settings have no effect.",
+        "Use `task.learner.optimizer`.",
+    ),
+    "optimizer_replaced": FindingKind(
+        "The optimizer is replaced in mid-run by one that a resume cannot rebuild.",
+        "Create a `Learner` for each optimizer in the constructor.",
+    ),
+    "manual_step": FindingKind(
+        "Your own call of `optimizer.step()` bypasses a setting of the config.",
+        "Use `learner.update`, or a `GradScaler` of your own under fp16.",
+    ),
+    "scheduler_stepped_twice": FindingKind(
+        "Both your code and the library step the scheduler.",
+        "Remove your call of its `step`.",
+    ),
+    "replicas_differ": FindingKind(
+        "The ranks' copies of the weights have drifted apart.",
+        "Give each trained module a `Learner`, and make the same edits to the weights on all ranks.",
+    ),
+    "rank_dependent_metric": FindingKind(
+        "A metric covers only one rank's samples.",
+        'Return the samples under `"outputs"`.',
+    ),
+    "shared_metric": FindingKind(
+        "A validation adds to a torchmetric that holds training samples.",
+        "Use one metric for each.",
+    ),
+    "changed_after_save": FindingKind(
+        "The best step's weights change after `run.save()`.",
+        "Move that line above the validation.",
+    ),
+    "no_finite_score": FindingKind(
+        "The monitored metric was never a finite number.",
+        "Find the validation sample behind the NaN, with a `predict` method that returns each sample's loss.",
+    ),
+    "data_changed": FindingKind(
+        "A split's length, or one of five of its samples, differs from when the checkpoint was saved.",
+        "Put the files back, or make the split repeatable.",
+    ),
+    "state_lost": FindingKind(
+        "A resume cannot restore some of the state.",
+        "Keep that state on the task, or list it in the task's `pickled` or `unsaved`.",
+    ),
+    "resume_differs": FindingKind(
+        "A resume gives another result for a known step, because of other data or lost state.",
+        "Undo the change, or choose another name.",
+    ),
+    "evaluation_not_redone": FindingKind(
+        "A resume would skip a validation that a signal has interrupted.",
+        "Validate above the loop `if run.owes_evaluation`.",
+    ),
 }
 
 _allowed: Collection[str] = ()

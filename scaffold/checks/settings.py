@@ -104,6 +104,8 @@ class StartupNotes(Check):
             if description:
                 log.info("%s", description)
         self._note_layers_in_eval_mode(parts)
+        if self.task.recipe.exact and not batch.is_split:
+            log.info("A step is one micro-batch, so this run is exact on one process only. For more, set batch.micro.")
         return ()
 
     def _note_seeded_rngs(self) -> None:

@@ -20,13 +20,18 @@ from scaffold.env import project_folder
 from scaffold.errors import Mistake
 
 
-def main(arguments: list[str]) -> int:
-    """Run a few steps of an experiment in several ways. Exit with 1 unless the results are bitwise identical."""
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
     parser = argparse.ArgumentParser(
         "scaffold check", usage="%(prog)s [--script FILE] [overrides]", description=main.__doc__, allow_abbrev=False
     )
     parser.add_argument("--script", type=Path, metavar="FILE", help="the training script; default: train.py")
-    args, overrides = parser.parse_known_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    """Run a few steps of an experiment in several ways. Exit with 1 unless the results are bitwise identical."""
+    args, overrides = make_parser().parse_known_args(arguments)
     script = args.script or project_folder() / "train.py"
     if not script.is_file():
         raise Mistake(f"There is no script {script}.")

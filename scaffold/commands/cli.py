@@ -8,6 +8,7 @@ import sys
 from scaffold.errors import Failure, Mistake
 
 # Each command is a module in commands/, with a function `main(arguments)` that returns the exit status.
+# All but `train` also have `make_parser()`, from which docs/generate.py writes the reference.
 COMMANDS = {
     "train": "train, as `python train.py` does",
     "check": "test whether an experiment is bitwise reproducible, also when it is resumed",

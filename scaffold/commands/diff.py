@@ -21,13 +21,18 @@ class _ComparedRun(NamedTuple):
     results: dict[str, Any]
 
 
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
+    parser = argparse.ArgumentParser("scaffold diff", description=main.__doc__)
+    parser.add_argument("folders", nargs=2, metavar="FOLDER", help="the two runs")
+    parser.add_argument("--first", action="store_true", help="rerun both, to find the first value that differs")
+    parser.add_argument("--json", action="store_true", help="with --first, print the result as JSON")
+    return parser
+
+
 def main(arguments: list[str]) -> int:
     """Print how two runs differ in config, code, packages and results. The code is that of each run's last launch."""
-    parser = argparse.ArgumentParser("scaffold diff", description=main.__doc__)
-    parser.add_argument("folders", nargs=2, metavar="FOLDER")
-    parser.add_argument("--first", action="store_true", help="rerun both, to find the first value that differs")
-    parser.add_argument("--json", action="store_true", help="with --first")
-    args = parser.parse_args(arguments)
+    args = make_parser().parse_args(arguments)
     if args.first:
         from scaffold.commands.divergence import compare_runs  # Only this needs torch.
 

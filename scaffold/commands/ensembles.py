@@ -21,7 +21,10 @@ def mean_of(runs: Predictions) -> Iterator[Columns]:
         first = chunks[0]
         for name, chunk in zip(names, chunks, strict=True):
             if first is None or chunk is None or count_rows(chunk) != count_rows(first):
-                raise Mistake(f"The runs {comma_list(names)} have different numbers of samples, so they have no mean.")
+                raise Mistake(
+                    f"The runs {comma_list(names)} have different numbers of samples, so they have no mean. "
+                    "For out-of-fold predictions, use --combine stack."
+                )
             if chunk.keys() != first.keys():
                 raise Mistake(f"{name} predicts {comma_list(chunk)}, but {names[0]} predicts {comma_list(first)}.")
         mean: Columns = {}
@@ -81,8 +84,8 @@ def _check_agree(key: str, columns: dict[str, Column], rows_before: int) -> None
             if ours != theirs:
                 raise Mistake(
                     f"The column {key!r} disagrees in row {row}: {first_name} has {ours!r}, and {name} has {theirs!r}. "
-                    "The runs need the same samples in the same order, and only floats, such as probabilities, "
-                    "are averaged."
+                    "Only floats are averaged, so have `predict` return probabilities instead of classes. "
+                    "If that column is an id, the runs do not have the same samples in the same order."
                 )
 
 

@@ -22,16 +22,23 @@ from scaffold.training.results import numbers_in
 OTHER_FORMATS = (".json", ".jsonl", ".npy", ".npz", ".parquet", ".safetensors", ".tsv", ".txt", ".xlsx")
 
 
-def main(arguments: list[str]) -> int:
-    """Evaluate a checkpoint on the validation and test splits, with its run's own config and any overrides."""
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
     parser = argparse.ArgumentParser("scaffold eval", description=main.__doc__)
-    parser.add_argument("folder")
-    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("folder", metavar="FOLDER", help="a run, a checkpoint or a sweep, as a path or a URL")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="OVERRIDE", help="a config value to change, such as batch.eval=64"
+    )
     parser.add_argument("--checkpoint", help="best (the default), latest or a step")
     parser.add_argument("--split", choices=("train", "val", "test"), help="default: val and test")
     parser.add_argument("--outputs", metavar="FILE", help="save the first split's outputs, as .pt or .csv")
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_intermixed_args(arguments)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    """Evaluate a checkpoint on the validation and test splits, with its run's own config and any overrides."""
+    args = make_parser().parse_intermixed_args(arguments)
 
     outputs_path = None
     if args.outputs:

@@ -1,6 +1,7 @@
 """Implements `scaffold export`, which writes a run's weights in a form that can be loaded without this project."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -20,15 +21,20 @@ from scaffold.state.hashing import hash_of
 PREPROCESSORS = {"PreTrainedTokenizerBase", "ProcessorMixin", "ImageProcessingMixin", "FeatureExtractionMixin"}
 
 
-def main(arguments: list[str]) -> int:
-    """Write the weights that a run evaluated: as OUT.safetensors, as OUT.pt, or into a folder by `save_pretrained`."""
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
     parser = argparse.ArgumentParser("scaffold export", description=main.__doc__)
-    parser.add_argument("folder")
-    parser.add_argument("out")
+    parser.add_argument("folder", metavar="FOLDER", help="a run, a checkpoint or a sweep, as a path or a URL")
+    parser.add_argument("out", metavar="OUT", help="a .safetensors file, a .pt file, or a folder")
     parser.add_argument("--checkpoint", help="best (the default), latest or a step")
     parser.add_argument("--part", metavar="NAME", help="another module of the task, such as teacher or model.encoder")
     parser.add_argument("--average", type=int, metavar="K", help="write the mean of the K best checkpoints")
-    args = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    """Write the weights that a run evaluated: as OUT.safetensors, as OUT.pt, or into a folder by `save_pretrained`."""
+    args = make_parser().parse_args(arguments)
 
     out = local_path(args.out, "OUT")
     with open_one_run(args.folder, takes_best_fold=False) as (run, checkpoint_in_path):
@@ -133,6 +139,14 @@ def _write_safetensors(module: nn.Module, out: Path) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as temporary:
         safetensors.torch.save_file(copies, temporary, metadata={"format": "pt"})
+        _give_usual_permissions(temporary)
+
+
+def _give_usual_permissions(file: Path) -> None:
+    """safetensors creates files that only their owner may read, whatever the umask."""
+    umask = os.umask(0)
+    os.umask(umask)
+    file.chmod(0o666 & ~umask)
 
 
 def _write_torch_file(module: nn.Module, out: Path) -> None:
@@ -153,3 +167,5 @@ def _write_folder(module: nn.Module, out: Path, part: str) -> None:
     # This raises if `out` is a file, where transformers would only log an error.
     out.mkdir(parents=True, exist_ok=True)
     module.save_pretrained(str(out))  # type: ignore[operator]
+    for file in out.glob("*.safetensors"):
+        _give_usual_permissions(file)

@@ -18,11 +18,16 @@ RESERVED_NAMES = ("train", "conf", "tests", "data", "outputs")  # A project uses
 PINNED = ("torch", "numpy", "hydra-core", "omegaconf")
 
 
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
+    parser = argparse.ArgumentParser("scaffold new", description=main.__doc__)
+    parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder, after which the package is named")
+    return parser
+
+
 def main(arguments: list[str]) -> int:
     """Make a project with a training loop, a config, and one model, dataset and task to edit."""
-    parser = argparse.ArgumentParser("scaffold new", description=main.__doc__)
-    parser.add_argument("folder")
-    args = parser.parse_args(arguments)
+    args = make_parser().parse_args(arguments)
     folder = local_path(args.folder, "FOLDER")
     if not _is_empty(folder):
         raise Mistake(f"{folder} is not empty; name a new folder.")
@@ -66,6 +71,8 @@ def _package_name(folder: Path) -> str:
 def _is_available(name: str) -> bool:
     if not name.isidentifier() or keyword.iskeyword(name) or name in RESERVED_NAMES:
         return False
+    if name == PLACEHOLDER:  # A clone has a package of this name too, but the new project does not depend on it.
+        return True
     spec = importlib.util.find_spec(name)
     # Any plain folder, such as the new project's own, is found as a namespace package, which has no origin.
     return spec is None or not spec.origin

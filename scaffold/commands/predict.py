@@ -43,15 +43,20 @@ from scaffold.training.evaluation import Evaluator
 TIMEOUT = DEFAULTS["distributed"]["timeout"]
 
 
-def main(arguments: list[str]) -> int:
-    """Write a run's predictions for a dataset of its data object, one row for each sample and in order."""
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
     parser = argparse.ArgumentParser("scaffold predict", description=main.__doc__)
     parser.add_argument("words", nargs="+", metavar="FOLDER", help="runs or sweeps, and then any overrides")
     parser.add_argument("--split", required=True, metavar="NAME", help="a dataset of the data object, such as test")
     parser.add_argument("--out", required=True, metavar="FILE", help="a .csv or a .pt file")
     parser.add_argument("--combine", choices=("mean", "stack"), help="an ensemble, or one fold after the other")
     parser.add_argument("--checkpoint", help="best (the default), latest or a step")
-    args = parser.parse_intermixed_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    """Write a run's predictions for a dataset of its data object, one row for each sample and in order."""
+    args = make_parser().parse_intermixed_args(arguments)
     overrides = [word for word in args.words[1:] if "=" in word and "://" not in word.partition("=")[0]]
     overrides = [word for word in overrides if not Path(word).is_dir()]
     addresses = [word for word in args.words if word not in overrides]
@@ -194,7 +199,8 @@ class _Work:
         for key in keys:
             dataset = dataset.get(key) if isinstance(dataset, Mapping) else None
         if dataset is None:
-            known = [name for name, value in vars(stored.source).items() if isinstance(value, torch.utils.data.Dataset)]
+            kinds = (torch.utils.data.Dataset, type(stored.source.train))  # A plain list may be a dataset too.
+            known = [name for name, value in vars(stored.source).items() if isinstance(value, kinds)]
             raise Mistake(f"The data has no dataset {self.split}. It has {comma_list(known)}.")
         batches = stored.batches_of(dataset, "/".join([attribute, *keys]))
         if not isinstance(batches, EvalBatches):

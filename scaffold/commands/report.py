@@ -11,13 +11,18 @@ from scaffold.folder.folder import open_run
 from scaffold.reports.opening import records_in
 
 
-def main(arguments: list[str]) -> int:
-    """Write one HTML page with the ranking, the curves and the latest images of the runs in a folder."""
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
     parser = argparse.ArgumentParser("scaffold report", description=main.__doc__)
-    parser.add_argument("folder")
+    parser.add_argument("folder", metavar="FOLDER", help="a run or a sweep, as a path or a URL")
     parser.add_argument("-o", "--output", help="default: FOLDER/report.html, or report.html for a URL")
     parser.add_argument("--x", choices=("step", "samples", "tokens"), default="step", help="the x axis of the curves")
-    args = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    """Write one HTML page with the ranking, the curves and the latest images of the runs in a folder."""
+    args = make_parser().parse_args(arguments)
 
     if args.output:
         output = local_path(args.output, "--output")

@@ -25,11 +25,16 @@ from scaffold.reports.opening import open_one_run
 MACHINE_ROWS = ("Platform", "Python", "CPU", "GPU", "CUDA", "cuDNN", "Threads", "ATEN")
 
 
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
+    parser = argparse.ArgumentParser("scaffold reproduce", description=main.__doc__)
+    parser.add_argument("folder", metavar="FOLDER", help="a run, a checkpoint or a sweep, as a path or a URL")
+    return parser
+
+
 def main(arguments: list[str]) -> int:
     """Rerun a run up to its newest checkpoint, from its recorded code. Exit with 1 unless it is bitwise identical."""
-    parser = argparse.ArgumentParser("scaffold reproduce", description=main.__doc__)
-    parser.add_argument("folder")
-    args = parser.parse_args(arguments)
+    args = make_parser().parse_args(arguments)
     with open_one_run(args.folder, "env.txt", "metrics.jsonl") as (run, checkpoint_in_path):
         return _reproduce(run, checkpoint_in_path or "latest")
 

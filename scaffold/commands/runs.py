@@ -25,17 +25,24 @@ SECONDS_BY_UNIT = {"d": 86400, "h": 3600, "min": 60}
 SIZE_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
+    parser = argparse.ArgumentParser("scaffold runs", description=main.__doc__)
+    parser.add_argument(
+        "folders", nargs="*", default=["outputs"], metavar="FOLDER", help="where to look; default: outputs"
+    )
+    parser.add_argument("--status", action="append", choices=STATES, help="list only these runs; may be repeated")
+    parser.add_argument("--sort", metavar="COLUMN", help="sort by a column, such as best/val/loss")
+    parser.add_argument("--descending", action="store_true", help="with --sort, put the largest first")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--csv", action="store_true", help="print the result as CSV")
+    formats.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
 def main(arguments: list[str]) -> int:
     """Print a row for each run, within the terminal's width. --csv and --json have every column."""
-    parser = argparse.ArgumentParser("scaffold runs", description=main.__doc__)
-    parser.add_argument("folders", nargs="*", default=["outputs"], metavar="FOLDER")
-    parser.add_argument("--status", action="append", choices=STATES, help="list only these runs; may be repeated")
-    parser.add_argument("--sort", metavar="COLUMN")
-    parser.add_argument("--descending", action="store_true")
-    formats = parser.add_mutually_exclusive_group()
-    formats.add_argument("--csv", action="store_true")
-    formats.add_argument("--json", action="store_true")
-    args = parser.parse_intermixed_args(arguments)
+    args = make_parser().parse_intermixed_args(arguments)
 
     with open_all_runs(args.folders) as records:
         if args.status:

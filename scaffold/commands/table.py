@@ -35,13 +35,20 @@ LATEX_ESCAPES = {
 }
 
 
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
+    parser = argparse.ArgumentParser("scaffold table", description=main.__doc__)
+    parser.add_argument("folders", nargs="+", metavar="FOLDER", help="runs or sweeps, as paths or URLs")
+    parser.add_argument(
+        "--metric", action="append", metavar="NAME", help="may be repeated; default: the monitored and the test metrics"
+    )
+    parser.add_argument("--format", choices=("markdown", "csv", "latex"), default="markdown", help="default: markdown")
+    return parser
+
+
 def main(arguments: list[str]) -> int:
     """Print the mean and the sample standard deviation over each config's finished runs, best config first."""
-    parser = argparse.ArgumentParser("scaffold table", description=main.__doc__)
-    parser.add_argument("folders", nargs="+", metavar="FOLDER")
-    parser.add_argument("--metric", action="append", metavar="NAME", help="default: the monitored one, and all test/")
-    parser.add_argument("--format", choices=("markdown", "csv", "latex"), default="markdown")
-    args = parser.parse_intermixed_args(arguments)
+    args = make_parser().parse_intermixed_args(arguments)
 
     with open_all_runs(args.folders, "code") as records:
         ranking = Ranking.of(records)

@@ -26,13 +26,18 @@ from scaffold.state.hashing import hash_of
 SECONDS_BETWEEN_COMPARISONS = 5  # of the logs, while all steps are being rerun
 
 
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's arguments."""
+    parser = argparse.ArgumentParser("scaffold verify", description=main.__doc__)
+    parser.add_argument("folder", metavar="FOLDER", help="a run, a checkpoint or a sweep, as a path or a URL")
+    parser.add_argument("--all", action="store_true", help="rerun every step, and compare all that was logged")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
 def main(arguments: list[str]) -> int:
     """Redo the step after each of a run's checkpoints with today's code. Exit with 1 unless it is bitwise identical."""
-    parser = argparse.ArgumentParser("scaffold verify", description=main.__doc__)
-    parser.add_argument("folder")
-    parser.add_argument("--all", action="store_true", help="rerun every step, and compare all that was logged")
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_args(arguments)
+    args = make_parser().parse_args(arguments)
 
     with open_one_run(args.folder, "metrics.jsonl") as (run, _), scratch_folder("verify-") as scratch:
         last_step = last_known_step(run)

@@ -315,6 +315,8 @@ def _explain_bad_override(override: str, hydra_message: str) -> str:
     looks_like_a_path = re.search(r"[/.]\w", value)
     if not value:
         reason = "write it as key=value."
+    elif has_syntax_characters and value.startswith("[") and value.endswith("]"):
+        reason = """put double quotes around each item that has brackets or =, as in '["layers.[0-3]"]'."""
     elif has_syntax_characters and looks_like_a_path:
         quoted_for_hydra = json.dumps(value, ensure_ascii=False)
         quoted_for_shell = shlex.quote(f"{key}={quoted_for_hydra}")

@@ -85,6 +85,8 @@ def logging_to(folder: Path, rank: int) -> Iterator[Callable[[], None]]:
         root.setLevel(logging.WARNING)
         library_logger.setLevel(logging.WARNING)
     logging.getLogger("hydra.utils").disabled = True  # Hydra logs each import error that it also raises.
+    if root.level == logging.INFO < previous_level:  # Hugging Face's client would now log each request.
+        logging.getLogger("httpx").setLevel(logging.WARNING)
     logging.captureWarnings(True)
     try:
         yield open_file

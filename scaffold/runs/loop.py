@@ -161,7 +161,8 @@ class Loop:
             if self._is_save_requested or self.wants_save:
                 self._save_within_loop()
         if self._metrics.is_out_of_patience:
-            log.info("Stopping early, with no improvement since step %s.", self._metrics.progress.best_step)
+            best_step = self._metrics.progress.best_step
+            log.info("Stopping early, with no improvement since step %s. To go on, raise monitor.patience.", best_step)
         else:
             next(batches, None)  # Exhausting the iterator writes a profile that reaches the last step.
         self.end()

@@ -214,7 +214,12 @@ class RunState:
         """Load the best step's task state, unless the current `step` is the best. Returns False if it is damaged."""
         self.checkpointer.wait()
         best_step = self.metrics.progress.best_step
-        if best_step is None or best_step == step:
+        if best_step is None:
+            return True
+        best = self.metrics.progress.best
+        metric = str(self.metrics.metric)
+        log.info("Using the best weights, those of step %d, with %s %.5g.", best_step, metric, best[metric])
+        if best_step == step:
             return True
         damage = self.checkpointer.damage_of(best_step)
         if damage:
@@ -253,7 +258,10 @@ class RunState:
         has_other_validation = set(names) & set(changed) or (config_changed and not is_comparable)
         progress = self.metrics.progress
         if has_other_validation and progress.best:
-            log.info("The validation set has changed, so scores start anew. Step %d stays saved.", progress.best_step)
+            log.info(
+                "The validation set has changed, so earlier metrics no longer count. Step %d stays saved.",
+                progress.best_step,
+            )
             self.former_best = progress.best_step
             progress.forget_scores()
             progress.evaluated = 0

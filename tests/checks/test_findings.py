@@ -88,11 +88,9 @@ def test_a_finding_stops_the_run_unless_it_is_allowed_and_is_then_logged_once(ca
         checks.run("before_save", 1)
 
 
-def test_the_findings_in_the_source_and_in_the_manual_are_those_that_allow_accepts():
+def test_the_findings_in_the_source_are_those_that_allow_accepts():
     source = "".join(path.read_text() for path in ROOT.glob("scaffold/**/*.py"))
     assert set(re.findall(r'Finding\(\s*"(\w+)"', source)) == FINDINGS.keys()
-    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", (ROOT / "docs/findings.md").read_text(), re.MULTILINE)
-    assert dict(rows) == FINDINGS
 
 
 LOSSES = {
