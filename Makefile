@@ -25,6 +25,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.docs
+	$(BIN)/python -m docs.generate
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.bench .venv/vision/.ready

@@ -3,32 +3,50 @@ site_description: "A PyTorch experiment template: kill a run at any moment, repe
 
 nav:
   - Home: index.md
-  - Tutorial: tutorial.md
-  - Guides:
-      - Your own code: extending.md
-      - Data and evaluation: data.md
-      - Training options: training.md
-      - Recipes: recipes.md
-      - A language model: language-model.md
-      - Stopping and resuming: resuming.md
-      - Editing while jobs run: editing.md
-      - Debugging: debugging.md
-      - Sweeps: sweeps.md
-      - Predictions and cross-validation: predicting.md
-      - From runs to a paper: results.md
-      - From one GPU to a cluster: distributed.md
-      - Spot machines and object storage: mirror.md
-      - Making the project your own: own-project.md
+  - Start:
+      - install.md
+      - tutorial.md
+      - coming-from.md
+      - own-project.md
+  - How-to:
+      - data.md
+      - tasks.md
+      - training.md
+      - optimizers.md
+      - fine-tuning.md
+      - logging.md
+      - resuming.md
+      - editing.md
+      - distributed.md
+      - slurm.md
+      - mirror.md
+      - sweeps.md
+      - cross-validation.md
+      - results.md
+      - predicting.md
+      - debugging.md
+  - Examples:
+      - recipes.md
+      - language-model.md
+  - Concepts:
+      - steps.md
+      - reproducibility.md
+      - glossary.md
   - Reference:
-      - Configuration: config.md
-      - Run folders: runs.md
-      - When a run stops itself: findings.md
-      - Troubleshooting: troubleshooting.md
-      - Known limits: limits.md
-      - Utilities: utilities.md
-      - API: api.md
-      - Speed: speed.md
-      - Internals: internals.md
+      - config.md
+      - config-keys.md
+      - commands.md
+      - findings.md
+      - api.md
+      - utilities.md
+      - runs.md
+      - troubleshooting.md
+      - limits.md
+      - platforms.md
+      - speed.md
+      - internals.md
+
+exclude_docs: "*.py"
 
 theme:
   name: material

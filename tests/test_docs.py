@@ -6,6 +6,7 @@ import inspect
 import math
 import os
 import pkgutil
+import platform
 import re
 import shlex
 import shutil
@@ -19,16 +20,51 @@ import pytest
 import torch
 from PIL import Image
 
+from docs import generate
 from scaffold.config import schema
 from tests.harness import ROOT, Process, assert_same_run, bits, logged, preloaded, processes_in, status, until, weights
 from tests.release.kinds import RELEASES
 
+# An example that has one of these texts must exit with that status.
+EXIT_STATUSES = {"stop_at=": 75, "^C": 130, "differs, first": 1, "If you mean it": 2, "Add code=recorded": 2}
+
 
 def blocks(page, *languages, section=None):
+    return [code for language, code in all_blocks(page, section) if language in languages]
+
+
+def all_blocks(page, section=None):
     text = (ROOT / "docs" / page).read_text("utf-8")
     if section:
         text = text.split(f"\n## {section}\n")[1].split("\n## ")[0]
-    return [code for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.S | re.M) if language in languages]
+    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.S | re.M)
+
+
+def examples(page, section=None):
+    """Each command of the `sh` and `console` blocks, with the output that the page shows for it."""
+    for language, code in all_blocks(page, section):
+        code = code.replace("\\\n", "")
+        if language == "sh":
+            yield from ((command, "") for command in code.splitlines())
+        elif language == "console":
+            yield from (example.split("\n", 1) for example in re.split(r"(?m)^\$ ", code)[1:])
+
+
+def outline(text):
+    """A text without what depends on the machine: numbers, hashes, the host, and the widths of columns."""
+    text = text.replace(platform.node().partition(".")[0], "node1")
+    text = re.sub(r"(?m)^\d+ +0\..*", "", text)  # the good samples of a replay, whose order may differ
+    text = re.sub(r"(?m)^.*%\|.*", "", text)  # progress bars
+    text = re.sub(r"(?<=_)[0-9a-f]{8}\b|--+|\^C|\b(kB|MB|s ago|min ago)\b", "", text)
+    return " ".join(re.sub(r"-?\d[\d.,:]*(e-?\d+)?", "#", text).split())
+
+
+def assert_shows(said, shown):
+    """Each part of `shown` between two lines of `...` is in the output, in that order."""
+    rest = outline(said.replace("\r", "\n"))
+    for part in map(outline, re.split(r"(?m)^\.\.\.$", shown)):
+        assert part in rest, f"The docs show:\n{shown}\nBut the command printed:\n{said}"
+        rest = rest[rest.index(part) + len(part) :]
 
 
 def write_files(page, folder):
@@ -40,7 +76,7 @@ def write_files(page, folder):
 
 
 def commands(page, section=None):
-    return "".join(blocks(page, "sh", section=section)).replace("\\\n", "").splitlines()
+    return [command for command, _ in examples(page, section)]
 
 
 class Project:
@@ -67,7 +103,19 @@ class Project:
 
     def follow(self, page, section=None):
         write_files(page, self.path)
-        return "".join(map(self.run, commands(page, section)))
+        return "".join(self.try_example(*example) for example in examples(page, section))
+
+    def try_example(self, command, shown):
+        """Run a command, with a Ctrl-C if the page shows one, and compare what it prints."""
+        process = self.start(command)
+        if "^C" in shown:
+            name = re.search(r"\bname=(\w+)", command)[1]
+            until((self.path / "outputs" / name / "checkpoints/latest").exists, 300, lambda: process.output)
+            process.send(signal.SIGINT)
+        codes = [code for text, code in EXIT_STATUSES.items() if text in f"{command}\n{shown}"]
+        said = process.wait(max(codes, default=0), timeout=900).output.replace(f"{self.path}/", "")
+        assert_shows(said, shown)
+        return said
 
     def kill_and_repeat(self, command, name):
         """Run a command under another name, kill it after its first save, and run it again."""
@@ -93,7 +141,7 @@ class Project:
 @pytest.fixture
 def project(lab):
     shutil.copytree(ROOT / "scaffold", lab.path / "scaffold")  # with its bytecode
-    for name in ("conf", "tests", "benchmarks"):
+    for name in ("conf", "my_project", "tests", "benchmarks"):
         shutil.copytree(ROOT / name, lab.path / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("train.py", "pyproject.toml", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, lab.path)
@@ -110,15 +158,40 @@ def test_the_utilities_page(tmp_path):
     assert "val/ema_loss 0.6" in Process("page.py", cwd=tmp_path).wait().output
 
 
-def test_the_readmes_links_lead_somewhere():
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"])
+def test_the_links_outside_the_manual_lead_to_a_page_and_a_heading(page):
     """`make docs` checks those of the manual."""
-    targets = re.findall(r"]\((?!http)([^)#]+)", (ROOT / "README.md").read_text("utf-8"))
-    assert [target for target in targets if not (ROOT / target).exists()] == [] != targets
+    links = re.findall(r"]\((?!http)([^)#]+)#?([^)]*)", (ROOT / page).read_text("utf-8"))
+    assert links
+    for target, anchor in links:
+        headings = re.findall(r"^#+ (.*)", (ROOT / target).read_text("utf-8"), re.M)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-def test_the_loop_that_the_docs_show_is_that_of_train_py():
-    [loop] = blocks("extending.md", "python", section="A line in the loop")
+@pytest.mark.parametrize("page", ["training.md", "../README.md"])
+def test_the_loop_that_the_docs_show_is_that_of_train_py(page):
+    [loop] = [block for block in blocks(page, "python") if block.startswith("for ")]
     assert "".join(f"    {line}\n" for line in loop.splitlines()) in (ROOT / "train.py").read_text()
+
+
+def test_the_generated_references_are_up_to_date_and_have_every_key():
+    pages = generate.pages()
+    assert [page.name for page, text in pages.items() if page.read_text("utf-8") != text] == [], "Run `make docs`."
+    rows = dict(re.findall(r"^\| `([\w.]+)` \| `.*?` \| (.*?) \|", pages[ROOT / "docs/config-keys.md"], re.M))
+    assert [key for key in schema.KEYS if not rows.get(key)] == []
+
+
+def test_an_output_that_a_command_does_not_print_is_noticed():
+    assert_shows("a\nloss 0.51\nb\nend", "loss 0.6\n...\nend\n")
+    for shown in "accuracy 0.51\n", "end\n...\nloss 0.51\n", "a\nb\n":
+        with pytest.raises(AssertionError):
+            assert_shows("a\nloss 0.51\nb\nend", shown)
+
+
+def test_every_page_with_a_command_is_run_by_a_test():
+    source = Path(__file__).read_text("utf-8") + (ROOT / "tests/commands/test_check.py").read_text("utf-8")
+    pages = [page.name for page in ROOT.glob("docs/*.md") if commands(page.name)]
+    assert [page for page in pages if f'"{page}"' not in source and f"docs/{page}" not in source] == []
 
 
 def test_the_api_reference_has_each_public_name_and_the_examples_import_no_other():
@@ -143,17 +216,6 @@ def test_the_api_reference_lists_the_members_of_each_class_and_module():
         assert "members:" in options or not (inspect.isclass(found) or inspect.ismodule(found)), name
 
 
-def test_the_table_of_what_a_resume_may_change_is_the_schemas():
-    section = (ROOT / "docs/resuming.md").read_text("utf-8").split("## Changing a run")[1].split("\n## ")[0]
-    rows = [re.findall(r"`(.+?)`", line.split("|")[1]) for line in section.splitlines() if line.startswith("| `")]
-    policies = (schema.FREE, schema.WITH_RESUME, schema.UNLESS_SCHEDULER, schema.FIXED)
-    listed = {key: policy for keys, policy in zip(rows, policies, strict=True) for key in keys}
-    for key in {*schema.KEYS, *schema.SECTION_POLICIES, *listed} - {"resume"}:
-        documented = listed.get(key) or listed.get(key.partition(".")[0], schema.FIXED)
-        actual = schema.on_resume(key)
-        assert documented is (schema.FREE if actual is schema.LAUNCH_ONLY else actual), key
-
-
 def test_each_heading_of_the_troubleshooting_page_is_in_a_message():
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("scaffold/**/*.py"))
     headings = re.findall(r"^## `(.+)`", (ROOT / "docs/troubleshooting.md").read_text("utf-8"), re.M)
@@ -171,9 +233,7 @@ def test_splits_may_be_targets_themselves(lab):
 @pytest.mark.slow
 def test_the_tutorial_and_then_dropping_the_examples(lab, project):
     project.commit()
-    said = project.follow("tutorial.md")
-    assert blocks("tutorial.md", "text")[0] in said and "the same bits: True" in said
-    assert said.count("ok    bitwise identical ") == 5 and "ok    the same loss" in said
+    project.follow("tutorial.md")
     assert status(lab["whole"])["best"]["val/accuracy"] > 0.97
     assert len(list(lab["rates"].glob("*/checkpoints/best"))) == 4
     assert status(lab["two"])["launches"][0]["processes"] == 2
@@ -200,11 +260,14 @@ def test_a_clone_of_the_first_release_takes_this_one_and_its_run_goes_on(lab):
         pytest.skip("needs the git history")
     project = Project(lab.path)
     project.run(f'git clone -q --no-checkout "$TEMPLATE" . && git checkout -q {RELEASES["0.1"]}')
-    write_files("extending.md", lab.path)
+    write_files("tutorial.md", lab.path)
     project.commit()
-    project.run("python train.py experiment=rings epochs=3 name=a stop_at=15", cold=True)
+    project.run(
+        "python train.py experiment=circle monitor.mode=max every.eval=50 every.save=50 epochs=3 name=a stop_at=15",
+        cold=True,
+    )
     listed = re.findall(r"^ (\S+) +\|", project.follow("own-project.md", "Taking a later release"), re.M)
-    assert "conf/config.yaml" in listed and not [name for name in listed if "rings" in name]
+    assert "conf/config.yaml" in listed and not [name for name in listed if "circle" in name]
     assert "Changed since the last launch, code" in project.run("python train.py resume=outputs/a")
     assert status(lab["a"])["status"] == "finished"  # tests/release checks the weights that such a run ends with.
     assert [launch["step"] for launch in status(lab["a"])["launches"]] == [0, 15]
@@ -212,19 +275,19 @@ def test_a_clone_of_the_first_release_takes_this_one_and_its_run_goes_on(lab):
 
 
 @pytest.mark.slow
-def test_adding_a_model_a_dataset_a_task_and_a_writer(lab, project):
-    project.follow("extending.md")
-    assert status(lab["rings"])["metrics"]["val/accuracy"] > 0.95
+def test_the_page_on_tasks(lab, project):
+    project.follow("tasks.md")
+    assert status(lab["regression"])["metrics"]["val/mae"] < 1.2
     assert status(lab["auroc"])["best"]["val/auroc"] > 0.99
     warmup = math.ceil(2 * status(lab["penalized"])["samples_per_epoch"] / 60)
     (step, first), *_, (_, last) = curve(lab["penalized"], "train/strength").items()
     assert (first, last) == (pytest.approx(np.minimum(np.arange(1, step + 1) / warmup, 1).mean()), 1)
-    assert "4\tval/loss\t" in (lab["tsv"] / "metrics.tsv").read_text()
 
 
 @pytest.mark.slow
 def test_the_data_page(lab, project):
     said = project.follow("data.md")
+    assert status(lab["rings"])["metrics"]["val/accuracy"] > 0.95
     assert list(curve(lab["epochs"], "val/loss")) == [20, 40, 60, 80]
     assert status(lab["ramp"])["steps"] == 20 + math.ceil((4 * 1197 - 20 * 15) / 60)
     assert status(lab["balanced"])["steps"] == 3 * 600 // 60
@@ -232,34 +295,43 @@ def test_the_data_page(lab, project):
     assert sum(curve(lab["on_disk"], "train/skipped_samples").values()) in (24, 25)
     assert "splits itself among the 2 workers" in said
     assert curve(lab["sine"], "train/loss")[200] < curve(lab["sine"], "train/loss")[10] / 2
-    assert {"val/clean/candidates", "val/dim/loss"} <= status(lab["two_sets"])["metrics"].keys()
-    assert len(torch.load(lab.path / "candidates.pt")) == 300
 
 
 @pytest.mark.slow
-def test_the_training_page(lab, project):
-    said = project.follow("training.md")
-    assert max(curve(lab["first"], "train/lr/1").values()) == pytest.approx(10 * 2e-3, rel=0.02)
-    assert "Now training blocks.0.0.weight" in said
-    assert f"{lab['notebook']} {status(lab['notebook'])['metrics']['val/accuracy']}" in said
+def test_the_pages_on_training_options_optimizers_fine_tuning_and_logging(lab, project):
+    said = "".join(map(project.follow, ["training.md", "optimizers.md", "fine-tuning.md", "logging.md"]))
+    assert max(curve(lab["factors"], "train/lr/1").values()) == pytest.approx(10 * 2e-3, rel=0.02)
+    assert f"outputs/notebook {status(lab['notebook'])['metrics']['val/accuracy']}" in said
+    assert "4\tval/loss\t" in (lab["tsv"] / "metrics.tsv").read_text()
 
 
 @pytest.mark.slow
-def test_the_debugging_page_shows_what_its_commands_print(project):
-    def without_decimals(text):  # They depend on the CPU, and so do the order of the good samples and the columns.
-        return " ".join(re.sub(r"\d+\.\d+(e-\d+)?|--+", "", re.sub(r"(?m)^\d+ +0\..*", "", text)).split())
+@pytest.mark.parametrize("page", ["editing.md", "distributed.md", "mirror.md", "sweeps.md", "findings.md"])
+def test_a_page_shows_what_its_commands_print(project, page):
+    assert project.follow(page)
 
+
+@pytest.mark.slow
+def test_the_page_on_resuming(lab, project):
+    project.follow("resuming.md")
+    assert list(status(lab["first"])["launches"][-1]["changes"]) == ["epochs", "optimizer.lr"]
+    rates = sorted(curve(job, "train/lr")[150] for job in lab["decays"].glob("decay*"))
+    assert rates == pytest.approx([2e-3 / 50, 2e-3 / 25])
+
+
+@pytest.mark.slow
+def test_the_debugging_page_and_the_readme(lab, project):
     project.follow("debugging.md")
-    for example in "".join(blocks("debugging.md", "console")).split("$ ")[1:]:
-        command, _, shown = example.partition("\n")
-        said = project.start(command).wait(int("differs" in shown)).output
-        said = re.sub(r"(?m)^.*step/s.*$|^.*s/step.*$", "", said.replace("\r", "\n"))
-        assert all(without_decimals(part) in without_decimals(said) for part in shown.split("...")), said
+    planted, mended = (curve(lab[name], "train/loss") for name in ("planted", "mended"))
+    assert [step for step in planted if planted[step] != mended[step]] == list(range(120, 201, 10))
+    assert list(lab["profiled"].glob("profile/*.json"))
+    assert re.search(r"index +loss\n[- ]+\n777 ", project.follow("../README.md"))
+    assert status(lab["demo"])["status"] == "finished"
 
 
 @pytest.mark.slow
 def test_the_cross_validation_predicts_each_sample_once_and_well(lab, project):
-    project.follow("predicting.md")
+    project.follow("cross-validation.md")
     labelled, out_of_fold, submission, unlabelled = (
         np.loadtxt(lab.path / f"{name}.csv", delimiter=",", skiprows=1)
         for name in ("train", "out_of_fold", "submission", "test")
@@ -268,27 +340,23 @@ def test_the_cross_validation_predicts_each_sample_once_and_well(lab, project):
     assert out_of_fold[:, 0].tolist() == labelled[:, 0].tolist() and (submission[:, 0] == unlabelled[:, 0]).all()
     assert ((out_of_fold[:, 1] > 0.5) == labelled[:, -1]).mean() > 0.95
     assert ((submission[:, 1] > 0.5) == (unlabelled[:, 1] + unlabelled[:, 2] > 2 * unlabelled[:, 3])).mean() > 0.95
-    assert np.loadtxt(lab.path / "digits.csv", delimiter=",", skiprows=1).shape == (300, 10)
 
 
 @pytest.mark.slow
-def test_the_page_on_results(lab, project):
+def test_the_page_on_comparing_runs(lab, project):
     pytest.importorskip("matplotlib")
+    project.follow("results.md")
+    assert "val/accuracy against step" in (lab["rates"] / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_page_on_evaluation_inference_and_export(lab, project):
     from safetensors.torch import load_file
 
-    assert r"0.01 & $0." in project.follow("results.md")
+    project.follow("predicting.md")
+    assert np.loadtxt(lab.path / "digits.csv", delimiter=",", skiprows=1).shape == (300, 10)
     assert torch.load(lab.path / "labels.pt").shape == (1000,)
     assert load_file(lab.path / "weights.safetensors").keys() == weights(lab["final"]).keys()
-
-
-@pytest.mark.slow
-def test_the_recipes_for_a_branch_and_a_spike(lab, project):
-    project.follow("recipes.md", "A branch")
-    rates = sorted(curve(job, "train/lr")[150] for job in lab["decays"].glob("decay*"))
-    assert rates == pytest.approx([2e-3 / 50, 2e-3 / 25])
-    project.follow("recipes.md", "Recovering from a loss spike")
-    spiky, mended = (curve(lab[name], "train/loss") for name in ("spiky", "mended"))
-    assert [step for step in spiky if spiky[step] != mended[step]] == list(range(130, 201, 10))
 
 
 @pytest.mark.slow
@@ -327,6 +395,8 @@ def test_a_hugging_face_model_is_killed_on_two_ranks_and_resumes_bitwise(lab, pr
     with project.preloaded("transformers.models.gpt2.modeling_gpt2", "datasets") as call:
         call(project.follow, "recipes.md", "A Hugging Face model and dataset")
         call(project.kill_and_repeat, f"{command} every.save=3 checkpoint.keep=1", "killed")
+        call(project.run, "scaffold export outputs/lines exported")
+    assert {"model.safetensors", "tokenizer.json"} <= {path.name for path in lab.path.glob("exported/*")}
     assert bits(weights(lab["killed"])) == bits(weights(lab["lines"]))
     assert logged(lab["killed"]) == logged(lab["lines"])
 

@@ -44,9 +44,9 @@ def verdicts(lab, *args):
 
 
 @pytest.mark.slow
-def test_the_command_prints_what_the_readme_shows_and_leaves_nothing(lab):
+def test_the_command_prints_what_the_manual_shows_and_leaves_nothing(lab):
     lines = check(lab, "experiment=gan", "seed=null", expect=0)
-    assert lines == re.findall(r"^ok .*", (ROOT / "README.md").read_text(), re.M)
+    assert lines == re.findall(r"^ok .*", (ROOT / "docs/reproducibility.md").read_text(), re.M)
     assert len(lines) == 6
     assert list(lab.path.iterdir()) == []
 
