@@ -6,7 +6,6 @@ import inspect
 import math
 import os
 import pkgutil
-import platform
 import re
 import shlex
 import shutil
@@ -52,7 +51,7 @@ def examples(page, section=None):
 
 def outline(text):
     """A text without what depends on the machine: numbers, hashes, the host, and the widths of columns."""
-    text = text.replace(platform.node().partition(".")[0], "node1")
+    text = re.sub(r" ago +\S+", " ago", text)  # the host, in `scaffold runs`
     text = re.sub(r"(?m)^\d+ +0\..*", "", text)  # the good samples of a replay, whose order may differ
     text = re.sub(r"(?m)^.*%\|.*", "", text)  # progress bars
     text = re.sub(r"(?<=_)[0-9a-f]{8}\b|--+|\^C|\b(kB|MB|s ago|min ago)\b", "", text)
@@ -89,7 +88,7 @@ class Project:
     def start(self, command, cold=False):
         """A plain Python command is forked from a process that has imported torch. Any other goes through bash."""
         env = {"PYTHONPATH": self.path, "PATH": f"{self.python.parent}:{os.environ['PATH']}", "TEMPLATE": ROOT}
-        env |= {"HF_DATASETS_CACHE": self.path / "cache"}
+        env |= {"HF_DATASETS_CACHE": self.path / "cache", "COLUMNS": 140}
         program, *arguments = shlex.split(command)
         needs_shell = re.search(r"[^\w\s=,./:%+-]", re.sub(r"'[^']*'", "", command))
         if cold or needs_shell or program not in ("python", "scaffold") or self.python != Path(sys.executable):
@@ -261,6 +260,7 @@ def test_a_clone_of_the_first_release_takes_this_one_and_its_run_goes_on(lab):
     project = Project(lab.path)
     project.run(f'git clone -q --no-checkout "$TEMPLATE" . && git checkout -q {RELEASES["0.1"]}')
     write_files("tutorial.md", lab.path)
+    shutil.copy(ROOT / "my_project/__init__.py", lab.path / "my_project")
     project.commit()
     project.run(
         "python train.py experiment=circle monitor.mode=max every.eval=50 every.save=50 epochs=3 name=a stop_at=15",

@@ -116,7 +116,7 @@ def test_a_store_that_never_answers_holds_up_neither_the_steps_nor_the_end(lab, 
     until(lambda: (lab["a"] / "status.json").exists() and status(lab["a"]).get("mirrored") == 8)
     s3.fault = lambda *_: s3.has_stopped.wait() and None
     (lab.path / "go10").touch()
-    until(lambda: status(lab["a"])["saved"] >= 12)
+    until(lambda: status(lab["a"])["saved"] >= 15)  # The run then waits for go16.
     if end == "signal":
         process.send(signal.SIGTERM, group=True)
     (lab.path / "go16").touch()
